@@ -1,0 +1,118 @@
+//! A prompt as routing sees it: a chain of block keys.
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::Tokens;
+
+/// A token id and a pseudo-token of text are the same size, so both take one path.
+const TOKEN_BYTES: usize = size_of::<u32>();
+/// A block is an eighth of what precedes it, within these bounds: short prompts are told apart after a few
+/// tokens, and long ones still cost few keys.
+const MIN_BLOCK_TOKENS: Tokens = 4;
+const MAX_BLOCK_TOKENS: Tokens = 64;
+/// Bounds the time and memory that one request can cost the index. What follows is counted, but never matches.
+const MAX_BLOCKS: usize = 1 << 15;
+/// A stand-in for an image or a sound, whose size in bytes says little about its size in tokens.
+const ATTACHMENT_TOKENS: Tokens = 256;
+
+/// Whether more requests are likely to build on a prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PromptKind {
+    #[default]
+    Completion,
+    Conversation,
+}
+
+/// Invariant: `key` covers the root and every byte up to `end`, so equal keys mean equal prefixes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    pub key: u64,
+    pub tokens: Tokens,
+    pub end: Tokens,
+}
+
+/// The keys of one request. The default is the empty prompt, which matches nowhere and is placed by load alone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Prompt {
+    pub(crate) kind: PromptKind,
+    pub(crate) blocks: Vec<Block>,
+    /// How many of `blocks` a longer prompt would have too: all but a partial last one.
+    pub(crate) whole_blocks: usize,
+    tokens: Tokens,
+}
+
+impl Prompt {
+    pub fn tokens(&self) -> Tokens {
+        self.tokens
+    }
+}
+
+/// Cuts a prompt into blocks. The result does not depend on how the input is split between calls.
+#[derive(Debug)]
+pub struct PromptBuilder {
+    prompt: Prompt,
+    last_key: u64,
+    pending: Vec<u8>,
+}
+
+impl PromptBuilder {
+    /// Prompts with different models or salts share no key, as they share no KV.
+    pub fn new(kind: PromptKind, model: &str, cache_salt: &str) -> Self {
+        Self {
+            prompt: Prompt { kind, ..Prompt::default() },
+            last_key: xxh3_64_with_seed(cache_salt.as_bytes(), xxh3_64(model.as_bytes())),
+            pending: Vec::new(),
+        }
+    }
+
+    pub fn text(&mut self, text: &str) {
+        self.bytes(text.as_bytes());
+    }
+
+    pub fn token(&mut self, id: u32) {
+        self.bytes(&id.to_le_bytes());
+    }
+
+    /// Adds content that is not text. All of it goes into one key.
+    pub fn attachment(&mut self, content: &[u8]) {
+        self.end_message();
+        self.push_block(content, ATTACHMENT_TOKENS);
+    }
+
+    /// Ends the current block early, so that the next turn of a conversation matches all of this one.
+    pub fn end_message(&mut self) {
+        if !self.pending.is_empty() {
+            let mut pending = std::mem::take(&mut self.pending);
+            self.push_block(&pending, pending.len().div_ceil(TOKEN_BYTES) as Tokens);
+            pending.clear();
+            self.pending = pending;
+        }
+    }
+
+    pub fn finish(mut self) -> Prompt {
+        self.prompt.whole_blocks = self.prompt.blocks.len();
+        self.end_message();
+        self.prompt
+    }
+
+    fn bytes(&mut self, mut bytes: &[u8]) {
+        loop {
+            let block_tokens = (self.prompt.tokens / 8).clamp(MIN_BLOCK_TOKENS, MAX_BLOCK_TOKENS);
+            let missing = block_tokens as usize * TOKEN_BYTES - self.pending.len();
+            let Some((head, rest)) = bytes.split_at_checked(missing) else {
+                return self.pending.extend_from_slice(bytes);
+            };
+            self.pending.extend_from_slice(head);
+            self.end_message();
+            bytes = rest;
+        }
+    }
+
+    fn push_block(&mut self, content: &[u8], tokens: Tokens) {
+        self.prompt.tokens += tokens;
+        if self.prompt.blocks.len() < MAX_BLOCKS {
+            self.last_key = xxh3_64_with_seed(content, self.last_key);
+            self.prompt.blocks.push(Block { key: self.last_key, tokens, end: self.prompt.tokens });
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use kvloom_route::{Policy, Prompt, PromptBuilder, PromptKind, Tokens};
+
+use crate::{ROOMY, chat, completion, fleet};
+
+/// Each letter is a message of one token.
+fn letters(text: &str) -> Prompt {
+    chat(&text.split(' ').collect::<Vec<_>>())
+}
+
+#[track_caller]
+fn check(capacity: Tokens, sent: &[&str], expected: &[(&str, Tokens)]) {
+    let (mut router, ids) = fleet(Policy::Cost, 1, capacity);
+    for prompt in sent {
+        router.place(&letters(prompt));
+    }
+    let matched = |&(prompt, _)| (prompt, router.prefix_match(ids[0], &letters(prompt)).matched);
+    assert_eq!(expected.iter().map(matched).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_match_is_contiguous_from_the_start() {
+    check(ROOMY, &["A B C"], &[("A B C D", 3), ("A B", 2), ("A X C", 1), ("B C", 0)]);
+}
+
+#[test]
+fn tails_are_evicted_before_heads() {
+    check(5, &["A B C D", "X Y Z"], &[("A B C D", 2), ("X Y Z", 3)]);
+}
+
+#[test]
+fn the_least_recently_sent_is_evicted_first() {
+    check(4, &["A B", "C D", "A B", "E F"], &[("A B", 2), ("C D", 0), ("E F", 2)]);
+}
+
+#[test]
+fn a_prompt_larger_than_the_cache_keeps_its_head() {
+    check(2, &["A B C D"], &[("A B C D", 2)]);
+}
+
+#[test]
+fn models_and_salts_share_nothing() {
+    let prompt = |model, salt| {
+        let mut builder = PromptBuilder::new(PromptKind::Completion, model, salt);
+        builder.text("the same sixteen");
+        builder.finish()
+    };
+    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
+    router.place(&prompt("ab", "c"));
+    for (model, salt, matched) in [("ab", "c", 4), ("ab", "", 0), ("x", "c", 0), ("a", "bc", 0)] {
+        assert_eq!(router.prefix_match(ids[0], &prompt(model, salt)).matched, matched, "{model} {salt}");
+    }
+}
+
+#[test]
+fn a_worker_that_went_down_holds_nothing() {
+    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
+    router.place(&letters("A B"));
+    router.set_up(ids[0], true);
+    assert_eq!(router.prefix_match(ids[0], &letters("A B")).matched, 2);
+    router.set_up(ids[0], false);
+    router.set_up(ids[0], true);
+    assert_eq!(router.prefix_match(ids[0], &letters("A B")).matched, 0);
+}
+
+#[test]
+fn a_prompt_of_countless_messages_is_counted_but_only_partly_indexed() {
+    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
+    assert_eq!(router.place(&chat(&["a"; 100_000])).unwrap().prefix.total, 100_000);
+    assert!((1..50_000).contains(&router.indexed_tokens(ids[0])));
+}
+
+#[test]
+fn a_partial_last_block_matches_a_repeat() {
+    let (mut router, _) = fleet(Policy::Cost, 1, ROOMY);
+    let matched = [(); 2].map(|()| router.place(&completion([5, 6, 7])).unwrap().prefix.matched);
+    assert_eq!(matched, [0, 3]);
+}
