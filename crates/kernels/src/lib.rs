@@ -1,0 +1,41 @@
+//! Vector kernels, their scalar references, and the thread pool. The home of `unsafe`.
+//!
+//! **A row's result depends on that row alone.** Every sum runs in one order, fixed by absolute column or token
+//! position, whatever the number of rows, the tile that a row lands in or the thread that takes it. That is what
+//! makes cached, batched and recomputed results equal bit for bit. Different [`Isa`]s round differently.
+#![allow(unsafe_code)]
+
+mod attention;
+mod buffer;
+mod isa;
+mod kv;
+mod logits;
+mod matmul;
+mod matrix;
+mod norm;
+mod pool;
+pub mod reference;
+mod rotary;
+mod rows;
+mod simd;
+mod tile;
+
+pub use attention::Queries;
+pub use half::bf16;
+pub use isa::{Isa, IsaError};
+pub use kv::{KvCache, KvShape, PAGE_TOKENS, Slot};
+pub use matmul::Output;
+pub use matrix::{Matrix, STRIP_ROWS};
+pub use pool::Pool;
+pub use rotary::Rotations;
+pub use rows::{Operands, Rows};
+pub use simd::LANES;
+
+/// The widest attention head that the kernels take.
+pub const MAX_HEAD_DIM: usize = 256;
+
+/// An instruction set and the threads that run it. The kernels are its methods.
+pub struct Cpu {
+    pub isa: Isa,
+    pub pool: Pool,
+}

@@ -1,0 +1,79 @@
+//! Rotary position embedding, fused with the write to the KV cache.
+
+use crate::Cpu;
+use crate::kv::{KvCache, KvWriter, Slot};
+use crate::rows::Rows;
+use crate::simd::{Kernel, Simd};
+use crate::tile::TILE_ROWS;
+
+/// The cosines and sines of a batch's positions, computed once for all layers.
+pub struct Rotations {
+    frequencies: Vec<f32>,
+    /// For each row, its cosines and then its sines.
+    table: Vec<f32>,
+}
+
+impl Rotations {
+    /// Dimensions `j` and `j + frequencies.len()` of a head turn by `position × frequencies[j]`.
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, table: Vec::new() }
+    }
+
+    pub fn set_positions(&mut self, positions: impl Iterator<Item = u32>) {
+        self.table.clear();
+        for position in positions {
+            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+            self.table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        }
+    }
+}
+
+impl Cpu {
+    /// Each row of `qkv` holds a token's query heads, key heads and value heads. Rotates the queries and keys in
+    /// place, and stores the keys and values in the row's slot.
+    pub fn rotate_and_store(
+        &mut self,
+        qkv: &mut Rows,
+        rotations: &Rotations,
+        slots: &[Slot],
+        kv: &mut KvCache,
+        layer: usize,
+    ) {
+        let (isa, shape, out) = (self.isa, kv.shape(), kv.writer(layer));
+        assert_eq!(2 * rotations.frequencies.len(), shape.head_dim);
+        qkv.for_each(&mut self.pool, slots.len(), TILE_ROWS, |row, qkv| {
+            let rotation = &rotations.table[row * shape.head_dim..][..shape.head_dim];
+            isa.run(RotateAndStore { qkv, rotation, kv_heads: shape.heads, slot: slots[row], out });
+        });
+    }
+}
+
+struct RotateAndStore<'a> {
+    qkv: &'a mut [f32],
+    rotation: &'a [f32],
+    kv_heads: usize,
+    slot: Slot,
+    out: KvWriter,
+}
+
+impl Kernel for RotateAndStore<'_> {
+    type Output = ();
+
+    /// Plain loops: being a kernel only lets the compiler use the wider vectors.
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let dim = self.rotation.len();
+        let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv_heads * dim);
+        let (cosines, sines) = self.rotation.split_at(dim / 2);
+        for head in rotated.chunks_exact_mut(dim) {
+            let (low, high) = head.split_at_mut(dim / 2);
+            for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
+                (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+            }
+        }
+        let keys = &rotated[rotated.len() - values.len()..];
+        for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
+            self.out.write(head, self.slot, key, value);
+        }
+    }
+}

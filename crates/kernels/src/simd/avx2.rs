@@ -1,0 +1,130 @@
+//! AVX2 with FMA. Weights and KV stay bf16 in memory and are widened in registers.
+#![allow(clippy::undocumented_unsafe_blocks, reason = "a value of `Avx2` proves that each intrinsic can run")]
+
+use std::arch::x86_64::*;
+
+use super::{EXP2_FLOOR, Kernel, LANES, Simd};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx2,fma")]
+        fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        unsafe { enabled(self, kernel) }
+    }
+
+    #[inline(always)]
+    fn scale_half(self, a: __m256, x: __m256) -> __m256 {
+        unsafe {
+            let exponent = _mm256_slli_epi32::<23>(_mm256_cvtps_epi32(_mm256_floor_ps(x)));
+            let scaled = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), exponent));
+            _mm256_and_ps(scaled, _mm256_cmp_ps::<_CMP_GT_OQ>(x, _mm256_set1_ps(EXP2_FLOOR)))
+        }
+    }
+}
+
+type Vector = [__m256; 2];
+
+macro_rules! binary {
+    ($($name:ident = $intrinsic:ident),*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Vector, b: Vector) -> Vector {
+            unsafe { [$intrinsic(a[0], b[0]), $intrinsic(a[1], b[1])] }
+        }
+    )*};
+}
+
+macro_rules! reduction {
+    ($($name:ident = $wide:ident, $narrow:ident);*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Vector) -> f32 {
+            unsafe {
+                let eight = $wide(a[0], a[1]);
+                let four = $narrow(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+                let two = $narrow(four, _mm_movehl_ps(four, four));
+                _mm_cvtss_f32($narrow(two, _mm_movehdup_ps(two)))
+            }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    type Vector = Vector;
+    type Operand = f32;
+    const ROWS: usize = 3;
+
+    binary!(add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
+    binary!(max = _mm256_max_ps, min = _mm256_min_ps);
+    reduction!(sum = _mm256_add_ps, _mm_add_ps; largest = _mm256_max_ps, _mm_max_ps);
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Vector {
+        unsafe { [_mm256_set1_ps(x); 2] }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        unsafe { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
+    }
+
+    #[inline(always)]
+    fn fraction(self, x: Vector) -> Vector {
+        self.sub(x, unsafe { [_mm256_floor_ps(x[0]), _mm256_floor_ps(x[1])] })
+    }
+
+    #[inline(always)]
+    fn scale(self, a: Vector, x: Vector) -> Vector {
+        [self.scale_half(a[0], x[0]), self.scale_half(a[1], x[1])]
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32; LANES]) -> Vector {
+        unsafe { from.as_ptr().cast::<Vector>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    fn store(self, to: &mut [f32; LANES], a: Vector) {
+        unsafe { self.store_operands(to.as_mut_ptr(), a) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_operands(self, to: *mut f32, a: Vector) {
+        unsafe {
+            _mm256_storeu_ps(to, a[0]);
+            _mm256_storeu_ps(to.add(LANES / 2), a[1]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot<const R: usize>(
+        self,
+        sums: &mut [[Vector; 2]; R],
+        left: *const f32,
+        stride: usize,
+        right: [*const u32; 2],
+    ) {
+        unsafe {
+            for second in 0..2 {
+                for quarter in 0..4 {
+                    let pairs = _mm256_loadu_si256(right[quarter / 2].add(quarter % 2 * LANES / 2).cast());
+                    let widened = _mm256_castsi256_ps(match second {
+                        0 => _mm256_slli_epi32::<16>(pairs),
+                        _ => _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16)),
+                    });
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let sum = &mut sums[quarter / 2][quarter % 2];
+                        *sum = _mm256_fmadd_ps(_mm256_set1_ps(*left.add(row * stride + second)), widened, *sum);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The register-blocked product at the heart of both matrix products and attention.
+//!
+//! The left side is stored as `[tile][column / 32][12 rows][32 columns]`, so a tile is one contiguous stream with its
+//! rows at constant offsets. The right side is pairs of bf16 along the summed axis, 32 outputs wide. Each output has
+//! one accumulator, which takes the pairs in order.
+
+use crate::simd::{LANES, Simd};
+
+/// Rows in a tile of the left side.
+pub(crate) const TILE_ROWS: usize = 12;
+/// Outputs that a tile computes for each row; also the columns in a group of the left side.
+pub(crate) const PANEL: usize = 2 * LANES;
+/// Operands in one column group of a tile.
+pub(crate) const GROUP: usize = TILE_ROWS * PANEL;
+
+/// Where an operand is, in a left side that is `width` columns wide (a multiple of [`PANEL`]).
+#[inline(always)]
+pub(crate) fn operand_offset(width: usize, row: usize, column: usize) -> usize {
+    row / TILE_ROWS * TILE_ROWS * width + column / PANEL * GROUP + row % TILE_ROWS * PANEL + column % PANEL
+}
+
+/// The right side of a product: [`PANEL`] outputs' worth of weights, keys or values.
+pub(crate) trait Panel {
+    /// Adds the product of `R` rows of a tile with this panel to `sums`.
+    ///
+    /// # Safety
+    /// `left` must point at a row of a tile as long as this panel, with `R` initialised rows from there on.
+    unsafe fn multiply<S: Simd, const R: usize>(
+        &mut self,
+        s: S,
+        left: *const S::Operand,
+        sums: &mut [[S::Vector; 2]; R],
+    );
+}
+
+/// Writes the product of a tile's first `rows` rows with `panel` to `out`, whose rows are `stride` floats apart.
+///
+/// # Safety
+/// `left` must be such a tile, and `out` valid for writing [`PANEL`] floats in each row.
+#[inline(always)]
+pub(crate) unsafe fn product<S: Simd>(
+    s: S,
+    left: *const S::Operand,
+    rows: usize,
+    panel: &mut impl Panel,
+    out: *mut f32,
+    stride: usize,
+) {
+    let mut first = 0;
+    while first < rows {
+        macro_rules! by_row_count {
+            ($($count:literal)*) => {
+                match S::ROWS.min(rows - first) {
+                    // SAFETY: these rows are among the caller's.
+                    $($count if const { $count <= S::ROWS } => unsafe {
+                        rows_product::<S, $count>(s, left.add(first * PANEL), panel, out.add(first * stride), stride)
+                    },)*
+                    _ => unreachable!(),
+                }
+            };
+        }
+        by_row_count!(1 2 3 4 5 6 7 8 9 10 11 12);
+        first += S::ROWS;
+    }
+}
+
+#[inline(always)]
+unsafe fn rows_product<S: Simd, const R: usize>(
+    s: S,
+    left: *const S::Operand,
+    panel: &mut impl Panel,
+    out: *mut f32,
+    stride: usize,
+) {
+    let mut sums = [[s.splat(0.0); 2]; R];
+    // SAFETY: as for `product`.
+    unsafe {
+        panel.multiply(s, left, &mut sums);
+        for (row, sums) in sums.into_iter().enumerate() {
+            s.store(&mut *out.add(row * stride).cast(), sums[0]);
+            s.store(&mut *out.add(row * stride + LANES).cast(), sums[1]);
+        }
+    }
+}
