@@ -1,0 +1,14 @@
+//! Weights and forward passes. The engine sees only [`Backend`]: it knows nothing of tensors, and this crate knows
+//! nothing of requests or of which blocks are shared.
+
+mod backend;
+mod checkpoint;
+mod config;
+mod cpu;
+mod error;
+
+pub use backend::{Backend, Chunk, ForwardError, LogitsRow, LogitsSink};
+pub use config::ModelConfig;
+pub use cpu::{CpuBackend, CpuModel};
+pub use error::LoadError;
+pub use kvloom_kernels::{Isa, PAGE_TOKENS, Pool};

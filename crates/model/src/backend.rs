@@ -1,0 +1,38 @@
+//! The seam between the scheduler and the hardware.
+
+/// Some tokens of one sequence, to be computed in one forward pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    pub tokens: &'a [u32],
+    /// Each token's position: strictly ascending, with gaps allowed. Every earlier position that is not listed must
+    /// have KV already, or get it from an earlier chunk of the same batch.
+    pub positions: &'a [u32],
+    /// The sequence's KV blocks, from position 0 to at least the last one listed.
+    pub blocks: &'a [u32],
+    /// How many of the last tokens need logits.
+    pub logit_rows: usize,
+}
+
+/// Names the token whose logits are being delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogitsRow {
+    /// Its chunk's index in the batch.
+    pub chunk: usize,
+    pub position: u32,
+}
+
+/// Takes each row of logits, which it may overwrite. Called from any thread, in any order.
+pub type LogitsSink<'a> = dyn Fn(LogitsRow, &mut [f32]) + Sync + 'a;
+
+/// A forward pass that did not finish. What it wrote to its blocks is not to be trusted.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ForwardError(pub String);
+
+/// A model together with the KV storage of one engine.
+pub trait Backend: Send {
+    /// Computes and stores the KV of every token in `batch`, and delivers the logits that were asked for.
+    ///
+    /// A token's KV and logits depend only on the token, its position and the KV before it, never on the batch.
+    fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError>;
+}

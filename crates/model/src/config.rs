@@ -1,0 +1,136 @@
+//! `config.json`: a model's shape, and whether it can be run.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use kvloom_kernels::{LANES, MAX_HEAD_DIM};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::LoadError;
+
+/// The shape of a Llama-layout decoder that the kernels can run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub max_positions: usize,
+    pub norm_epsilon: f32,
+    pub rope_theta: f32,
+    pub tied_embeddings: bool,
+}
+
+/// The file's fields. Absent ones take the defaults of transformers' `LlamaConfig`.
+#[derive(Deserialize)]
+struct File {
+    vocab_size: NonZeroU32,
+    hidden_size: NonZeroU32,
+    intermediate_size: NonZeroU32,
+    num_hidden_layers: NonZeroU32,
+    num_attention_heads: NonZeroU32,
+    num_key_value_heads: Option<NonZeroU32>,
+    head_dim: Option<NonZeroU32>,
+    max_position_embeddings: Option<NonZeroU32>,
+    rms_norm_eps: Option<f32>,
+    rope_theta: Option<f32>,
+    rope_parameters: Option<Rope>,
+    rope_scaling: Option<Rope>,
+    tie_word_embeddings: Option<bool>,
+    hidden_act: Option<String>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    quantization_config: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Rope {
+    rope_theta: Option<f32>,
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    old_type: Option<String>,
+}
+
+impl ModelConfig {
+    pub fn read(path: &Path) -> Result<Self, LoadError> {
+        let invalid = |cause: serde_json::Error| LoadError::Invalid { path: path.into(), cause: cause.to_string() };
+        let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
+        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
+        // The architecture goes first: another one's config would otherwise fail on some missing field.
+        match json["architectures"][0].as_str().or(json["model_type"].as_str()) {
+            Some("LlamaForCausalLM" | "llama") => {}
+            other => return Err(LoadError::Architecture(other.unwrap_or("none named").to_owned())),
+        }
+        let file = File::deserialize(json).map_err(invalid)?;
+        let config = file.resolve();
+        match file.unsupported_feature().or_else(|| config.unsupported_shape()) {
+            Some(cause) => Err(LoadError::Unsupported(cause)),
+            None => Ok(config),
+        }
+    }
+
+    fn unsupported_shape(&self) -> Option<String> {
+        let Self { hidden_size, heads, kv_heads, head_dim, .. } = *self;
+        if !hidden_size.is_multiple_of(LANES) {
+            Some(format!("hidden_size {hidden_size} is not a multiple of {LANES}"))
+        } else if !head_dim.is_multiple_of(LANES) || !(LANES..=MAX_HEAD_DIM).contains(&head_dim) {
+            Some(format!("head_dim {head_dim} is not a multiple of {LANES} up to {MAX_HEAD_DIM}"))
+        } else if !heads.is_multiple_of(kv_heads) {
+            Some(format!("{heads} attention heads cannot share {kv_heads} key-value heads evenly"))
+        } else if self.rope_theta <= 0.0 || self.norm_epsilon <= 0.0 {
+            Some("rope_theta and rms_norm_eps must be positive".into())
+        } else {
+            None
+        }
+    }
+
+    /// Radians per position for each pair of a head's dimensions, in f32 as transformers computes them.
+    pub(crate) fn rope_frequencies(&self) -> Vec<f32> {
+        (0..self.head_dim / 2)
+            .map(|pair| self.rope_theta.powf((2 * pair) as f32 / self.head_dim as f32).recip())
+            .collect()
+    }
+}
+
+impl File {
+    fn ropes(&self) -> impl Iterator<Item = &Rope> {
+        self.rope_parameters.iter().chain(&self.rope_scaling)
+    }
+
+    fn resolve(&self) -> ModelConfig {
+        let size = |value: NonZeroU32| value.get() as usize;
+        let (hidden_size, heads) = (size(self.hidden_size), size(self.num_attention_heads));
+        ModelConfig {
+            vocab_size: size(self.vocab_size),
+            hidden_size,
+            intermediate_size: size(self.intermediate_size),
+            layers: size(self.num_hidden_layers),
+            heads,
+            kv_heads: self.num_key_value_heads.map_or(heads, size),
+            head_dim: self.head_dim.map_or(hidden_size / heads, size),
+            max_positions: self.max_position_embeddings.map_or(2048, size),
+            norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
+            rope_theta: self.ropes().find_map(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(10_000.0),
+            tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
+        }
+    }
+
+    /// A setting that would give wrong answers if it were ignored.
+    fn unsupported_feature(&self) -> Option<String> {
+        let mut scalings = self.ropes().filter_map(|rope| rope.rope_type.as_ref().or(rope.old_type.as_ref()));
+        if let Some(scaling) = scalings.find(|kind| *kind != "default") {
+            Some(format!("it uses RoPE scaling ({scaling:?})"))
+        } else if let Some(activation) = self.hidden_act.as_ref().filter(|name| *name != "silu") {
+            Some(format!("its activation is {activation:?}, not \"silu\""))
+        } else if self.attention_bias == Some(true) || self.mlp_bias == Some(true) {
+            Some("its projections have biases".into())
+        } else {
+            self.quantization_config.as_ref().map(|_| "its weights are quantized".into())
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The CPU back end.
+
+mod forward;
+mod weights;
+
+pub use forward::CpuBackend;
+pub use weights::CpuModel;

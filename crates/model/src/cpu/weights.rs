@@ -1,0 +1,141 @@
+//! A checkpoint's tensors, fused and packed for the kernels.
+
+use std::io;
+use std::path::PathBuf;
+
+use kvloom_kernels::{Isa, KvShape, Matrix, Pool, STRIP_ROWS, bf16};
+
+use crate::checkpoint::{Checkpoint, Tensor};
+use crate::config::ModelConfig;
+use crate::error::LoadError;
+
+/// A model's weights, ready to run. Any number of engines can share one.
+pub struct CpuModel {
+    config: ModelConfig,
+    isa: Isa,
+    pub(super) layers: Vec<Layer>,
+    pub(super) final_norm: Vec<f32>,
+    pub(super) head: Matrix,
+    /// `None` when the head's rows are the embeddings.
+    embeddings: Option<Matrix>,
+}
+
+pub(super) struct Layer {
+    pub(super) attention_norm: Vec<f32>,
+    pub(super) qkv: Matrix,
+    pub(super) attention_out: Matrix,
+    pub(super) mlp_norm: Vec<f32>,
+    pub(super) gate_up: Matrix,
+    pub(super) down: Matrix,
+}
+
+impl CpuModel {
+    /// Reads and packs the safetensors `files` on `threads` threads.
+    pub fn load(config: ModelConfig, files: &[PathBuf], isa: Isa, threads: usize) -> Result<Self, LoadError> {
+        let checkpoint = Checkpoint::open(files)?;
+        let sources = sources(&config, &checkpoint)?;
+        let shapes: Vec<_> = sources.iter().map(Source::shape).collect();
+        let mut pool = Pool::new(threads).map_err(LoadError::Load)?;
+        let packed = Matrix::pack_all(&mut pool, &shapes, |matrix, strip, into| sources[matrix].read(strip, into));
+        let mut matrices = packed.map_err(LoadError::Load)?.into_iter();
+        let mut next = || matrices.next().expect("a matrix for each source");
+
+        let norm = |name: String| {
+            checkpoint.tensor(&name, &[config.hidden_size])?.read_f32(0, config.hidden_size).map_err(LoadError::Load)
+        };
+        let layer = |index| {
+            Ok(Layer {
+                attention_norm: norm(format!("model.layers.{index}.input_layernorm.weight"))?,
+                mlp_norm: norm(format!("model.layers.{index}.post_attention_layernorm.weight"))?,
+                qkv: next(),
+                attention_out: next(),
+                gate_up: next(),
+                down: next(),
+            })
+        };
+        let layers = (0..config.layers).map(layer).collect::<Result<_, LoadError>>()?;
+        let (final_norm, head) = (norm("model.norm.weight".into())?, next());
+        Ok(Self { config, isa, layers, final_norm, head, embeddings: matrices.next() })
+    }
+
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The memory that one KV block of `block_size` tokens takes.
+    pub fn block_bytes(&self, block_size: usize) -> usize {
+        self.kv_shape(block_size).block_bytes()
+    }
+
+    pub(super) fn kv_shape(&self, block_size: usize) -> KvShape {
+        KvShape { layers: self.config.layers, heads: self.config.kv_heads, head_dim: self.config.head_dim, block_size }
+    }
+
+    pub(super) fn embed(&self, token: u32, into: &mut [f32]) {
+        self.embeddings.as_ref().unwrap_or(&self.head).read_row(token as usize, into);
+    }
+}
+
+/// Every matrix, in the order in which a forward pass reads them.
+fn sources(config: &ModelConfig, checkpoint: &Checkpoint) -> Result<Vec<Source>, LoadError> {
+    let (hidden, inner) = (config.hidden_size, config.intermediate_size);
+    let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+    let mut sources = Vec::new();
+    for layer in 0..config.layers {
+        let get = |name, rows, columns| {
+            checkpoint.tensor(&format!("model.layers.{layer}.{name}_proj.weight"), &[rows, columns])
+        };
+        sources.extend([
+            Source::Stacked(vec![
+                get("self_attn.q", queries, hidden)?,
+                get("self_attn.k", keys, hidden)?,
+                get("self_attn.v", keys, hidden)?,
+            ]),
+            Source::Stacked(vec![get("self_attn.o", hidden, queries)?]),
+            Source::Alternating([get("mlp.gate", inner, hidden)?, get("mlp.up", inner, hidden)?]),
+            Source::Stacked(vec![get("mlp.down", hidden, inner)?]),
+        ]);
+    }
+    let untied_head = (!config.tied_embeddings).then_some("lm_head.weight");
+    for name in untied_head.into_iter().chain(["model.embed_tokens.weight"]) {
+        sources.push(Source::Stacked(vec![checkpoint.tensor(name, &[config.vocab_size, hidden])?]));
+    }
+    Ok(sources)
+}
+
+/// The tensors that make up one packed matrix.
+enum Source {
+    /// One below another. All but the last have whole strips.
+    Stacked(Vec<Tensor>),
+    /// A strip of each in turn.
+    Alternating([Tensor; 2]),
+}
+
+impl Source {
+    fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Stacked(tensors) => (tensors.iter().map(|tensor| tensor.shape[0]).sum(), tensors[0].shape[1]),
+            Self::Alternating([first, _]) => (2 * first.shape[0].next_multiple_of(STRIP_ROWS), first.shape[1]),
+        }
+    }
+
+    fn read(&self, strip: usize, into: &mut [bf16]) -> io::Result<()> {
+        let (tensors, mut row) = match self {
+            Self::Stacked(tensors) => (&tensors[..], strip * STRIP_ROWS),
+            Self::Alternating(tensors) => (&tensors[strip % 2..], strip / 2 * STRIP_ROWS),
+        };
+        for tensor in tensors {
+            let (rows, columns) = (tensor.shape[0], tensor.shape[1]);
+            if row < rows {
+                let count = into.len().min((rows - row) * columns);
+                return tensor.read_bf16(row * columns, &mut into[..count]);
+            }
+            row -= rows;
+        }
+        unreachable!("the strip lies within the shape")
+    }
+}

@@ -1,0 +1,21 @@
+use std::io;
+use std::path::PathBuf;
+
+/// Why a model cannot be loaded. Each is one line that names the cause.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {path}: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("{path} is truncated: it has {found} bytes and needs {needed}")]
+    Truncated { path: PathBuf, found: u64, needed: u64 },
+    #[error("{path} is invalid: {cause}")]
+    Invalid { path: PathBuf, cause: String },
+    #[error("unsupported architecture {0:?}: only the Llama layout (LlamaForCausalLM) can be run")]
+    Architecture(String),
+    #[error("unsupported model: {0}")]
+    Unsupported(String),
+    #[error("the weights do not match config.json: {0}")]
+    Mismatch(String),
+    #[error("cannot load the weights: {0}")]
+    Load(io::Error),
+}
