@@ -1,0 +1,10 @@
+//! The accounts of a paged KV cache: which blocks are free, held or cached, and which prefix each one holds.
+//! No I/O, no clock, and no KV: a block is only a number here.
+
+mod hash;
+mod pool;
+mod trie;
+
+pub use hash::{BlockHash, Chain};
+pub use pool::{BlockCounts, BlockId};
+pub use trie::{BlockTable, BlockTrie};

@@ -1,0 +1,118 @@
+//! A scheduler on its own thread.
+
+use std::mem::take;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Instant;
+
+use kvloom_model::{Backend, CpuBackend, CpuModel};
+
+use crate::config::{EngineConfig, EngineInfo, StartError};
+use crate::request::{Generation, Request, SubmitError};
+use crate::scheduler::{Scheduler, Stats};
+use crate::sequence::Sequence;
+
+/// The most sequences that may wait for their turn.
+const MAX_WAITING: usize = 16_384;
+
+/// A handle to a running engine. The engine stops when the last one is dropped.
+#[derive(Clone)]
+pub struct Engine {
+    info: EngineInfo,
+    desk: Arc<CloseOnDrop>,
+}
+
+/// Where the handles and the engine's thread meet.
+#[derive(Default)]
+struct Desk {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    arrivals: Vec<Sequence>,
+    stats: Stats,
+    closed: bool,
+}
+
+/// The handles share one and the thread has one, so each side sees the other go, even by a panic.
+struct CloseOnDrop(Arc<Desk>);
+
+impl Engine {
+    pub fn start(model: Arc<CpuModel>, config: &EngineConfig) -> Result<Self, StartError> {
+        let info = config.resolve(&model)?;
+        let scheduler = Scheduler::new(info, model.isa());
+        let backend =
+            CpuBackend::new(model, config.threads, info.num_blocks, info.block_size).map_err(StartError::Resources)?;
+        let desk = Arc::new(Desk::default());
+        let theirs = CloseOnDrop(Arc::clone(&desk));
+        let spawned = thread::Builder::new().name("kvloom-engine".into()).spawn(move || theirs.run(scheduler, backend));
+        spawned.map_err(StartError::Resources)?;
+        Ok(Self { info, desk: Arc::new(CloseOnDrop(desk)) })
+    }
+
+    pub fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    /// The figures already count every event that a [`Generation`] has seen.
+    pub fn stats(&self) -> Stats {
+        let state = self.desk.lock();
+        Stats { waiting: state.stats.waiting + state.arrivals.len(), ..state.stats }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.desk.lock().closed
+    }
+
+    /// Queues all the requests together and in order, or none of them.
+    pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
+        let now = Instant::now();
+        let checked = requests.into_iter().map(|request| Sequence::new(request, &self.info, now));
+        let (sequences, generations): (Vec<_>, Vec<_>) = checked.collect::<Result<_, _>>()?;
+        let mut state = self.desk.lock();
+        if state.closed {
+            return Err(SubmitError::Stopped);
+        }
+        if state.stats.waiting + state.arrivals.len() + sequences.len() > MAX_WAITING {
+            return Err(SubmitError::Overloaded);
+        }
+        state.arrivals.extend(sequences);
+        drop(state);
+        self.desk.0.changed.notify_one();
+        Ok(generations)
+    }
+}
+
+impl CloseOnDrop {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(self, mut scheduler: Scheduler, mut backend: impl Backend) {
+        loop {
+            let nothing_to_do = |state: &mut State| scheduler.is_idle() && state.arrivals.is_empty() && !state.closed;
+            let mut state =
+                self.0.changed.wait_while(self.lock(), nothing_to_do).unwrap_or_else(PoisonError::into_inner);
+            if state.closed {
+                return;
+            }
+            take(&mut state.arrivals).into_iter().for_each(|sequence| scheduler.add(sequence));
+            state.stats = scheduler.stats();
+            drop(state);
+            scheduler.step(&mut backend, Instant::now());
+            self.lock().stats = scheduler.stats();
+            scheduler.send_events();
+        }
+    }
+}
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        let mut state = self.lock();
+        state.closed = true;
+        state.arrivals.clear();
+        self.0.changed.notify_one();
+    }
+}

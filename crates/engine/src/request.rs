@@ -1,0 +1,145 @@
+//! What goes into an engine and what comes out.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedReceiver;
+
+/// One sequence to generate.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// Requests with different salts share no KV.
+    pub salt: Option<String>,
+    /// `None` is the rest of the context. At least one token is always generated.
+    pub max_tokens: Option<usize>,
+    /// No stop token is chosen until this many tokens are out.
+    pub min_tokens: usize,
+    /// Tokens that end the output, the model's own end tokens included.
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    /// Report each output token's logprob, with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt. Logits need computing, so such a request reuses no cached KV.
+    pub prompt_logprobs: Option<usize>,
+}
+
+/// How a token is chosen. The meanings, and the order in which they apply, are vLLM's.
+#[derive(Clone, Debug)]
+pub struct Sampling {
+    /// 0 takes the likeliest token.
+    pub temperature: f32,
+    pub top_p: f32,
+    /// 0 is off.
+    pub top_k: usize,
+    pub min_p: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            seed: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SubmitError {
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error("a prompt of {prompt_tokens} tokens and its output do not fit the context of {max_model_len}")]
+    TooLong { prompt_tokens: usize, max_tokens: Option<usize>, max_model_len: usize },
+    #[error("token id {id} is outside the vocabulary of {vocab_size}")]
+    UnknownToken { id: u32, vocab_size: usize, field: TokenField },
+    #[error("too many requests are waiting")]
+    Overloaded,
+    #[error("the engine has stopped")]
+    Stopped,
+}
+
+/// The part of a [`Request`] that a token id came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenField {
+    Prompt,
+    LogitBias,
+    StopTokens,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Comes once, just before the first token.
+    Prefilled {
+        /// Prompt tokens that were not computed for this request.
+        cached_tokens: usize,
+        /// The wait for its first step.
+        queued: Duration,
+        /// If asked for: one for each prompt token but the first.
+        prompt_logprobs: Vec<Logprobs>,
+    },
+    Token {
+        id: u32,
+        logprobs: Option<Logprobs>,
+        finish: Option<Finish>,
+    },
+    /// Ends the generation.
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// The token is one of the request's stop tokens.
+    Stop,
+    Length,
+}
+
+/// The model's own log-probabilities at one position, before any bias, penalty or temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    /// Of the token that is there.
+    pub logprob: f32,
+    /// That token's place; the likeliest has 1.
+    pub rank: u32,
+    /// The likeliest tokens, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// The events of one request. Dropping it cancels the request, and the engine's next step gives back its blocks.
+///
+/// The engine never waits for a reader: events queue up, and `max_tokens` bounds how many.
+#[derive(Debug)]
+#[must_use]
+pub struct Generation(pub(crate) UnboundedReceiver<Event>);
+
+impl Generation {
+    /// `None` follows the last event.
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.0.poll_recv(context)
+    }
+
+    pub async fn next(&mut self) -> Option<Event> {
+        self.0.recv().await
+    }
+
+    /// Not for async code.
+    pub fn blocking_next(&mut self) -> Option<Event> {
+        self.0.blocking_recv()
+    }
+
+    /// The next event, if one is ready.
+    pub fn try_next(&mut self) -> Option<Event> {
+        self.0.try_recv().ok()
+    }
+}

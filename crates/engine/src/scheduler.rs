@@ -1,0 +1,197 @@
+//! Continuous batching, with every shared block computed exactly once.
+//!
+//! Sequences get budget oldest first. Each is matched against the trie just before its turn, and its blocks are
+//! published as soon as they are *scheduled*, so a younger sequence in the same step already reuses them. A sequence
+//! that stops part-way through a block has used up the budget, so nobody else can start on that block meanwhile.
+
+use std::collections::VecDeque;
+use std::mem::take;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use kvloom_cache::BlockTrie;
+use kvloom_model::{Backend, Chunk, ForwardError, Isa, LogitsRow};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::config::EngineInfo;
+use crate::request::Event;
+use crate::sequence::{Reading, Sequence};
+
+/// An engine's state now, and its totals since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub active_blocks: usize,
+    pub cached_blocks: usize,
+    /// Prompt tokens that went through the model, those recomputed after a preemption included.
+    pub prefill_tokens_computed: u64,
+    /// Prompt tokens of the requests that reached their first token.
+    pub prefix_cache_queries: u64,
+    /// Those of them that came from the cache.
+    pub prefix_cache_hits: u64,
+    pub preemptions: u64,
+    pub generated_tokens: u64,
+    pub steps: u64,
+}
+
+/// Invariant: no threads, no clock, no I/O.
+pub struct Scheduler {
+    info: EngineInfo,
+    isa: Isa,
+    trie: BlockTrie,
+    /// Sequences that hold blocks, oldest first. All are older than those waiting.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    /// `0, 1, 2, …`, for chunks to borrow from.
+    positions: Vec<u32>,
+    outbox: Vec<(UnboundedSender<Event>, Event)>,
+    totals: Stats,
+}
+
+impl Scheduler {
+    pub fn new(info: EngineInfo, isa: Isa) -> Self {
+        assert!(info.max_model_len <= info.num_blocks * info.block_size, "the longest sequence must fit");
+        let (running, waiting, positions, outbox, totals) = Default::default();
+        Self { info, isa, trie: BlockTrie::new(info.num_blocks), running, waiting, positions, outbox, totals }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let blocks = self.trie.counts();
+        let (running, waiting) = (self.running.len(), self.waiting.len());
+        Stats { running, waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..self.totals }
+    }
+
+    /// Runs one forward pass. Its events wait for [`Self::send_events`], so that statistics can be published first.
+    pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) {
+        self.waiting.retain(|sequence| !sequence.is_cancelled());
+        self.retire(Sequence::is_cancelled);
+        let ends = self.plan(now);
+        if ends.is_empty() {
+            return;
+        }
+        match self.forward(backend, &ends) {
+            Ok(readings) => self.commit(&ends, readings),
+            Err(error) => self.fail(ends.len(), &error),
+        }
+    }
+
+    pub fn send_events(&mut self) {
+        for (sender, event) in self.outbox.drain(..) {
+            // A reader that has gone is noticed by the next step.
+            let _ = sender.send(event);
+        }
+    }
+
+    /// Shares out the budget. Returns how far each of the first running sequences will get.
+    fn plan(&mut self, now: Instant) -> Vec<usize> {
+        let (mut ends, mut budget) = (Vec::new(), self.info.max_num_batched_tokens);
+        while budget > 0 && self.seat(ends.len(), now) {
+            let sequence = &mut self.running[ends.len()];
+            let end = sequence.len().min(sequence.computed + budget);
+            self.trie.publish(&mut sequence.table, &sequence.chain.hashes()[..end / self.info.block_size]);
+            self.positions.extend(self.positions.len() as u32..end as u32);
+            budget -= end - sequence.computed;
+            ends.push(end);
+        }
+        ends
+    }
+
+    /// Gives the `turn`th oldest sequence blocks for all its tokens, preempting younger ones if it must. False if
+    /// there is no such sequence or it has to wait; nobody overtakes it then, or long prompts could starve.
+    fn seat(&mut self, turn: usize, now: Instant) -> bool {
+        while let Some(sequence) = self.running.get_mut(turn) {
+            if reserve(&mut self.trie, self.info.block_size, sequence, now) {
+                return true;
+            }
+            self.preempt_youngest();
+        }
+        let has_room = self.running.len() < self.info.max_num_seqs;
+        let admit = |sequence: &mut Sequence| has_room && reserve(&mut self.trie, self.info.block_size, sequence, now);
+        let admitted = self.waiting.pop_front_if(admit);
+        self.running.extend(admitted);
+        turn < self.running.len()
+    }
+
+    /// Nothing is copied: the victim's full blocks stay cached, and it matches whatever survives when it resumes.
+    fn preempt_youngest(&mut self) {
+        let mut victim = self.running.pop().expect("the sequence being seated is running");
+        self.trie.release(&mut victim.table);
+        victim.computed = 0;
+        self.waiting.push_front(victim);
+        self.totals.preemptions += 1;
+    }
+
+    fn forward(&self, backend: &mut dyn Backend, ends: &[usize]) -> Result<Vec<(LogitsRow, Reading)>, ForwardError> {
+        let batch = self.running.iter().zip(ends).map(|(sequence, &end)| Chunk {
+            tokens: &sequence.chain.tokens()[sequence.computed..end],
+            positions: &self.positions[sequence.computed..end],
+            blocks: sequence.table.blocks(),
+            logit_rows: end.saturating_sub(sequence.first_logits()),
+        });
+        let readings = Mutex::new(Vec::new());
+        backend.forward(&batch.collect::<Vec<_>>(), &|row, logits| {
+            let reading = self.running[row.chunk].read(self.isa, row.position as usize, logits);
+            readings.lock().expect("pushing does not panic").push((row, reading));
+        })?;
+        let mut readings = readings.into_inner().expect("pushing does not panic");
+        readings.sort_unstable_by_key(|(row, _)| (row.chunk, row.position));
+        Ok(readings)
+    }
+
+    fn commit(&mut self, ends: &[usize], readings: Vec<(LogitsRow, Reading)>) {
+        let totals = &mut self.totals;
+        totals.steps += 1;
+        for (sequence, &end) in self.running.iter_mut().zip(ends) {
+            self.trie.settle(&mut sequence.table);
+            totals.prefill_tokens_computed += end.min(sequence.prompt_len).saturating_sub(sequence.computed) as u64;
+            sequence.advance_to(end);
+        }
+        for (row, reading) in readings {
+            let sequence = &mut self.running[row.chunk];
+            let (sender, prompt_len) = (sequence.events.clone(), sequence.prompt_len);
+            sequence.accept(reading, |event| {
+                if let Event::Prefilled { cached_tokens, .. } = event {
+                    totals.prefix_cache_queries += prompt_len as u64;
+                    totals.prefix_cache_hits += cached_tokens as u64;
+                } else {
+                    totals.generated_tokens += 1;
+                }
+                self.outbox.push((sender.clone(), event));
+            });
+        }
+        self.retire(|sequence| sequence.finished);
+    }
+
+    /// Ends the sequences of a failed step, and unpublishes the blocks that it did not fill.
+    fn fail(&mut self, count: usize, error: &ForwardError) {
+        tracing::error!("a forward pass failed: {error}");
+        let mut tables = Vec::new();
+        for mut sequence in self.running.drain(..count) {
+            tables.push(take(&mut sequence.table));
+            self.outbox.push((sequence.events, Event::Failed(format!("the forward pass failed: {error}"))));
+        }
+        self.trie.withdraw(tables);
+    }
+
+    fn retire(&mut self, ended: impl Fn(&Sequence) -> bool) {
+        for mut sequence in self.running.extract_if(.., |sequence| ended(sequence)) {
+            self.trie.release(&mut sequence.table);
+        }
+    }
+}
+
+/// Matches a sequence against the trie and finds blocks for the rest of its tokens, or changes nothing.
+fn reserve(trie: &mut BlockTrie, block_size: usize, sequence: &mut Sequence, now: Instant) -> bool {
+    let (reusable, needed) = (sequence.first_logits() / block_size, sequence.len().div_ceil(block_size));
+    let complete = trie.reserve(&mut sequence.table, &sequence.chain.hashes()[..reusable], needed);
+    complete.map(|blocks| sequence.resume(blocks * block_size, now)).is_some()
+}
