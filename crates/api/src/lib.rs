@@ -1,0 +1,27 @@
+//! Wire formats of the inference APIs, in vLLM's shapes. No I/O.
+//!
+//! [`ApiType::parse`] turns a body into a [`Request`], which no longer knows which API it came by, and a [`Reply`],
+//! which writes API-neutral [`Output`] back in that API's shape. Each API is one module between those two.
+
+mod api_type;
+mod chat;
+mod completions;
+mod error;
+mod json;
+pub mod limits;
+mod logprobs;
+mod messages;
+mod models;
+mod options;
+mod output;
+mod reply;
+mod request;
+mod unsupported;
+
+pub use api_type::ApiType;
+pub use error::ApiError;
+pub use models::model_list;
+pub use options::{MaxTokens, Options, Sampling, Stop};
+pub use output::{Candidate, Finish, Output, PromptInfo, Scored, Usage};
+pub use reply::{Header, Reply};
+pub use request::{Conversation, Prompt, Request};

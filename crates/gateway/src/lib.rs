@@ -1,0 +1,23 @@
+//! The network faces of the router: an HTTP proxy before a fleet of workers, and the server that carries it.
+//!
+//! Decisions belong to `kvloom-route`. This crate reads requests for it, moves bytes and watches workers' health.
+#![forbid(unsafe_code)]
+
+mod base_url;
+mod body;
+mod config;
+mod fleet;
+mod headers;
+mod health;
+mod metrics;
+mod prompt;
+mod proxy;
+mod server;
+mod upstream;
+
+pub use base_url::{BaseUrl, BaseUrlError};
+pub use config::GatewayConfig;
+pub use headers::WORKER_HEADER;
+pub use proxy::Gateway;
+pub use server::{Timeouts, serve};
+pub use upstream::{TlsRootsError, Upstream};

@@ -1,5 +1,6 @@
 //! `config.json`: a model's shape, and whether it can be run.
 
+use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::path::Path;
 
@@ -58,15 +59,15 @@ struct Rope {
 
 impl ModelConfig {
     pub fn read(path: &Path) -> Result<Self, LoadError> {
-        let invalid = |cause: serde_json::Error| LoadError::Invalid { path: path.into(), cause: cause.to_string() };
+        let invalid = |cause: &dyn Display| LoadError::Invalid { path: path.into(), cause: cause.to_string() };
         let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
-        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?;
+        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| invalid(&cause))?;
         // The architecture goes first: another one's config would otherwise fail on some missing field.
         match json["architectures"][0].as_str().or(json["model_type"].as_str()) {
             Some("LlamaForCausalLM" | "llama") => {}
             other => return Err(LoadError::Architecture(other.unwrap_or("none named").to_owned())),
         }
-        let file = File::deserialize(json).map_err(invalid)?;
+        let file = serde_path_to_error::deserialize::<_, File>(json).map_err(|cause| invalid(&cause))?;
         let config = file.resolve();
         match file.unsupported_feature().or_else(|| config.unsupported_shape()) {
             Some(cause) => Err(LoadError::Unsupported(cause)),

@@ -1,0 +1,87 @@
+//! An engine's HTTP and metrics face, in vLLM's shapes.
+//!
+//! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `generate` (the engine) → `choice` (tokens to
+//! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks.
+
+mod body;
+mod choice;
+mod generate;
+mod inference;
+mod metrics;
+mod plan;
+mod routes;
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use kvloom_engine::Engine;
+use kvloom_prompt::PromptFormat;
+use tokio::sync::Semaphore;
+
+pub use metrics::Metrics;
+
+use crate::metrics::WorkerMetrics;
+
+#[derive(Clone, Debug)]
+pub struct WorkerOptions {
+    /// The names that a request's `model` may take. The first appears in replies and metrics.
+    pub model_names: Vec<String>,
+    pub max_body_bytes: usize,
+}
+
+impl WorkerOptions {
+    pub fn new(model_name: impl Into<String>) -> WorkerOptions {
+        WorkerOptions { model_names: vec![model_name.into()], max_body_bytes: kvloom_api::limits::BODY_BYTES }
+    }
+
+    fn model_name(&self) -> &str {
+        self.model_names.first().map_or("", String::as_str)
+    }
+}
+
+/// One engine behind the inference APIs.
+#[derive(Clone)]
+pub struct Worker(Arc<State>);
+
+struct State {
+    engine: Engine,
+    prompts: Arc<PromptFormat>,
+    options: WorkerOptions,
+    /// The page that `/metrics` serves, which other workers of the process may share.
+    page: Metrics,
+    metrics: Arc<WorkerMetrics>,
+    /// Bounds the memory of tokenizing, which is many times the size of the text.
+    tokenizing: Arc<Semaphore>,
+    started: u64,
+}
+
+impl Worker {
+    /// Adds this worker's series to `metrics`, labelled `engine="{index}"`.
+    pub fn new(
+        engine: Engine,
+        prompts: Arc<PromptFormat>,
+        options: WorkerOptions,
+        metrics: &Metrics,
+        index: usize,
+    ) -> Worker {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Worker(Arc::new(State {
+            metrics: metrics.add_worker(engine.clone(), options.model_name(), index),
+            page: metrics.clone(),
+            tokenizing: Arc::new(Semaphore::new(cores + 1)),
+            started: unix_time(),
+            engine,
+            prompts,
+            options,
+        }))
+    }
+
+    /// Every route of a worker. Dropping a response, or the future of one, stops its work.
+    pub fn router(&self) -> axum::Router {
+        routes::router(self.0.clone())
+    }
+}
+
+fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs())
+}

@@ -1,0 +1,34 @@
+use crate::json::Object;
+use crate::{ApiError, Reply, Request, chat, completions};
+
+/// The API that a request speaks. Match it exhaustively, so that a new API fails to compile until it is handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ApiType {
+    Chat,
+    Completions,
+}
+
+impl ApiType {
+    pub const ALL: [ApiType; 2] = [ApiType::Chat, ApiType::Completions];
+
+    pub const fn path(self) -> &'static str {
+        match self {
+            ApiType::Chat => "/v1/chat/completions",
+            ApiType::Completions => "/v1/completions",
+        }
+    }
+
+    /// `path` has no query string.
+    pub fn from_path(path: &str) -> Option<ApiType> {
+        Self::ALL.into_iter().find(|api| api.path() == path)
+    }
+
+    /// Reads a request body and checks everything that does not depend on the model.
+    pub fn parse(self, body: &[u8]) -> Result<(Request, Box<dyn Reply>), ApiError> {
+        let body = Object::from_body(body)?;
+        match self {
+            ApiType::Chat => chat::parse(&body),
+            ApiType::Completions => completions::parse(&body),
+        }
+    }
+}

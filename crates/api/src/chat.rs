@@ -1,0 +1,133 @@
+//! `/v1/chat/completions`.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::json::Object;
+use crate::logprobs::{ChatLogprobs, PromptLogprobs};
+use crate::reply::{Extras, Kind};
+use crate::{ApiError, Conversation, Finish, Header, MaxTokens, Options, Output, Prompt, Reply, Request, Usage};
+use crate::{limits, messages};
+
+const WHOLE: Kind = Kind { id_prefix: "chatcmpl", object: "chat.completion" };
+const CHUNK: Kind = Kind { object: "chat.completion.chunk", ..WHOLE };
+
+pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
+    let conversation = messages::conversation(body)?;
+    let max_tokens = match MaxTokens::read(body, "max_completion_tokens", 1)? {
+        None => MaxTokens::read(body, "max_tokens", 1)?,
+        newer => newer,
+    };
+    let options = Options::read(body, max_tokens, logprobs(body)?)?;
+    let role = reply_role(&conversation);
+    let reply = ChatReply {
+        extras: Extras::read(body, options.prompt_logprobs)?,
+        logprobs: options.logprobs.is_some(),
+        echo: if body.flag("echo", false)? { echoed(&conversation, role) } else { "" }.to_owned(),
+        role: role.to_owned(),
+    };
+    // The template writes the special tokens that the model expects.
+    Ok((Request::read(body, vec![Prompt::Chat(conversation)], options, false)?, Box::new(reply)))
+}
+
+fn logprobs(body: &Object) -> Result<Option<usize>, ApiError> {
+    let count = body.count("top_logprobs", 0..=limits::TOP_LOGPROBS)?.unwrap_or(0);
+    match body.flag("logprobs", false)? {
+        true => Ok(Some(count)),
+        false if count == 0 => Ok(None),
+        false => Err(ApiError::bad_value("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")),
+    }
+}
+
+fn last_message<'a>(conversation: &'a Conversation, key: &str) -> &'a str {
+    conversation.messages.last().and_then(|message| message.get(key)?.as_str()).unwrap_or_default()
+}
+
+fn reply_role(conversation: &Conversation) -> &str {
+    if conversation.add_generation_prompt { "assistant" } else { last_message(conversation, "role") }
+}
+
+/// Chat's `echo` repeats only a last message that the reply carries on.
+fn echoed<'a>(conversation: &'a Conversation, role: &str) -> &'a str {
+    if last_message(conversation, "role") == role { last_message(conversation, "content") } else { "" }
+}
+
+struct ChatReply {
+    extras: Extras,
+    logprobs: bool,
+    role: String,
+    echo: String,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Option<ChatLogprobs<'a>>,
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<Value>,
+    token_ids: Option<&'a [u32]>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content {
+    Message(Value),
+    Delta(Value),
+}
+
+#[derive(Serialize)]
+struct PromptFields<'a> {
+    prompt_logprobs: Option<PromptLogprobs<'a>>,
+    prompt_token_ids: Option<&'a [u32]>,
+}
+
+impl ChatReply {
+    fn choice<'a>(&self, output: &'a Output, content: Content) -> Choice<'a> {
+        Choice {
+            index: output.index,
+            content,
+            logprobs: self.logprobs.then(|| ChatLogprobs::new(&output.logprobs, self.extras.token_style)),
+            finish_reason: output.finish.as_ref().map(Finish::reason),
+            stop_reason: output.finish.as_ref().map(Finish::stop_reason),
+            token_ids: self.extras.token_ids(output),
+        }
+    }
+
+    /// The chunk that announces a choice's role, before any of its tokens.
+    fn opening(&self, header: &Header, output: &Output) -> String {
+        let delta = json!({"role": self.role, "content": self.echo});
+        let choice = json!({"index": output.index, "delta": delta, "logprobs": null, "finish_reason": null});
+        let usage = self.extras.chunk_usage(Usage { completion_tokens: 0, ..output.usage });
+        CHUNK.write(header, &[choice], usage, json!({"prompt_token_ids": self.extras.prompt_token_ids(output)}))
+    }
+}
+
+impl Reply for ChatReply {
+    fn whole(&self, header: &Header, outputs: &[Output], usage: Usage) -> String {
+        let message = |output: &Output| {
+            Content::Message(json!({"role": self.role, "content": self.echo.clone() + &output.text, "refusal": null}))
+        };
+        let choices: Vec<_> = outputs.iter().map(|output| self.choice(output, message(output))).collect();
+        let prompt = outputs.first().and_then(|output| output.prompt.as_ref());
+        let rest = PromptFields {
+            prompt_logprobs: prompt.zip(self.extras.prompt_logprobs).map(|(p, count)| PromptLogprobs::new(p, count)),
+            prompt_token_ids: outputs.first().and_then(|output| self.extras.prompt_token_ids(output)),
+        };
+        WHOLE.write(header, &choices, Some(usage), rest)
+    }
+
+    fn chunks(&mut self, header: &Header, output: &Output) -> Vec<String> {
+        let opening = output.prompt.is_some().then(|| self.opening(header, output));
+        let ends_silently = output.text.is_empty() && output.finish.is_some();
+        let delta = if ends_silently { json!({}) } else { json!({"content": output.text}) };
+        let choice = self.choice(output, Content::Delta(delta));
+        opening.into_iter().chain([CHUNK.write(header, &[choice], self.extras.chunk_usage(output.usage), ())]).collect()
+    }
+
+    fn close(&self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<String> {
+        self.extras.close(CHUNK, header, outcome)
+    }
+}

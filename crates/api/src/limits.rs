@@ -1,0 +1,21 @@
+//! Bounds on one request, so that a small body cannot ask for unbounded work or memory.
+
+/// The default cap on a request body.
+pub const BODY_BYTES: usize = 64 << 20;
+/// Choices for one prompt.
+pub const N: usize = 128;
+/// Choices in one request: prompts times `n`.
+pub const CHOICES: usize = 1024;
+/// Messages in a conversation, and parts or tool calls in a message.
+pub const MESSAGES: usize = 16_384;
+pub const STOP_STRINGS: usize = 64;
+pub const STOP_STRING_BYTES: usize = 1024;
+pub const STOP_TOKEN_IDS: usize = 1024;
+pub const LOGIT_BIAS_ENTRIES: usize = 1024;
+/// Alternatives reported for one position.
+pub const TOP_LOGPROBS: usize = 20;
+/// Prompt logprobs in one reply, counting every alternative of every choice.
+pub const PROMPT_LOGPROB_ENTRIES: usize = 4 << 20;
+pub const CACHE_SALT_BYTES: usize = 1024;
+/// Free-form JSON for the chat template, which takes many times its size once parsed.
+pub const TEMPLATE_VALUE_BYTES: usize = 1 << 20;

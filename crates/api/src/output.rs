@@ -1,0 +1,108 @@
+//! What a generation produced, in no API's shape.
+
+use std::sync::Arc;
+
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
+
+/// A stretch of one choice: a single token while streaming, or all of it.
+#[derive(Debug, Default)]
+pub struct Output {
+    pub index: usize,
+    /// Present in the stretch that starts the choice.
+    pub prompt: Option<PromptInfo>,
+    pub text: String,
+    pub token_ids: Vec<u32>,
+    /// One for each of `token_ids`, if logprobs were asked for.
+    pub logprobs: Vec<Scored>,
+    /// Present in the stretch that ends the choice.
+    pub finish: Option<Finish>,
+    /// This choice's usage up to the end of the stretch.
+    pub usage: Usage,
+}
+
+impl Output {
+    /// Extends this stretch with the one that follows it.
+    pub fn append(&mut self, next: Output) {
+        self.index = next.index;
+        self.prompt = self.prompt.take().or(next.prompt);
+        self.text.push_str(&next.text);
+        self.token_ids.extend(next.token_ids);
+        self.logprobs.extend(next.logprobs);
+        self.finish = next.finish;
+        self.usage = next.usage;
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PromptInfo {
+    pub token_ids: Arc<[u32]>,
+    /// Empty unless [`crate::Request::echo`] is set.
+    pub text: Arc<str>,
+    /// The bytes of the first token, which nothing predicts and so has no logprob.
+    pub first_token: Arc<[u8]>,
+    /// One for each token after the first, if prompt logprobs were asked for.
+    pub logprobs: Vec<Scored>,
+}
+
+/// The token at one position, and the likeliest tokens there, best first.
+#[derive(Clone, Debug)]
+pub struct Scored {
+    pub token: Candidate,
+    pub top: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub id: u32,
+    /// Not always whole characters.
+    pub bytes: Arc<[u8]>,
+    pub logprob: f32,
+    /// The likeliest token has rank 1.
+    pub rank: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Length,
+    /// The model's own end token.
+    End,
+    StopToken(u32),
+    StopString(String),
+}
+
+impl Finish {
+    pub(crate) fn reason(&self) -> &'static str {
+        match self {
+            Finish::Length => "length",
+            Finish::End | Finish::StopToken(_) | Finish::StopString(_) => "stop",
+        }
+    }
+
+    pub(crate) fn stop_reason(&self) -> Value {
+        match self {
+            Finish::Length | Finish::End => Value::Null,
+            Finish::StopToken(id) => json!(id),
+            Finish::StopString(text) => json!(text),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+}
+
+impl Serialize for Usage {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        json!({
+            "prompt_tokens": self.prompt_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "completion_tokens": self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens, "recomputed_tokens": 0},
+        })
+        .serialize(serializer)
+    }
+}

@@ -1,0 +1,94 @@
+use kvloom_cache::{BlockCounts, BlockTable, BlockTrie, Chain};
+
+/// A chain with one block for each letter.
+fn chain(salt: Option<&str>, letters: &str) -> Chain {
+    Chain::new(1, salt, letters.bytes().map(u32::from).collect())
+}
+
+/// Schedules all of `letters`, of which the last must be computed.
+fn schedule(trie: &mut BlockTrie, letters: &str) -> Option<BlockTable> {
+    let (chain, mut table) = (chain(None, letters), BlockTable::default());
+    trie.reserve(&mut table, &chain.hashes()[..letters.len() - 1], letters.len())?;
+    trie.publish(&mut table, chain.hashes());
+    Some(table)
+}
+
+fn serve(trie: &mut BlockTrie, letters: &str) {
+    let mut table = schedule(trie, letters).unwrap();
+    trie.settle(&mut table);
+    trie.release(&mut table);
+}
+
+fn matched(trie: &BlockTrie, letters: &str) -> usize {
+    trie.matched(chain(None, letters).hashes())
+}
+
+#[track_caller]
+fn check(blocks: usize, served: &[&str], matches: &[(&str, usize)]) {
+    let mut trie = BlockTrie::new(blocks);
+    served.iter().for_each(|letters| serve(&mut trie, letters));
+    let found: Vec<_> = matches.iter().map(|&(letters, _)| (letters, matched(&trie, letters))).collect();
+    assert_eq!(found, matches);
+}
+
+#[test]
+fn a_match_is_a_prefix() {
+    check(9, &["abc", "abd"], &[("abc", 3), ("abde", 3), ("ax", 1), ("bc", 0), ("xbc", 0)]);
+}
+
+#[test]
+fn tails_are_evicted_before_heads() {
+    check(5, &["abcd", "xyz"], &[("abcd", 2), ("xyz", 3)]);
+}
+
+#[test]
+fn reuse_keeps_a_prefix_alive() {
+    check(6, &["ab", "cd", "abe", "xyz"], &[("abe", 3), ("cd", 0)]);
+}
+
+#[test]
+fn salts_share_nothing() {
+    let roots = [None, Some(""), Some("a"), Some("b")].map(|salt| chain(salt, "a").hashes()[0]);
+    assert_eq!(std::collections::HashSet::from(roots).len(), roots.len());
+}
+
+#[test]
+fn a_block_computed_twice_is_kept_once() {
+    let mut trie = BlockTrie::new(9);
+    let mut tables = [schedule(&mut trie, "ab").unwrap(), schedule(&mut trie, "ab").unwrap()];
+    assert_ne!(tables[0].blocks(), tables[1].blocks());
+    tables.iter_mut().for_each(|table| trie.settle(table));
+    assert_eq!(tables[0].blocks(), tables[1].blocks());
+    assert_eq!(trie.counts(), BlockCounts { free: 7, active: 2, cached: 0 });
+}
+
+#[test]
+fn a_failed_reservation_changes_nothing() {
+    let mut trie = BlockTrie::new(4);
+    serve(&mut trie, "xy");
+    serve(&mut trie, "ab");
+    assert!(schedule(&mut trie, "xyzzy").is_none());
+    assert_eq!(trie.counts(), BlockCounts { free: 0, active: 0, cached: 4 });
+    serve(&mut trie, "q");
+    assert_eq!([matched(&trie, "xy"), matched(&trie, "ab")], [1, 2]);
+}
+
+#[test]
+fn a_table_jumps_ahead_when_another_has_got_further() {
+    let (mut trie, mut slow, letters) = (BlockTrie::new(8), BlockTable::default(), chain(None, "abcd"));
+    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], 4), Some(0));
+    serve(&mut trie, "abcx");
+    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], 4), Some(3));
+    assert_eq!(trie.counts(), BlockCounts { free: 3, active: 4, cached: 1 });
+}
+
+#[test]
+fn a_failed_step_leaves_only_what_was_there_before() {
+    let mut trie = BlockTrie::new(9);
+    serve(&mut trie, "a");
+    let tables = ["abc", "abcd", "abc"].map(|letters| schedule(&mut trie, letters).unwrap());
+    assert_eq!(matched(&trie, "abcd"), 4);
+    trie.withdraw(tables.into());
+    assert_eq!(matched(&trie, "abcd"), 1);
+    assert_eq!(trie.counts(), BlockCounts { free: 8, active: 0, cached: 1 });
+}

@@ -1,0 +1,4 @@
+mod fake;
+mod identity;
+mod sampling;
+mod scheduling;

@@ -1,0 +1,76 @@
+use crate::support::*;
+
+/// Sends two requests to an idle pair of workers, where only a match sends the second after the first.
+async fn check(path: &str, cases: &[(&str, &str, bool)]) {
+    for &(first, second, follows) in cases {
+        let fleet = Fleet::new(2).await;
+        let workers = [fleet.worker_for(path, first).await, fleet.worker_for(path, second).await];
+        assert_eq!(workers[0] == workers[1], follows, "{first} then {second}");
+    }
+}
+
+#[tokio::test]
+async fn a_chat_is_keyed_by_what_it_says_and_not_by_its_spelling() {
+    let hi = r#"{"model":"m","messages":[{"role":"user","content":"hé"}]}"#;
+    check(
+        CHAT,
+        &[
+            (hi, r#"{ "messages": [{"content": "h\u00e9", "role": "user"}], "seed": 1, "model": "m" }"#, true),
+            (hi, r#"{"model":"m","messages":[{"role":"user","content":[{"type":"text","text":"hé"}]}]}"#, true),
+            (
+                hi,
+                r#"{"model":"m","messages":[{"role":"user","content":"hé"},{"role":"assistant","content":null}]}"#,
+                true,
+            ),
+            (hi, r#"{"model":"m","messages":[{"role":"user","content":"ho"}]}"#, false),
+            (hi, r#"{"model":"m","messages":[{"role":"system","content":"hé"}]}"#, false),
+            (hi, r#"{"model":"n","messages":[{"role":"user","content":"hé"}]}"#, false),
+            (hi, r#"{"model":"m","messages":[{"role":"user","content":"hé"}],"cache_salt":"s"}"#, false),
+        ],
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn tools_and_images_are_part_of_the_key() {
+    let tools = |tools| format!(r#"{{"messages":[{{"role":"user","content":"hi"}}],"tools":{tools}}}"#);
+    let image = |url| format!(r#"{{"messages":[{{"role":"user","content":[{{"image_url":{{"url":"{url}"}}}}]}}]}}"#);
+    check(
+        CHAT,
+        &[
+            (&tools(r#"[{"a":1,"b":2}]"#), &tools(r#"[ {"a": 1, "b": 2} ]"#), true),
+            (&tools(r#"[{"a":1,"b":2}]"#), &tools(r#"[{"b":2,"a":1}]"#), false),
+            (&image("data:,a"), &image("data:,a"), true),
+            (&image("data:,a"), &image("data:,b"), false),
+        ],
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn every_form_of_prompt_is_routed_by_prefix() {
+    check(
+        COMPLETIONS,
+        &[
+            (r#"{"prompt":"Once upon a time there"}"#, r#"{"prompt":"Once upon a time there was"}"#, true),
+            (r#"{"prompt":"Once upon a time"}"#, r#"{"prompt":"Twice upon a time"}"#, false),
+            (r#"{"prompt":[5,6,7]}"#, r#"{"prompt":[ 5, 6, 7 ]}"#, true),
+            (r#"{"prompt":[5,6,7]}"#, r#"{"prompt":[5,6,8]}"#, false),
+            (r#"{"prompt":[5,6,7,8,9]}"#, r#"{"prompt":[[5,6,7,8,9,10],[1]]}"#, true),
+            (r#"{"prompt":["a","b"]}"#, r#"{"prompt":["a","b"]}"#, true),
+            (r#"{"prompt":["a","b"]}"#, r#"{"prompt":["c","d"]}"#, false),
+        ],
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn metrics_count_what_was_placed_and_matched() {
+    let fleet = Fleet::new(2).await;
+    for _ in 0..3 {
+        fleet.worker_for(COMPLETIONS, r#"{"prompt":[1,2,3,4,5]}"#).await;
+    }
+    let names = ["requests_total", "prompt_tokens_total", "matched_tokens_total", "indexed_tokens", "worker_up"];
+    assert_eq!(names.map(|name| fleet.metric(name, 0)), [3, 15, 10, 5, 1]);
+    assert_eq!(names.map(|name| fleet.metric(name, 1)), [0, 0, 0, 0, 1]);
+}

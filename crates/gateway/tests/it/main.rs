@@ -1,0 +1,6 @@
+mod affinity;
+mod failures;
+mod forwarding;
+mod load;
+mod server;
+mod support;

@@ -1,0 +1,205 @@
+//! Recording workers and a router, all on loopback ports of their own.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{Request, StatusCode};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use kvloom_gateway::{Gateway, GatewayConfig, Timeouts, Upstream, WORKER_HEADER, serve};
+use prometheus_client::registry::Registry;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+pub(crate) const CHAT: &str = "/v1/chat/completions";
+pub(crate) const COMPLETIONS: &str = "/v1/completions";
+/// What a worker streams, cut in the middle of a line and of a character.
+pub(crate) const CHUNKS: [&[u8]; 3] = [b"data: {\"a\":\"\xed", b"\x95\x9c\"}\r\n\r\nda", b"ta: [DONE]\n\n"];
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
+
+pub(crate) async fn eventually(what: &str, holds: impl Fn() -> bool) {
+    let wait = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, wait).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"));
+}
+
+pub(crate) struct Server {
+    pub address: SocketAddr,
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<()>,
+}
+
+impl Server {
+    pub(crate) async fn start(app: axum::Router, timeouts: Timeouts) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let (stop, stopped) = oneshot::channel();
+        Self { address, stop, task: tokio::spawn(serve(listener, app, timeouts, async { _ = stopped.await })) }
+    }
+
+    /// Asks at once; the handle resolves when the server has stopped.
+    pub(crate) fn stop(self) -> JoinHandle<()> {
+        drop(self.stop);
+        self.task
+    }
+
+    pub(crate) async fn send(&self, mut request: Request<Body>) -> Response {
+        *request.uri_mut() = format!("http://{}{}", self.address, request.uri()).parse().unwrap();
+        Client::builder(TokioExecutor::new()).build_http().request(request).await.unwrap().map(Body::new)
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Response {
+        self.send(Request::get(path).body(Body::empty()).unwrap()).await
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: impl Into<Body>) -> Response {
+        self.send(Request::post(path).body(body.into()).unwrap()).await
+    }
+
+    /// Writes `bytes` on a new connection, and leaves it open.
+    pub(crate) async fn open(&self, bytes: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(self.address).await.unwrap();
+        stream.write_all(bytes.as_bytes()).await.unwrap();
+        stream
+    }
+}
+
+pub(crate) async fn read_until_closed(mut stream: TcpStream) -> String {
+    let mut text = String::new();
+    tokio::time::timeout(PATIENCE, stream.read_to_string(&mut text)).await.unwrap().unwrap();
+    text
+}
+
+pub(crate) async fn body_of(response: Response) -> Bytes {
+    to_bytes(response.into_body(), usize::MAX).await.unwrap()
+}
+
+/// Records each request, and acts on its query string: `stream`, `stall`, `stall-stream`, `crash` or `refuse`.
+#[derive(Default)]
+pub(crate) struct Worker {
+    pub received: Mutex<Vec<Request<Bytes>>>,
+    pub health_status: AtomicU16,
+    pub health_checks: AtomicU16,
+    /// Each stalled request holds a clone.
+    stalled: Arc<()>,
+}
+
+impl Worker {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { health_status: 200.into(), ..Self::default() })
+    }
+
+    pub(crate) fn stalled(&self) -> usize {
+        Arc::strong_count(&self.stalled) - 1
+    }
+
+    pub(crate) fn app(self: &Arc<Self>) -> axum::Router {
+        axum::Router::new().route("/health", get(health)).fallback(answer).with_state(self.clone())
+    }
+}
+
+async fn health(State(worker): State<Arc<Worker>>) -> StatusCode {
+    worker.health_checks.fetch_add(1, Relaxed);
+    StatusCode::from_u16(worker.health_status.load(Relaxed)).unwrap()
+}
+
+async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Response {
+    let (head, body) = request.into_parts();
+    let behaviour = head.uri.query().unwrap_or_default().to_owned();
+    let body = to_bytes(body, usize::MAX).await.unwrap();
+    worker.received.lock().unwrap().push(Request::from_parts(head, body));
+    let chunks = stream::iter(CHUNKS).map(Ok::<_, Infallible>);
+    let stall = |token: Arc<()>| async move {
+        let _token = token;
+        std::future::pending::<Result<&[u8], Infallible>>().await
+    };
+    match behaviour.as_str() {
+        "stream" => Body::from_stream(chunks).into_response(),
+        "stall" => stall(worker.stalled.clone()).await.into_response(),
+        "stall-stream" => {
+            Body::from_stream(chunks.take(1).chain(stream::once(stall(worker.stalled.clone())))).into_response()
+        }
+        "crash" => std::panic::resume_unwind(Box::new(())),
+        "refuse" => (StatusCode::BAD_REQUEST, "the worker's own words").into_response(),
+        _ => ([("x-custom", "kept"), ("keep-alive", "timeout=5")], "ok").into_response(),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Transport {
+    Network,
+    InProcess,
+}
+
+pub(crate) const TRANSPORTS: [Transport; 2] = [Transport::Network, Transport::InProcess];
+
+pub(crate) struct Fleet {
+    pub router: Server,
+    pub workers: Vec<Arc<Worker>>,
+    /// Empty if the workers are in process.
+    pub servers: Vec<Server>,
+    names: Vec<String>,
+    registry: Registry,
+}
+
+pub(crate) fn quick_checks() -> GatewayConfig {
+    GatewayConfig { health_interval: Duration::from_millis(5), ..GatewayConfig::default() }
+}
+
+impl Fleet {
+    pub(crate) async fn new(size: usize) -> Self {
+        Self::with(Transport::Network, size, GatewayConfig::default()).await
+    }
+
+    pub(crate) async fn with(transport: Transport, size: usize, config: GatewayConfig) -> Self {
+        let workers: Vec<_> = (0..size).map(|_| Worker::new()).collect();
+        let (mut servers, mut upstreams) = (Vec::new(), Vec::new());
+        for (number, worker) in workers.iter().enumerate() {
+            match transport {
+                Transport::InProcess => upstreams.push(Upstream::in_process(number, worker.app())),
+                Transport::Network => {
+                    let server = Server::start(worker.app(), Timeouts::default()).await;
+                    upstreams
+                        .extend(Upstream::network(&[format!("http://{}", server.address).parse().unwrap()]).unwrap());
+                    servers.push(server);
+                }
+            }
+        }
+        let names = upstreams.iter().map(|upstream| upstream.name().to_owned()).collect();
+        let gateway = Gateway::start(config, upstreams).await;
+        let mut registry = Registry::default();
+        registry.register_collector(gateway.collector());
+        Self { router: Server::start(gateway.into_app(), Timeouts::default()).await, workers, servers, names, registry }
+    }
+
+    /// The number of the worker that answers.
+    pub(crate) async fn worker_for(&self, path: &str, body: &str) -> usize {
+        let response = self.router.post(path, body.to_owned()).await;
+        assert_eq!(response.status(), 200);
+        let number = self.names.iter().position(|name| response.headers()[WORKER_HEADER] == name).unwrap();
+        body_of(response).await;
+        number
+    }
+
+    /// The value of `kvloom_router_NAME` for one worker.
+    pub(crate) fn metric(&self, name: &str, worker: usize) -> u64 {
+        let mut page = String::new();
+        prometheus_client::encoding::text::encode(&mut page, &self.registry).unwrap();
+        let series = format!("kvloom_router_{name}{{worker=\"{}\"}} ", self.names[worker]);
+        page.lines().find_map(|line| line.strip_prefix(&series)).expect(&page).parse().unwrap()
+    }
+}

@@ -1,0 +1,98 @@
+use fastrand::Rng;
+use kvloom_kernels::{Cpu, KvCache, KvShape, Operands, Queries, Rotations, Slot, reference};
+
+use crate::{assert_close, cpus, random, rows_of, unpack};
+
+const LAYER: usize = 1;
+
+/// One sequence's queries, keys and values, with its blocks scattered over a cache.
+struct Case {
+    shape: KvShape,
+    heads: usize,
+    frequencies: Vec<f32>,
+    qkv: Vec<Vec<f32>>,
+    blocks: Vec<u32>,
+}
+
+impl Case {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let head_dim = [16, 64, 80, 128][seed as usize % 4];
+        let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim, block_size: 16 * rng.usize(1..4) };
+        let (heads, tokens) = (shape.heads * rng.usize(1..6), rng.usize(257..600));
+        let mut blocks: Vec<u32> = (0..tokens.div_ceil(shape.block_size) as u32).collect();
+        rng.shuffle(&mut blocks);
+        let qkv = (0..tokens).map(|_| random(&mut rng, (heads + 2 * shape.heads) * head_dim, 2.0)).collect();
+        Self { shape, heads, frequencies: (0..head_dim / 2).map(|pair| 0.8_f32.powi(pair as i32)).collect(), qkv, blocks }
+    }
+
+    fn cache(&self) -> KvCache {
+        KvCache::new(self.shape, self.blocks.len()).unwrap()
+    }
+
+    fn all(&self) -> Vec<u32> {
+        (0..self.qkv.len() as u32).collect()
+    }
+
+    /// Stores the tokens at `positions` and returns their attention.
+    fn run(&self, cpu: &mut Cpu, kv: &mut KvCache, positions: &[u32]) -> Vec<Vec<f32>> {
+        let (size, width) = (self.shape.block_size, self.heads * self.shape.head_dim);
+        let at = || positions.iter().map(|&position| position as usize);
+        let slots: Vec<_> = at().map(|at| Slot { block: self.blocks[at / size], offset: at % size }).collect();
+        let mut rows = rows_of(&at().map(|at| self.qkv[at].clone()).collect::<Vec<_>>());
+        let mut rotations = Rotations::new(self.frequencies.clone());
+        rotations.set_positions(positions.iter().copied());
+        cpu.rotate_and_store(&mut rows, &rotations, &slots, kv, LAYER);
+        let mut out = Operands::new(positions.len(), width).unwrap();
+        cpu.attention(&rows, self.heads, &[Queries { positions, blocks: &self.blocks }], kv, LAYER, &mut out);
+        unpack(cpu, &out, positions.len(), width)
+    }
+
+    fn expected(&self, position: usize) -> Vec<f32> {
+        let dim = self.shape.head_dim;
+        let raw = |at: usize, head: usize| self.qkv[at][head * dim..][..dim].to_vec();
+        let rotated = |at: usize, head: usize| reference::rotate(&raw(at, head), at as u32, &self.frequencies);
+        let attend = |head: usize| {
+            let key_head = self.heads + head / (self.heads / self.shape.heads);
+            let keys: Vec<_> = (0..=position).map(|at| rotated(at, key_head)).collect();
+            let values: Vec<_> = (0..=position).map(|at| raw(at, key_head + self.shape.heads)).collect();
+            reference::attention(&rotated(position, head), &keys, &values)
+        };
+        (0..self.heads).flat_map(attend).collect()
+    }
+}
+
+#[test]
+fn attention_matches_the_reference() {
+    for case in (0..8).map(Case::new) {
+        let expected = [0, 1, 15, 16, 37, 255, 256, case.qkv.len() - 1].map(|position| (position, case.expected(position)));
+        for mut cpu in cpus(2) {
+            let found = case.run(&mut cpu, &mut case.cache(), &case.all());
+            expected.iter().for_each(|(position, expected)| assert_close(cpu.isa, &found[*position], expected, 0.02));
+        }
+    }
+}
+
+#[test]
+fn a_query_has_the_same_bits_however_the_sequence_is_cut_and_whatever_its_blocks_held() {
+    for seed in 0..4 {
+        let (case, mut rng) = (Case::new(seed), Rng::with_seed(seed));
+        let mut litter = Case::new(seed);
+        litter.qkv.iter_mut().flatten().for_each(|x| *x = [f32::NAN, f32::INFINITY, -1e30][rng.usize(..3)]);
+        for (mut whole, mut cut) in cpus(1).zip(cpus(3)) {
+            let expected = case.run(&mut whole, &mut case.cache(), &case.all());
+
+            let (mut kv, mut found) = (case.cache(), Vec::new());
+            litter.run(&mut cut, &mut kv, &case.all());
+            while found.len() < expected.len() {
+                let end = expected.len().min(found.len() + [1, 2, 7, 90][rng.usize(..4)]);
+                found.extend(case.run(&mut cut, &mut kv, &case.all()[found.len()..end]));
+            }
+            assert!(found == expected, "{} differs in chunks, seed {seed}", cut.isa);
+
+            let sparse: Vec<u32> = case.all().into_iter().filter(|_| rng.u8(..40) == 0).collect();
+            let expected: Vec<_> = sparse.iter().map(|&position| expected[position as usize].clone()).collect();
+            assert!(case.run(&mut cut, &mut kv, &sparse) == expected, "{} differs when sparse, seed {seed}", cut.isa);
+        }
+    }
+}

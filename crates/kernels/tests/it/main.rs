@@ -1,0 +1,54 @@
+//! Every kernel path against the scalar reference, on seeded shapes that leave ragged edges.
+
+mod attention;
+mod logits;
+mod matmul;
+mod pool;
+
+use fastrand::Rng;
+use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Pool, Rows, STRIP_ROWS, bf16};
+
+fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
+    Isa::available().into_iter().map(move |isa| Cpu { isa, pool: Pool::new(threads).unwrap() })
+}
+
+/// Values in ±`scale` that bf16 holds exactly.
+fn random(rng: &mut Rng, count: usize, scale: f32) -> Vec<f32> {
+    (0..count).map(|_| bf16::from_f32((rng.f32() * 2.0 - 1.0) * scale).to_f32()).collect()
+}
+
+fn rows_of(values: &[Vec<f32>]) -> Rows {
+    let mut rows = Rows::new(values.len(), values[0].len()).unwrap();
+    values.iter().enumerate().for_each(|(index, row)| rows.row_mut(index).copy_from_slice(row));
+    rows
+}
+
+fn values_of(rows: &Rows) -> Vec<Vec<f32>> {
+    (0..rows.capacity()).map(|row| rows.row(row).to_vec()).collect()
+}
+
+fn pack(cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
+    let read = |_, strip: usize, into: &mut [bf16]| {
+        into.iter_mut().zip(&weights[strip * STRIP_ROWS * columns..]).for_each(|(into, &x)| *into = bf16::from_f32(x));
+        Ok(())
+    };
+    Matrix::pack_all(&mut cpu.pool, &[(weights.len() / columns, columns)], read).unwrap().remove(0)
+}
+
+/// Reads operands back through a product with the identity.
+fn unpack(cpu: &mut Cpu, operands: &Operands, rows: usize, columns: usize) -> Vec<Vec<f32>> {
+    let identity: Vec<f32> = (0..columns * columns).map(|index| f32::from(index % (columns + 1) == 0)).collect();
+    let (identity, mut out) = (pack(cpu, &identity, columns), Rows::new(rows, columns).unwrap());
+    cpu.matmul(operands, &identity, Output::Store(&mut out));
+    values_of(&out)
+}
+
+/// Allows an error of `share` of the largest expected value.
+#[track_caller]
+fn assert_close(isa: Isa, found: &[f32], expected: &[f32], share: f32) {
+    assert_eq!(found.len(), expected.len());
+    let limit = share * expected.iter().fold(0.0, |largest: f32, x| largest.max(x.abs()));
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= limit, "{isa}, element {index}: {found} is not {expected}");
+    }
+}

@@ -1,0 +1,47 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// Why a model's files cannot be used. Each message is one complete line, so none has a source to append.
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("model `{0}` is neither a folder nor a Hugging Face id (owner/name)")]
+    NoSuchFolder(String),
+    #[error("model `{model}` has no {file}")]
+    Missing { model: String, file: String },
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: String },
+    #[error("model `{0}` was not found as a folder or on Hugging Face (a private model needs HF_TOKEN)")]
+    UnknownId(String),
+    #[error("access to model `{0}` was refused: if it is gated, accept its terms on Hugging Face and set HF_TOKEN")]
+    Gated(String),
+    #[error("{file} of model `{model}` is not in the cache, and HF_HUB_OFFLINE forbids a download")]
+    Offline { model: String, file: String },
+    #[error("cannot download {file} of model `{model}`: {reason}")]
+    Download { model: String, file: String, reason: String },
+    /// The caller's check refused `config.json`.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl FileError {
+    pub(crate) fn unreadable(path: &Path, reason: impl Display) -> FileError {
+        FileError::Unreadable { path: path.into(), reason: one_line(reason) }
+    }
+}
+
+pub(crate) fn one_line(text: impl Display) -> String {
+    text.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Why a client's input cannot be turned into tokens.
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    #[error("This model has no chat template, so it takes only plain prompts.")]
+    NoTemplate,
+    #[error("The model's chat template refused the messages: {0}")]
+    Template(String),
+    #[error("The model's chat template drops the last message, so that it cannot be continued.")]
+    CannotContinue,
+    #[error("The text cannot be tokenized: {0}")]
+    Tokenize(String),
+}

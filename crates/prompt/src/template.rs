@@ -1,0 +1,90 @@
+//! A model's Jinja chat template, run as Hugging Face transformers runs it.
+
+use kvloom_api::Conversation;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use serde_json::{Map, Value, json};
+
+use crate::PromptError;
+use crate::tojson::tojson;
+
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+
+/// Marks where the last message ends in the rendered text. Its final space shows whether the template trims.
+const END_MARK: &str = "KVLOOM_END_OF_FINAL_MESSAGE ";
+
+pub(crate) struct ChatTemplate {
+    environment: Environment<'static>,
+    /// `bos_token` and its like.
+    special_tokens: Map<String, Value>,
+}
+
+impl ChatTemplate {
+    /// `source` is one template, or a list of `{"name", "template"}`.
+    pub(crate) fn new(source: &Value, special_tokens: Map<String, Value>) -> Result<ChatTemplate, Error> {
+        let mut environment = environment()?;
+        for name in [DEFAULT, TOOL_USE] {
+            let listed = source.as_array().and_then(|list| list.iter().find(|entry| entry["name"] == name));
+            let text = listed.map(|entry| &entry["template"]).or((name == DEFAULT).then_some(source));
+            if let Some(text) = text.and_then(Value::as_str) {
+                environment.add_template_owned(name, text.to_owned())?;
+            }
+        }
+        Ok(ChatTemplate { environment, special_tokens })
+    }
+
+    pub(crate) fn render(&self, conversation: Conversation) -> Result<String, PromptError> {
+        let Conversation { mut messages, variables, add_generation_prompt, continue_final_message } = conversation;
+        let for_tools = variables.get("tools").and_then(|_| self.environment.get_template(TOOL_USE).ok());
+        let template = for_tools.or_else(|| self.environment.get_template(DEFAULT).ok());
+        let template = template.ok_or(PromptError::NoTemplate)?;
+        if !template.source().contains("developer") {
+            rename_developer(&mut messages);
+        }
+        if continue_final_message
+            && let Some(Value::String(content)) = messages.last_mut().and_then(|last| last.get_mut("content"))
+        {
+            content.push_str(END_MARK);
+        }
+        let mut context = self.special_tokens.clone();
+        context.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        context.extend(variables);
+        context.insert("messages".into(), messages.into());
+        context.insert("add_generation_prompt".into(), json!(add_generation_prompt));
+        let text = template.render(Serde(&context)).map_err(|error| PromptError::Template(error.to_string()))?;
+        if continue_final_message { cut_at_mark(text) } else { Ok(text) }
+    }
+}
+
+fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
+    environment.add_function("strftime_now", |format: String| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
+    });
+    Ok(environment)
+}
+
+pub(crate) fn failure(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, reason.to_string())
+}
+
+/// `developer` is OpenAI's newer name for `system`, which most templates have never seen.
+fn rename_developer(messages: &mut [Map<String, Value>]) {
+    for role in messages.iter_mut().filter_map(|message| message.get_mut("role")).filter(|role| **role == "developer") {
+        *role = json!("system");
+    }
+}
+
+fn cut_at_mark(mut text: String) -> Result<String, PromptError> {
+    let mark = text.rfind(END_MARK.trim_end()).ok_or(PromptError::CannotContinue)?;
+    let end = if text[mark..].starts_with(END_MARK) { mark } else { text[..mark].trim_end().len() };
+    text.truncate(end);
+    Ok(text)
+}

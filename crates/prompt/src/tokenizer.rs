@@ -1,0 +1,125 @@
+//! The one module that knows the tokenizer library.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use tokenizers::DecoderWrapper;
+
+use crate::files::read_text;
+use crate::{Detokenizer, FileError, PromptError};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Indexed by token id.
+    pieces: Vec<Piece>,
+    /// Stands in for the ids that pad a model's vocabulary past its tokenizer's.
+    unassigned: Piece,
+    longest_piece: usize,
+}
+
+#[derive(Default)]
+struct Piece {
+    bytes: Arc<[u8]>,
+    special: bool,
+}
+
+impl Tokenizer {
+    /// Reads a `tokenizer.json`.
+    pub fn load(path: &Path) -> Result<Tokenizer, FileError> {
+        let mut inner: tokenizers::Tokenizer = read_text(path)?
+            .parse()
+            .map_err(|error| FileError::unreadable(path, format!("the file is truncated or not valid ({error})")))?;
+        // Some files keep the settings of their training run, which would silently cut or pad prompts.
+        inner.with_padding(None).with_truncation(None).map_err(|error| FileError::unreadable(path, error))?;
+        let spelling = inner
+            .get_decoder()
+            .and_then(Spelling::of)
+            .ok_or_else(|| FileError::unreadable(path, "only byte-level and SentencePiece decoders are supported"))?;
+        let added = inner.get_added_tokens_decoder();
+        let piece = |id| Piece {
+            bytes: spelling.bytes(&inner.id_to_token(id).unwrap_or_default()).into(),
+            special: added.get(&id).is_some_and(|token| token.special),
+        };
+        let count = added.keys().map(|id| id + 1).fold(inner.get_vocab_size(false) as u32, u32::max);
+        let pieces: Vec<Piece> = (0..count).map(piece).collect();
+        let longest_piece = pieces.iter().map(|piece| piece.bytes.len()).fold(1, usize::max);
+        Ok(Tokenizer { inner, pieces, unassigned: Piece::default(), longest_piece })
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, PromptError> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens);
+        Ok(encoding.map_err(|error| PromptError::Tokenize(error.to_string()))?.get_ids().to_vec())
+    }
+
+    /// A lower bound on the tokens in `text`, at no cost.
+    pub fn fewest_tokens(&self, text: &str) -> usize {
+        text.len().div_ceil(self.longest_piece)
+    }
+
+    /// The text that `ids` add to whatever came before them, so a leading space is kept.
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> String {
+        let mut detokenizer = Detokenizer::new(skip_special_tokens);
+        let text: String = ids.iter().map(|&id| detokenizer.push(self, id)).collect();
+        text + &detokenizer.finish()
+    }
+
+    /// The bytes that a token stands for, which need not be whole characters.
+    pub fn token_bytes(&self, id: u32) -> &Arc<[u8]> {
+        &self.piece(id).bytes
+    }
+
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.piece(id).special
+    }
+
+    fn piece(&self, id: u32) -> &Piece {
+        self.pieces.get(id as usize).unwrap_or(&self.unassigned)
+    }
+}
+
+/// How a vocabulary writes bytes. The library decodes only to strings, which loses the parts of a split character.
+enum Spelling {
+    /// GPT-2's: each byte has a printable character.
+    ByteLevel(HashMap<char, u8>),
+    /// `▁` is a space and `<0xAB>` is a byte.
+    SentencePiece,
+}
+
+impl Spelling {
+    fn of(decoder: &DecoderWrapper) -> Option<Spelling> {
+        match decoder {
+            DecoderWrapper::ByteLevel(_) => Some(Spelling::ByteLevel(byte_alphabet())),
+            DecoderWrapper::Metaspace(_) | DecoderWrapper::ByteFallback(_) => Some(Spelling::SentencePiece),
+            DecoderWrapper::Sequence(sequence) => sequence.get_decoders().iter().find_map(Spelling::of),
+            _ => None,
+        }
+    }
+
+    fn bytes(&self, token: &str) -> Vec<u8> {
+        match self {
+            // An added token is written as it reads, and may hold characters outside the alphabet.
+            Spelling::ByteLevel(alphabet) => {
+                token.chars().map(|c| alphabet.get(&c).copied()).collect::<Option<_>>().unwrap_or_else(|| token.into())
+            }
+            Spelling::SentencePiece => {
+                let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+                    Some(byte) => vec![byte],
+                    None => token.replace('▁', " ").into(),
+                }
+            }
+        }
+    }
+}
+
+/// Printable Latin-1 bytes stand for themselves; the others take the code points from 256 up, in order.
+fn byte_alphabet() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF));
+    printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
+}

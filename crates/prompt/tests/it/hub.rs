@@ -1,0 +1,167 @@
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::{fs, thread};
+
+use kvloom_prompt::{FileError, Hub, ModelFiles};
+use tempfile::TempDir;
+
+use crate::assert_fails;
+
+#[derive(Clone, Copy)]
+enum Answer {
+    File(&'static str),
+    /// Announces more bytes than it sends.
+    Cut,
+    HangUp,
+    /// A status line, and any further headers.
+    Status(&'static str),
+}
+
+#[derive(Default)]
+struct Script {
+    answers: HashMap<&'static str, Answer>,
+    asked: Vec<String>,
+}
+
+/// A hub on loopback that serves one model, and an empty cache.
+struct Mock {
+    hub: Hub,
+    script: Arc<Mutex<Script>>,
+    _cache: TempDir,
+}
+
+impl Mock {
+    fn new() -> Mock {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (cache, script) = (TempDir::new().unwrap(), Arc::<Mutex<Script>>::default());
+        let endpoint = Some(format!("http://{}", listener.local_addr().unwrap()));
+        let served = script.clone();
+        thread::spawn(move || listener.incoming().for_each(|socket| answer(socket.unwrap(), &served)));
+        let mock =
+            Mock { hub: Hub { cache_dir: cache.path().into(), endpoint, offline: false }, script, _cache: cache };
+        for name in ["config.json", "tokenizer.json", "generation_config.json"] {
+            mock.set(name, Answer::File("{}"));
+        }
+        mock.set("model.safetensors", Answer::File("weights"));
+        mock
+    }
+
+    fn set(&self, name: &'static str, answer: Answer) {
+        self.script.lock().unwrap().answers.insert(name, answer);
+    }
+
+    fn fetch(&self) -> Result<ModelFiles, FileError> {
+        ModelFiles::fetch_from(&self.hub, "owner/tiny", |_| Ok::<_, String>(()))
+    }
+
+    /// The files asked for since the last call.
+    fn asked(&self) -> Vec<String> {
+        let mut asked = std::mem::take(&mut self.script.lock().unwrap().asked);
+        asked.dedup();
+        asked
+    }
+}
+
+fn answer(mut socket: TcpStream, script: &Mutex<Script>) {
+    let head: Vec<_> =
+        BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let name = head[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/main/").unwrap();
+    let mut script = script.lock().unwrap();
+    script.asked.push(name.into());
+    let ok = format!("200 OK\r\netag: \"{name}\"\r\nx-repo-commit: {}", "a".repeat(40));
+    let (status, body, length) = match script.answers.get(name) {
+        Some(Answer::File(text)) => (ok.as_str(), *text, text.len()),
+        Some(Answer::Cut) => (ok.as_str(), "{", 100),
+        Some(Answer::HangUp) => return,
+        Some(Answer::Status(status)) => (*status, "", 0),
+        None => ("404 Not Found", "", 0),
+    };
+    let body = if head[0].starts_with("HEAD") { "" } else { body };
+    write!(socket, "HTTP/1.1 {status}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{body}").unwrap();
+}
+
+#[test]
+fn a_cached_model_asks_the_hub_nothing() {
+    let mock = Mock::new();
+    let files = mock.fetch().unwrap();
+    assert_eq!(fs::read_to_string(&files.weights[0]).unwrap(), "weights");
+    assert!(files.generation_config.is_some() && files.tokenizer_config.is_none());
+    mock.asked();
+    assert_eq!(mock.fetch().unwrap(), files);
+    assert_eq!(mock.asked(), [""; 0]);
+}
+
+#[test]
+fn an_interrupted_download_is_completed_by_the_next_start() {
+    for name in ["config.json", "tokenizer.json", "generation_config.json", "model.safetensors"] {
+        let mock = Mock::new();
+        mock.set(name, Answer::Cut);
+        assert_fails(mock.fetch(), &["cannot download", name]);
+        mock.set(name, Answer::File("[]"));
+        let files = mock.fetch().unwrap();
+        assert_eq!(fs::read_to_string(files.config.with_file_name(name)).unwrap(), "[]");
+        assert!(files.generation_config.is_some());
+    }
+}
+
+#[test]
+fn a_sharded_model_is_downloaded_and_then_cached() {
+    let mock = Mock::new();
+    mock.set("model.safetensors", Answer::Status("404 Not Found"));
+    mock.set("model.safetensors.index.json", Answer::File(r#"{"weight_map": {"x": "one", "y": "two"}}"#));
+    mock.set("one", Answer::File("1"));
+    mock.set("two", Answer::Cut);
+    assert_fails(mock.fetch(), &["two"]);
+    mock.set("two", Answer::File("2"));
+    mock.asked();
+    let shards: Vec<_> = mock.fetch().unwrap().weights.iter().map(|path| fs::read_to_string(path).unwrap()).collect();
+    assert_eq!(shards, ["1", "2"]);
+    assert_eq!(mock.asked(), ["two"]);
+}
+
+#[test]
+fn a_refused_config_stops_the_download() {
+    let mock = Mock::new();
+    assert_fails(ModelFiles::fetch_from(&mock.hub, "owner/tiny", |_| Err::<(), _>("not a Llama")), &["not a Llama"]);
+    assert_eq!(mock.asked(), ["config.json"]);
+}
+
+#[test]
+fn offline_uses_only_the_cache() {
+    let mut mock = Mock::new();
+    mock.hub.offline = true;
+    assert_fails(mock.fetch(), &["owner/tiny", "HF_HUB_OFFLINE"]);
+    assert_eq!(mock.asked(), [""; 0]);
+    mock.hub.offline = false;
+    let files = mock.fetch().unwrap();
+    mock.hub.offline = true;
+    assert_eq!(mock.fetch().unwrap(), files);
+}
+
+#[test]
+fn cached_weights_start_without_an_optional_file_that_cannot_be_had() {
+    let mock = Mock::new();
+    fs::remove_file(mock.fetch().unwrap().generation_config.unwrap()).unwrap();
+    mock.set("generation_config.json", Answer::HangUp);
+    assert_eq!(mock.fetch().unwrap().generation_config, None);
+    mock.set("generation_config.json", Answer::File("{}"));
+    assert!(mock.fetch().unwrap().generation_config.is_some());
+}
+
+#[test]
+fn each_refusal_names_its_cause() {
+    let cases = [
+        (Answer::Status("404 Not Found"), "was not found"),
+        (Answer::Status("401 Unauthorized"), "was not found"),
+        (Answer::Status("401 Unauthorized\r\nx-error-code: GatedRepo"), "gated"),
+        (Answer::Status("403 Forbidden"), "gated"),
+        (Answer::HangUp, "connection"),
+    ];
+    for (answer, cause) in cases {
+        let mock = Mock::new();
+        mock.set("config.json", answer);
+        assert_fails(mock.fetch(), &["owner/tiny", cause]);
+    }
+}

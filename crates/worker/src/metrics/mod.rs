@@ -1,0 +1,74 @@
+//! The workers' metrics, under vLLM's names so that its dashboards and routers read them.
+
+mod page;
+mod timeline;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use kvloom_engine::Engine;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::registry::Registry;
+
+use self::timeline::Histograms;
+pub(crate) use self::timeline::{Outcome, Timeline};
+
+/// One page for all the workers of a process. Clones share it.
+///
+/// To join it with other metrics, pass a clone to [`Registry::register_collector`].
+#[derive(Clone, Default)]
+pub struct Metrics {
+    workers: Arc<Mutex<Vec<Arc<WorkerMetrics>>>>,
+}
+
+impl Metrics {
+    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+    /// A whole OpenMetrics page, with its final `# EOF`.
+    pub fn render(&self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self.clone()));
+        let mut page = String::new();
+        text::encode(&mut page, &registry).expect("writing to a string cannot fail");
+        page
+    }
+
+    pub(crate) fn add_worker(&self, engine: Engine, model_name: &str, index: usize) -> Arc<WorkerMetrics> {
+        let worker = Arc::new(WorkerMetrics {
+            labels: [("engine", index.to_string()), ("model_name", model_name.into())],
+            histograms: Histograms::new(engine.info().max_model_len),
+            prompt_tokens: Counter::default(),
+            cached_tokens: Counter::default(),
+            outcomes: Default::default(),
+            engine,
+        });
+        self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(worker.clone());
+        worker
+    }
+}
+
+impl Collector for Metrics {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        page::encode(encoder, &workers)
+    }
+}
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Metrics").finish_non_exhaustive()
+    }
+}
+
+/// What one worker counts itself. The engine's figures are read at each scrape.
+pub(crate) struct WorkerMetrics {
+    engine: Engine,
+    labels: [(&'static str, String); 2],
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    /// Indexed by [`Outcome`].
+    outcomes: [Counter; Outcome::ALL.len()],
+    histograms: Histograms,
+}

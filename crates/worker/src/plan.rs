@@ -1,0 +1,100 @@
+//! Fits a request to the served model: its name, its tokens and its context.
+
+use std::fmt::Display;
+
+use kvloom_api::{ApiError, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
+
+use crate::State;
+
+/// A request that is ready for the engine.
+pub(crate) struct Plan {
+    pub(crate) prompts: Vec<PlannedPrompt>,
+    pub(crate) options: Options,
+    pub(crate) stream: bool,
+}
+
+pub(crate) struct PlannedPrompt {
+    /// Its logprobs are still to come.
+    pub(crate) info: PromptInfo,
+    /// The client's limit, cut to the context that the prompt leaves, as vLLM cuts it.
+    pub(crate) max_tokens: usize,
+}
+
+impl Plan {
+    /// Tokenizes, so it takes time in proportion to the prompts.
+    pub(crate) fn new(state: &State, mut request: Request) -> Result<Plan, ApiError> {
+        let served = &state.options.model_names;
+        if let Some(model) = request.model.as_ref().filter(|model| !served.contains(model)) {
+            return Err(ApiError::unknown_model(model, served));
+        }
+        let context = state.engine.info().max_model_len;
+        if let Some(MaxTokens { count, param }) = request.options.max_tokens.filter(|max| max.count > context) {
+            return Err(too_long(param, context, format_args!("`{param}` is {count}")));
+        }
+        let prompts = std::mem::take(&mut request.prompts).into_iter();
+        let prompts = prompts.map(|prompt| plan_prompt(state, &request, prompt)).collect::<Result<Vec<_>, _>>()?;
+        check_prompt_logprobs(&prompts, &request.options)?;
+        Ok(Plan { prompts, options: request.options, stream: request.stream })
+    }
+}
+
+fn plan_prompt(state: &State, request: &Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
+    let tokenizer = state.prompts.tokenizer();
+    let (ids, text) = match prompt {
+        Prompt::Tokens(ids) => (ids, None),
+        Prompt::Text(text) => (tokenize(state, request, &text)?, Some(text)),
+        Prompt::Chat(conversation) => {
+            let text = state.prompts.render(conversation);
+            let text = text.map_err(|error| ApiError::bad_value("messages", error.to_string()))?;
+            (tokenize(state, request, &text)?, Some(text))
+        }
+    };
+    let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
+    let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
+    let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
+    let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
+    Ok(PlannedPrompt { info, max_tokens })
+}
+
+fn tokenize(state: &State, request: &Request, text: &str) -> Result<Vec<u32>, ApiError> {
+    let (tokenizer, context) = (state.prompts.tokenizer(), state.engine.info().max_model_len);
+    let fewest = tokenizer.fewest_tokens(text);
+    if fewest > context {
+        let fault = format!("the prompt's {} bytes make at least {fewest} input tokens", text.len());
+        return Err(too_long("input_text", context, fault));
+    }
+    tokenizer.encode(text, request.add_special_tokens).map_err(|error| ApiError::bad_value("prompt", error.to_string()))
+}
+
+fn output_budget(prompt_tokens: usize, options: &Options, context: usize) -> Result<usize, ApiError> {
+    let room = context.saturating_sub(prompt_tokens);
+    if room == 0 {
+        return Err(prompt_too_long(prompt_tokens, context));
+    }
+    if options.min_tokens > room {
+        let fault = format!("the prompt has {prompt_tokens} tokens and `min_tokens` is {}", options.min_tokens);
+        return Err(too_long("min_tokens", context, fault));
+    }
+    Ok(options.max_tokens.map_or(room, |max| max.count.min(room)))
+}
+
+fn check_prompt_logprobs(prompts: &[PlannedPrompt], options: &Options) -> Result<(), ApiError> {
+    let Some(alternatives) = options.prompt_logprobs else { return Ok(()) };
+    let tokens: usize = prompts.iter().map(|prompt| prompt.info.token_ids.len()).sum();
+    let (entries, limit) = (tokens * options.n * (alternatives + 1), limits::PROMPT_LOGPROB_ENTRIES);
+    if entries > limit {
+        let message = format!("The reply would hold {entries} prompt logprobs, above the limit of {limit}.");
+        return Err(ApiError::bad_value("prompt_logprobs", message));
+    }
+    Ok(())
+}
+
+pub(crate) fn prompt_too_long(prompt_tokens: usize, context: usize) -> ApiError {
+    let fault = format!("the prompt has {prompt_tokens} input tokens, which leaves no room for output");
+    too_long("input_tokens", context, fault)
+}
+
+/// Clients recognise this error by the words "maximum context length".
+fn too_long(param: &str, context: usize, fault: impl Display) -> ApiError {
+    ApiError::bad_value(param, format!("This model's maximum context length is {context} tokens, but {fault}."))
+}

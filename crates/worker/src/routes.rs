@@ -1,0 +1,44 @@
+//! The route table, and the routes that run no model.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State as With};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, Uri};
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use kvloom_api::{ApiError, ApiType, model_list};
+use serde_json::{Value, json};
+
+use crate::{Metrics, State, generate, inference};
+
+pub(crate) fn router(state: Arc<State>) -> Router {
+    let mut router = Router::new();
+    for api in ApiType::ALL {
+        let handler = move |With(state): With<Arc<State>>, request: Request| inference::handle(state, api, request);
+        router = router.route(api.path(), post(handler));
+    }
+    router
+        .route("/v1/models", get(models))
+        .route("/health", get(health))
+        .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
+        .route("/metrics", get(metrics))
+        .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::method_not_allowed(method.as_str(), uri.path())
+        })
+        .with_state(state)
+}
+
+async fn models(With(state): With<Arc<State>>) -> Json<Value> {
+    Json(model_list(&state.options.model_names, state.engine.info().max_model_len, state.started))
+}
+
+async fn health(With(state): With<Arc<State>>) -> Result<(), ApiError> {
+    if state.engine.is_alive() { Ok(()) } else { Err(generate::engine_stopped()) }
+}
+
+async fn metrics(With(state): With<Arc<State>>) -> impl IntoResponse {
+    ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], state.page.render())
+}
