@@ -1,9 +1,10 @@
-//! Wire formats of the inference APIs, in vLLM's shapes. No I/O.
+//! Wire formats of the inference APIs, in vLLM's shapes. It opens no socket.
 //!
 //! [`ApiType::parse`] turns a body into a [`Request`], which no longer knows which API it came by, and a [`Reply`],
 //! which writes API-neutral [`Output`] back in that API's shape. Each API is one module between those two.
 
 mod api_type;
+mod body;
 mod chat;
 mod completions;
 mod error;
@@ -11,6 +12,7 @@ mod json;
 pub mod limits;
 mod logprobs;
 mod messages;
+mod metrics;
 mod models;
 mod options;
 mod output;
@@ -19,7 +21,9 @@ mod request;
 mod unsupported;
 
 pub use api_type::ApiType;
+pub use body::read_body;
 pub use error::ApiError;
+pub use metrics::metrics_response;
 pub use models::model_list;
 pub use options::{MaxTokens, Options, Sampling, Stop};
 pub use output::{Candidate, Finish, Output, PromptInfo, Scored, Usage};

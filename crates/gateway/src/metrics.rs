@@ -3,14 +3,22 @@
 use std::fmt;
 use std::sync::Arc;
 
+use axum::routing::{MethodRouter, get};
+use kvloom_api::metrics_response;
 use kvloom_route::PrefixMatch;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::TypedMetric;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 
 use crate::fleet::{Fleet, Member};
+
+pub(crate) fn metrics_page<S: Clone + Send + Sync + 'static>(registry: Registry) -> MethodRouter<S> {
+    let registry = Arc::new(registry);
+    get(async move || metrics_response(&registry))
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Counters {

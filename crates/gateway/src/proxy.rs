@@ -8,13 +8,13 @@ use axum::response::Response;
 use axum::routing::get;
 use bytes::Bytes;
 use http::{HeaderValue, Request, Version};
-use kvloom_api::{ApiError, ApiType};
+use kvloom_api::{ApiError, ApiType, read_body};
 use kvloom_route::{InFlight, Prompt};
-use prometheus_client::collector::Collector;
+use prometheus_client::registry::Registry;
 
-use crate::body::{CountedBody, read_capped};
+use crate::body::CountedBody;
 use crate::fleet::{Fleet, Member};
-use crate::metrics::FleetCollector;
+use crate::metrics::{FleetCollector, metrics_page};
 use crate::upstream::SendError;
 use crate::{GatewayConfig, Upstream, WORKER_HEADER, headers, health, prompt};
 
@@ -33,14 +33,12 @@ impl Gateway {
         Self { config, fleet }
     }
 
-    /// The `kvloom_router_*` metrics, for whichever page the process serves.
-    pub fn collector(&self) -> Box<dyn Collector> {
-        Box::new(FleetCollector(self.fleet.clone()))
-    }
-
-    /// Answers `/health` itself and passes every other request to a worker.
-    pub fn into_app(self) -> axum::Router {
-        axum::Router::new().route("/health", get(health)).fallback(proxy).with_state(self)
+    /// Answers `/health` and `/metrics` itself and passes every other request to a worker. The metrics page has the
+    /// `kvloom_router_*` series and whatever is in `registry`.
+    pub fn into_app(self, mut registry: Registry) -> axum::Router {
+        registry.register_collector(Box::new(FleetCollector(self.fleet.clone())));
+        let app = axum::Router::new().route("/health", get(health)).route("/metrics", metrics_page(registry));
+        app.fallback(proxy).with_state(self)
     }
 
     /// A request that cannot be read is placed by load alone, and the worker says what is wrong with it.
@@ -83,7 +81,7 @@ async fn health(State(gateway): State<Gateway>) -> Result<(), ApiError> {
 /// The server drops this future when the client hangs up, which cancels the request to the worker.
 async fn proxy(State(gateway): State<Gateway>, request: Request<Body>) -> Result<Response, ApiError> {
     let (mut head, body) = request.into_parts();
-    let body = read_capped(body, gateway.config.max_body_size).await?;
+    let body = read_body(body, gateway.config.max_body_size).await?;
     headers::strip_for_worker(&mut head.headers);
     head.version = Version::HTTP_11;
     head.extensions.clear();

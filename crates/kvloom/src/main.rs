@@ -1,1 +1,60 @@
-fn main() {}
+//! The `kvloom` command: flags and wiring only.
+#![forbid(unsafe_code)]
+
+mod chat;
+mod engine;
+mod listen;
+mod route;
+mod serve;
+
+use std::io::{IsTerminal, stderr};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// An LLM serving stack that never computes the same token twice.
+#[derive(Parser)]
+#[command(name = "kvloom", version)]
+enum Command {
+    /// Serve a model on this machine: a router and its engines in one process
+    Serve(serve::Command),
+    /// Run one worker, for a router to send requests to
+    Engine(engine::Command),
+    /// Route requests to the OpenAI-compatible workers that already hold their prefixes
+    Route(route::Command),
+    /// Talk to a running server from the terminal
+    Chat(chat::Command),
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(command) => command.run().await,
+            Self::Engine(command) => command.run().await,
+            Self::Route(command) => command.run().await,
+            Self::Chat(command) => command.run().await,
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_env("KVLOOM_LOG").unwrap_or_else(|_| EnvFilter::new("warn,kvloom=info"));
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    log.with_ansi(stderr().is_terminal()).with_writer(stderr).init();
+
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run());
+        // A download or a read from the terminal cannot be interrupted, and must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -4,18 +4,18 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::HeaderName;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use kvloom_api::{ApiError, ApiType, Header, Reply};
+use kvloom_api::{ApiError, ApiType, Header, Reply, read_body};
 
 use crate::generate::Job;
 use crate::plan::Plan;
-use crate::{State, body, unix_time};
+use crate::{State, unix_time};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -37,7 +37,7 @@ pub(crate) async fn handle(state: Arc<State>, api: ApiType, request: Request) ->
 }
 
 async fn respond(state: Arc<State>, api: ApiType, header: Header, body: Body) -> Result<Response, ApiError> {
-    let body = body::read(body, state.options.max_body_bytes).await?;
+    let body = read_body(body, state.options.max_body_bytes).await?;
     let arrived = Instant::now();
     let (plan, reply) = prepare(state.clone(), api, body).await?;
     let streamed = plan.stream;
@@ -45,7 +45,7 @@ async fn respond(state: Arc<State>, api: ApiType, header: Header, body: Body) ->
     if streamed { Ok(stream_reply(job, reply, header)) } else { whole_reply(job, reply, header).await }
 }
 
-async fn prepare(state: Arc<State>, api: ApiType, body: Vec<u8>) -> Result<(Plan, Box<dyn Reply>), ApiError> {
+async fn prepare(state: Arc<State>, api: ApiType, body: Bytes) -> Result<(Plan, Box<dyn Reply>), ApiError> {
     let large = body.len() > INLINE_BODY_BYTES;
     let permit = if large { state.tokenizing.clone().acquire_owned().await.ok() } else { None };
     run(large, move || {

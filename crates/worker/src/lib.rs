@@ -3,7 +3,6 @@
 //! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `generate` (the engine) → `choice` (tokens to
 //! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks.
 
-mod body;
 mod choice;
 mod generate;
 mod inference;

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State as With};
-use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use kvloom_api::{ApiError, ApiType, model_list};
+use kvloom_api::{ApiError, ApiType, metrics_response, model_list};
 use serde_json::{Value, json};
 
-use crate::{Metrics, State, generate, inference};
+use crate::{State, generate, inference};
 
 pub(crate) fn router(state: Arc<State>) -> Router {
     let mut router = Router::new();
@@ -40,5 +39,5 @@ async fn health(With(state): With<Arc<State>>) -> Result<(), ApiError> {
 }
 
 async fn metrics(With(state): With<Arc<State>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], state.page.render())
+    metrics_response(&state.page.registry())
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use kvloom_engine::Engine;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 
@@ -16,23 +16,17 @@ use self::timeline::Histograms;
 pub(crate) use self::timeline::{Outcome, Timeline};
 
 /// One page for all the workers of a process. Clones share it.
-///
-/// To join it with other metrics, pass a clone to [`Registry::register_collector`].
 #[derive(Clone, Default)]
 pub struct Metrics {
     workers: Arc<Mutex<Vec<Arc<WorkerMetrics>>>>,
 }
 
 impl Metrics {
-    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-    /// A whole OpenMetrics page, with its final `# EOF`.
-    pub fn render(&self) -> String {
+    /// A registry with these metrics in it, to which others can be added.
+    pub fn registry(&self) -> Registry {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self.clone()));
-        let mut page = String::new();
-        text::encode(&mut page, &registry).expect("writing to a string cannot fail");
-        page
+        registry
     }
 
     pub(crate) fn add_worker(&self, engine: Engine, model_name: &str, index: usize) -> Arc<WorkerMetrics> {

@@ -23,7 +23,9 @@ impl Runner {
     /// The logits of the last `logit_rows` tokens.
     fn forward(&mut self, tokens: &[u32], positions: &[u32], logit_rows: usize) -> Vec<Vec<f32>> {
         let (rows, chunk) = (Mutex::new(Vec::new()), Chunk { tokens, positions, blocks: &self.blocks, logit_rows });
-        self.backend.forward(&[chunk], &|row, logits| rows.lock().unwrap().push((row.position, logits.to_vec()))).unwrap();
+        self.backend
+            .forward(&[chunk], &|row, logits| rows.lock().unwrap().push((row.position, logits.to_vec())))
+            .unwrap();
         let mut rows = rows.into_inner().unwrap();
         rows.sort_by_key(|&(position, _)| position);
         let (delivered, logits): (Vec<_>, _) = rows.into_iter().unzip();

@@ -65,7 +65,10 @@ fn scoring_a_reply_gives_the_logprobs_that_it_was_generated_with() {
     let reply = run(&engine, &[greedy(noise(4, 30), 10)]).remove(0);
     let scored = run(&engine, &[Request { prompt_logprobs: Some(3), ..greedy(noise(4, 30).chain(reply.tokens()), 1) }]);
     let Event::Prefilled { prompt_logprobs, .. } = &scored[0].visible[0] else { panic!("no prefill event") };
-    let generated = reply.visible.into_iter().filter_map(|event| if let Event::Token { logprobs, .. } = event { logprobs } else { None });
+    let generated = reply
+        .visible
+        .into_iter()
+        .filter_map(|event| if let Event::Token { logprobs, .. } = event { logprobs } else { None });
     assert_eq!(prompt_logprobs[29..], generated.collect::<Vec<_>>());
 }
 

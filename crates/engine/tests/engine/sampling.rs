@@ -16,11 +16,16 @@ fn sample(probabilities: &[f32], sampling: Sampling, count: usize) -> Vec<u32> {
 
 #[track_caller]
 fn check_distribution(probabilities: &[f32], sampling: Sampling, expected: &[f32]) {
-    let draws: Vec<u32> = (0..40).flat_map(|seed| sample(probabilities, Sampling { seed: Some(seed), ..sampling.clone() }, 100)).collect();
+    let draws: Vec<u32> = (0..40)
+        .flat_map(|seed| sample(probabilities, Sampling { seed: Some(seed), ..sampling.clone() }, 100))
+        .collect();
     for (token, weight) in (0..).zip(expected) {
         let share = draws.iter().filter(|&&drawn| drawn == token).count() as f32 / draws.len() as f32;
         let expected = weight / expected.iter().sum::<f32>();
-        assert!((share - expected).abs() < 0.025 && (share == 0.0) == (expected == 0.0), "token {token}: {share}, not {expected}");
+        assert!(
+            (share - expected).abs() < 0.025 && (share == 0.0) == (expected == 0.0),
+            "token {token}: {share}, not {expected}"
+        );
     }
 }
 
@@ -47,7 +52,10 @@ fn draws_follow_the_filtered_distribution() {
 #[test]
 fn draws_reach_every_part_of_the_vocabulary() {
     let mut probabilities = vec![0.0; 600];
-    [0, 255, 256, 599].into_iter().zip(PROBABILITIES).for_each(|(token, probability)| probabilities[token] = probability);
+    [0, 255, 256, 599]
+        .into_iter()
+        .zip(PROBABILITIES)
+        .for_each(|(token, probability)| probabilities[token] = probability);
     check_distribution(&probabilities, Sampling::default(), &probabilities);
 }
 
@@ -80,5 +88,8 @@ fn a_stop_token_waits_for_min_tokens_and_logprobs_stay_raw() {
     let Event::Token { logprobs: Some(Logprobs { logprob, rank, top }), .. } = &outcome.visible[1] else { panic!() };
     let percent = |logprob: f32| (logprob.exp() * 100.0).round() as u32;
     assert_eq!((percent(*logprob), *rank), (30, 2));
-    assert_eq!(top.iter().map(|&(token, logprob)| (token, percent(logprob))).collect::<Vec<_>>(), [(1, 40), (3, 30), (2, 20)]);
+    assert_eq!(
+        top.iter().map(|&(token, logprob)| (token, percent(logprob))).collect::<Vec<_>>(),
+        [(1, 40), (3, 30), (2, 20)]
+    );
 }

@@ -23,7 +23,13 @@ impl Case {
         let mut blocks: Vec<u32> = (0..tokens.div_ceil(shape.block_size) as u32).collect();
         rng.shuffle(&mut blocks);
         let qkv = (0..tokens).map(|_| random(&mut rng, (heads + 2 * shape.heads) * head_dim, 2.0)).collect();
-        Self { shape, heads, frequencies: (0..head_dim / 2).map(|pair| 0.8_f32.powi(pair as i32)).collect(), qkv, blocks }
+        Self {
+            shape,
+            heads,
+            frequencies: (0..head_dim / 2).map(|pair| 0.8_f32.powi(pair as i32)).collect(),
+            qkv,
+            blocks,
+        }
     }
 
     fn cache(&self) -> KvCache {
@@ -65,7 +71,8 @@ impl Case {
 #[test]
 fn attention_matches_the_reference() {
     for case in (0..8).map(Case::new) {
-        let expected = [0, 1, 15, 16, 37, 255, 256, case.qkv.len() - 1].map(|position| (position, case.expected(position)));
+        let expected =
+            [0, 1, 15, 16, 37, 255, 256, case.qkv.len() - 1].map(|position| (position, case.expected(position)));
         for mut cpu in cpus(2) {
             let found = case.run(&mut cpu, &mut case.cache(), &case.all());
             expected.iter().for_each(|(position, expected)| assert_close(cpu.isa, &found[*position], expected, 0.02));

@@ -27,7 +27,8 @@ fn a_burst_computes_its_prefix_once_at_any_budget() {
         let mut rig = Rig::new(16, 200, budget, 8);
         let generations = burst(&mut rig, 8, 1600, 11);
         rig.drain();
-        let computed: usize = generations.into_iter().map(|generation| 1611 - Outcome::of(generation).cached_tokens).sum();
+        let computed: usize =
+            generations.into_iter().map(|generation| 1611 - Outcome::of(generation).cached_tokens).sum();
         assert_eq!((computed, rig.scheduler.stats().prefill_tokens_computed), (1688, 1688), "budget {budget}");
     }
 }
@@ -61,7 +62,8 @@ fn the_next_turn_reuses_the_reply() {
 #[test]
 fn only_the_same_salt_hits() {
     let mut rig = Rig::new(4, 20, 512, 8);
-    let mut cached = |salt: Option<&str>| rig.serve(Request { salt: salt.map(Into::into), ..greedy(0..9, 1) }).cached_tokens;
+    let mut cached =
+        |salt: Option<&str>| rig.serve(Request { salt: salt.map(Into::into), ..greedy(0..9, 1) }).cached_tokens;
     assert_eq!([Some("a"), Some("b"), None, Some("a"), None].map(&mut cached), [0, 0, 0, 8, 8]);
 }
 
@@ -69,7 +71,8 @@ fn only_the_same_salt_hits() {
 fn a_request_that_cannot_run_is_refused() {
     let info = Rig::new(4, 5, 512, 8).info;
     let error = |request| Sequence::new(request, &info, Instant::now()).err();
-    let too_long = |prompt_tokens, max_tokens| Some(SubmitError::TooLong { prompt_tokens, max_tokens, max_model_len: 20 });
+    let too_long =
+        |prompt_tokens, max_tokens| Some(SubmitError::TooLong { prompt_tokens, max_tokens, max_model_len: 20 });
     let unknown = |field| Some(SubmitError::UnknownToken { id: 600, vocab_size: VOCAB, field });
     let biased = Sampling { logit_bias: vec![(600, 1.0)], ..Sampling::default() };
     assert_eq!(error(greedy(0..15, 5)), None);
@@ -84,12 +87,19 @@ fn a_request_that_cannot_run_is_refused() {
 
 /// A request that often shares a prefix with an earlier one, or continues its reply.
 fn random_request(rng: &mut Rng, earlier: &[(Request, Outcome)], limit: usize) -> Request {
-    let mut prompt = rng.choice(earlier).map_or(Vec::new(), |(request, outcome)| [request.prompt.clone(), outcome.tokens()].concat());
+    let mut prompt = rng
+        .choice(earlier)
+        .map_or(Vec::new(), |(request, outcome)| [request.prompt.clone(), outcome.tokens()].concat());
     prompt.truncate(rng.usize(..limit));
     prompt.extend((0..rng.usize(usize::from(prompt.is_empty())..12)).map(|_| rng.u32(..3)));
     prompt.truncate(limit - 1);
     let max_tokens = rng.usize(1..=20.min(limit - prompt.len()));
-    let sampling = Sampling { temperature: f32::from(rng.bool()), seed: Some(rng.u64(..3)), presence_penalty: 0.5, ..Sampling::default() };
+    let sampling = Sampling {
+        temperature: f32::from(rng.bool()),
+        seed: Some(rng.u64(..3)),
+        presence_penalty: 0.5,
+        ..Sampling::default()
+    };
     Request { sampling, salt: (rng.u8(..6) == 0).then(|| "tenant".into()), ..greedy(prompt, max_tokens) }
 }
 
@@ -151,7 +161,8 @@ fn without_eviction_each_distinct_block_is_computed_at_most_once() {
         }
         rig.drain();
         let outcomes = requests.iter().zip(generations.into_iter().map(Outcome::of));
-        let computed: usize = outcomes.map(|((request, _), outcome)| request.prompt.len() - outcome.cached_tokens).sum();
+        let computed: usize =
+            outcomes.map(|((request, _), outcome)| request.prompt.len() - outcome.cached_tokens).sum();
         assert_eq!(computed as u64, rig.scheduler.stats().prefill_tokens_computed, "seed {seed}");
         assert!(computed <= size * blocks.len() + tails, "seed {seed}");
     }

@@ -81,11 +81,14 @@ impl Tiny {
             Dtype::F16 => f16::from_f32(x).to_le_bytes().to_vec(),
             _ => x.to_le_bytes().to_vec(),
         };
-        let encoded = self.tensors.iter().map(|(name, (shape, values))| (name, shape, values.iter().flat_map(encode).collect()));
+        let encoded =
+            self.tensors.iter().map(|(name, (shape, values))| (name, shape, values.iter().flat_map(encode).collect()));
         let encoded: Vec<(_, _, Vec<u8>)> = encoded.collect();
         let folder = TempDir::new().unwrap();
         let shards = encoded.chunks(encoded.len().div_ceil(2)).enumerate().map(|(index, tensors)| {
-            let views = tensors.iter().map(|(name, shape, bytes)| (name, TensorView::new(self.dtype, shape.to_vec(), bytes).unwrap()));
+            let views = tensors
+                .iter()
+                .map(|(name, shape, bytes)| (name, TensorView::new(self.dtype, shape.to_vec(), bytes).unwrap()));
             let path = folder.path().join(format!("shard-{index}.safetensors"));
             safetensors::serialize_to_file(views, None, &path).unwrap();
             path
@@ -105,7 +108,8 @@ impl Tiny {
             for layer in 0..LAYERS {
                 let part = |name: &str| tensor(&format!("model.layers.{layer}.{name}"));
                 let normed = reference::rms_norm(&x, part("input_layernorm"), EPSILON);
-                let [q, k, v] = ["q", "k", "v"].map(|name| reference::matmul(&normed, part(&format!("self_attn.{name}_proj"))));
+                let [q, k, v] =
+                    ["q", "k", "v"].map(|name| reference::matmul(&normed, part(&format!("self_attn.{name}_proj"))));
                 for (head, (k, v)) in k.chunks(DIM).zip(v.chunks(DIM)).enumerate() {
                     keys[layer * KV_HEADS + head].push(reference::rotate(k, position, &frequencies));
                     values[layer * KV_HEADS + head].push(v.to_vec());
@@ -141,7 +145,8 @@ fn logits_match_the_scalar_reference() {
     let (tiny, tokens) = (Tiny::new(), tokens(1, 40));
     let expected = tiny.reference_logits(&tokens).concat();
     for isa in Isa::available() {
-        let found = Runner::new(&tiny.save().load(isa).unwrap(), 2, tokens.len()).prefill(&tokens, tokens.len()).concat();
+        let found =
+            Runner::new(&tiny.save().load(isa).unwrap(), 2, tokens.len()).prefill(&tokens, tokens.len()).concat();
         let worst = found.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
         assert!(found.len() == expected.len() && worst < 0.08, "{isa} is off by {worst}");
     }
@@ -162,7 +167,8 @@ fn a_batch_of_several_passes_equals_one_token_at_a_time() {
     for isa in Isa::available() {
         let model = Tiny::new().save().load(isa).unwrap();
         let mut runner = Runner::new(&model, 1, tokens.len());
-        let singly: Vec<_> = (0..).zip(&tokens).flat_map(|(position, &token)| runner.forward(&[token], &[position], 1)).collect();
+        let singly: Vec<_> =
+            (0..).zip(&tokens).flat_map(|(position, &token)| runner.forward(&[token], &[position], 1)).collect();
         assert!(Runner::new(&model, 3, tokens.len()).prefill(&tokens, 700) == singly[600..], "{isa}");
     }
 }

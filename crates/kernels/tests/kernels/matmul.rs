@@ -66,7 +66,8 @@ fn a_row_has_the_same_bits_alone_as_in_a_batch_of_several_bands() {
         let input: Vec<_> = (0..rows).map(|_| random(&mut rng, columns, 1.0)).collect();
         let matrix = pack(&mut alone, &random(&mut rng, outputs * columns, 1.0), columns);
         let multiply = |cpu: &mut Cpu, input: &[Vec<f32>]| {
-            let (operands, mut out) = (normalise(cpu, input, &vec![1.0; columns]), Rows::new(input.len(), outputs).unwrap());
+            let (operands, mut out) =
+                (normalise(cpu, input, &vec![1.0; columns]), Rows::new(input.len(), outputs).unwrap());
             cpu.matmul(&operands, &matrix, Output::Store(&mut out));
             values_of(&out)
         };

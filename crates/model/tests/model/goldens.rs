@@ -45,7 +45,8 @@ fn check(path: &Path) {
     let cases: Vec<Case> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let files = ModelFiles::fetch(&cases[0].model).unwrap();
     for isa in Isa::available() {
-        let model = Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, isa, 2).unwrap());
+        let model =
+            Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, isa, 2).unwrap());
         let mut worst = [0.0_f32; 4];
         for case in &cases {
             for ((error, (name, limit)), worst) in errors(&model, case).into_iter().zip(LIMITS).zip(&mut worst) {

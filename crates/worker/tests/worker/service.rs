@@ -66,6 +66,6 @@ async fn workers_share_a_metrics_page_and_count_their_own_work() {
     }
     let config = r#"vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="1""#;
     assert_eq!(idle.metric(config).await, 1.0);
-    let page = metrics.render();
+    let page = text_of(kvloom_api::metrics_response(&metrics.registry())).await;
     assert!(page.matches("# TYPE vllm:num_requests_running ").count() == 1 && page.ends_with("# EOF\n"));
 }

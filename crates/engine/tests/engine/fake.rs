@@ -28,7 +28,8 @@ impl Backend for Fake {
         self.last_batch = batch.iter().map(|chunk| chunk.positions[0]..chunk.positions.last().unwrap() + 1).collect();
         let failing = std::mem::take(&mut self.fail_next);
         for (index, chunk) in batch.iter().enumerate() {
-            let slot = |position: u32| chunk.blocks[position as usize / size] as usize * size + position as usize % size;
+            let slot =
+                |position: u32| chunk.blocks[position as usize / size] as usize * size + position as usize % size;
             for (row, (&token, &position)) in chunk.tokens.iter().zip(chunk.positions).enumerate() {
                 let block = chunk.blocks[position as usize / size];
                 assert!(!batch[..index].iter().any(|earlier| earlier.blocks.contains(&block)), "wrote a shared block");
@@ -57,7 +58,14 @@ pub(crate) struct Rig {
 impl Rig {
     pub(crate) fn new(block_size: usize, num_blocks: usize, budget: usize, max_num_seqs: usize) -> Self {
         let max_model_len = block_size * num_blocks;
-        let info = EngineInfo { max_model_len, vocab_size: VOCAB, block_size, num_blocks, max_num_batched_tokens: budget, max_num_seqs };
+        let info = EngineInfo {
+            max_model_len,
+            vocab_size: VOCAB,
+            block_size,
+            num_blocks,
+            max_num_batched_tokens: budget,
+            max_num_seqs,
+        };
         let fake = Fake { info, slots: vec![0; max_model_len], fixed: None, fail_next: false, last_batch: Vec::new() };
         Self { info, scheduler: Scheduler::new(info, Isa::best()), fake }
     }
@@ -92,7 +100,13 @@ impl Rig {
 
 pub(crate) fn greedy(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
-    Request { prompt: prompt.into_iter().collect(), max_tokens: Some(max_tokens), sampling, logprobs: Some(3), ..Request::default() }
+    Request {
+        prompt: prompt.into_iter().collect(),
+        max_tokens: Some(max_tokens),
+        sampling,
+        logprobs: Some(3),
+        ..Request::default()
+    }
 }
 
 /// All the events of a generation.
@@ -117,6 +131,9 @@ impl Outcome {
     }
 
     pub(crate) fn tokens(&self) -> Vec<u32> {
-        self.visible.iter().filter_map(|event| if let Event::Token { id, .. } = event { Some(*id) } else { None }).collect()
+        self.visible
+            .iter()
+            .filter_map(|event| if let Event::Token { id, .. } = event { Some(*id) } else { None })
+            .collect()
     }
 }

@@ -153,7 +153,7 @@ pub(crate) struct Fleet {
     /// Empty if the workers are in process.
     pub servers: Vec<Server>,
     names: Vec<String>,
-    registry: Registry,
+    app: axum::Router,
 }
 
 pub(crate) fn quick_checks() -> GatewayConfig {
@@ -180,10 +180,8 @@ impl Fleet {
             }
         }
         let names = upstreams.iter().map(|upstream| upstream.name().to_owned()).collect();
-        let gateway = Gateway::start(config, upstreams).await;
-        let mut registry = Registry::default();
-        registry.register_collector(gateway.collector());
-        Self { router: Server::start(gateway.into_app(), Timeouts::default()).await, workers, servers, names, registry }
+        let app = Gateway::start(config, upstreams).await.into_app(Registry::default());
+        Self { router: Server::start(app.clone(), Timeouts::default()).await, workers, servers, names, app }
     }
 
     /// The number of the worker that answers.
@@ -197,8 +195,12 @@ impl Fleet {
 
     /// The value of `kvloom_router_NAME` for one worker.
     pub(crate) fn metric(&self, name: &str, worker: usize) -> u64 {
-        let mut page = String::new();
-        prometheus_client::encoding::text::encode(&mut page, &self.registry).unwrap();
+        let scrape = async {
+            let request = http::Request::get("/metrics").body(axum::body::Body::empty()).unwrap();
+            let response = tower::ServiceExt::oneshot(self.app.clone(), request).await.unwrap();
+            axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap()
+        };
+        let page = String::from_utf8(futures_util::FutureExt::now_or_never(scrape).unwrap().into()).unwrap();
         let series = format!("kvloom_router_{name}{{worker=\"{}\"}} ", self.names[worker]);
         page.lines().find_map(|line| line.strip_prefix(&series)).expect(&page).parse().unwrap()
     }

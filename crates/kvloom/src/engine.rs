@@ -1,0 +1,114 @@
+//! `kvloom engine`, and the engine's flags.
+
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use kvloom_engine::{Engine, EngineConfig, EngineInfo};
+use kvloom_model::{CpuModel, Isa, ModelConfig, Pool};
+use kvloom_prompt::{ModelFiles, PromptFormat};
+use kvloom_worker::{Metrics, Worker, WorkerOptions};
+use tokio::task::spawn_blocking;
+
+use crate::listen::ListenFlags;
+
+#[derive(clap::Args)]
+pub(crate) struct Command {
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    listen: ListenFlags,
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        let start = async { Ok(self.engine.start(1, &self.listen).await?.workers[0].router()) };
+        self.listen.serve(start).await
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub(crate) struct EngineFlags {
+    /// A Hugging Face id, or a folder
+    #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct", help_heading = None)]
+    model: String,
+    /// The names that clients may call the model by [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    served_model_name: Vec<String>,
+    /// Compute threads of each worker [default: the usable cores, shared among the workers]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// The vector instructions to use: auto, avx512-bf16, avx512, avx2 or portable
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    kernels: Isa,
+    /// The most tokens in a prompt and its reply together [default: the model's context]
+    #[arg(long, value_name = "TOKENS")]
+    max_model_len: Option<usize>,
+    /// Tokens in a block of the KV cache: a multiple of 16
+    #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().block_size)]
+    block_size: usize,
+    /// The most memory that each worker's KV cache may take, such as 512MiB or 4GiB
+    #[arg(long, value_name = "SIZE", visible_alias = "kv-cache-memory-bytes")]
+    #[arg(default_value_t = ByteSize(EngineConfig::default().kv_cache_memory))]
+    kv_cache_memory: ByteSize,
+    /// The most tokens in one step. Fewer means shorter pauses in streams while a long prompt is read
+    #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().max_num_batched_tokens)]
+    max_num_batched_tokens: usize,
+    /// The most sequences that run at once
+    #[arg(long, value_name = "N", default_value_t = EngineConfig::default().max_num_seqs)]
+    max_num_seqs: usize,
+}
+
+/// Equal workers over one copy of the weights.
+pub(crate) struct Started {
+    pub(crate) workers: Vec<Worker>,
+    pub(crate) metrics: Metrics,
+    pub(crate) info: EngineInfo,
+}
+
+impl EngineFlags {
+    pub(crate) async fn start(&self, count: usize, listen: &ListenFlags) -> anyhow::Result<Started> {
+        let (model, prompts) = self.load().await?;
+        let config = self.config(count);
+        let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
+        let options = WorkerOptions { model_names: names.to_vec(), max_body_bytes: listen.max_body_size() };
+        let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
+        let (info, metrics) = (*engines[0].info(), Metrics::default());
+        tracing::info!(
+            kernels = %self.kernels,
+            workers = count,
+            threads = config.threads,
+            context = info.max_model_len,
+            cache_tokens = info.num_blocks * info.block_size,
+            "loaded {}",
+            self.model,
+        );
+        let worker = |(index, engine)| Worker::new(engine, prompts.clone(), options.clone(), &metrics, index);
+        Ok(Started { workers: engines.into_iter().enumerate().map(worker).collect(), metrics, info })
+    }
+
+    /// Reads the weights and the tokenizer side by side.
+    async fn load(&self) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>)> {
+        let (name, isa) = (self.model.clone(), self.kernels);
+        let files = Arc::new(spawn_blocking(move || ModelFiles::fetch_checked(&name, ModelConfig::read)).await??);
+        let prompts = spawn_blocking({
+            let files = files.clone();
+            move || PromptFormat::load(&files)
+        });
+        let model = spawn_blocking(move || {
+            CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, isa, Pool::default_threads())
+        });
+        Ok((Arc::new(model.await??), Arc::new(prompts.await??)))
+    }
+
+    fn config(&self, workers: usize) -> EngineConfig {
+        EngineConfig {
+            threads: self.threads.unwrap_or((Pool::default_threads() / workers).max(1)),
+            max_model_len: self.max_model_len,
+            block_size: self.block_size,
+            kv_cache_memory: self.kv_cache_memory.as_u64(),
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            max_num_seqs: self.max_num_seqs,
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The port of `serve`, `engine` and `route`.
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use kvloom_api::limits;
+use kvloom_gateway::Timeouts;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub(crate) struct ListenFlags {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// Larger requests get 413
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
+    max_body_size: ByteSize,
+}
+
+impl ListenFlags {
+    pub(crate) fn max_body_size(&self) -> usize {
+        self.max_body_size.as_u64().try_into().unwrap_or(usize::MAX)
+    }
+
+    /// Serves what `start` builds, until a signal to stop. The port is taken first, so that a busy one is reported
+    /// before anything slow has happened.
+    pub(crate) async fn serve(&self, start: impl Future<Output = anyhow::Result<axum::Router>>) -> anyhow::Result<()> {
+        let Self { host, port, .. } = self;
+        let listener = TcpListener::bind((host.as_str(), *port)).await;
+        let listener = listener.with_context(|| format!("cannot listen on port {port} of {host}"))?;
+        let app = start.await?;
+        let stop = stop_signal()?;
+        tracing::info!("listening on http://{}", listener.local_addr()?);
+        kvloom_gateway::serve(listener, app, Timeouts::default(), stop).await;
+        Ok(())
+    }
+}
+
+/// Resolves at the first SIGINT or SIGTERM.
+pub(crate) fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,6 @@
+//! The built binary, driven as a user would drive it, with a real model.
+
+mod chat;
+mod serving;
+mod start_up;
+mod support;

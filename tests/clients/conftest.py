@@ -1,0 +1,45 @@
+import contextlib
+import json
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def binary():
+    """The `kvloom` that `cargo test` builds, brought up to date."""
+    build = ["cargo", "test", "--workspace", "--test", "commands", "--no-run", "--message-format", "json"]
+    messages = map(json.loads, subprocess.check_output(build, cwd=ROOT).splitlines())
+    return next(m["executable"] for m in messages if m.get("executable") and m["target"]["kind"] == ["bin"])
+
+
+@contextlib.contextmanager
+def running(command):
+    """Starts a server on a free loopback port and yields its URL."""
+    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr:
+                print(line, end="")
+                if "listening on " in line:
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
+                    yield line.split("listening on ")[1].strip()
+                    return
+            pytest.fail("the server did not start")
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def url(binary):
+    with running([binary, "serve", MODEL]) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def model():
+    return MODEL

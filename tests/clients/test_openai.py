@@ -1,0 +1,49 @@
+import openai
+import pytest
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture
+def client(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+
+def test_models(client, model):
+    assert [entry.id for entry in client.models.list()] == [model]
+
+
+def test_chat_streams_what_it_returns_whole(client, model):
+    request = {"model": model, "messages": QUESTION, "temperature": 0, "max_completion_tokens": 10}
+    whole = client.chat.completions.create(**request)
+    assert "Paris" in whole.choices[0].message.content
+
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) // 16 * 16
+
+
+def test_chat_samples_repeat_with_a_seed(client, model):
+    request = {"model": model, "messages": QUESTION, "n": 4, "seed": 7, "max_tokens": 4, "temperature": 1.5}
+    first, second = (client.chat.completions.create(**request, logprobs=True, top_logprobs=3) for _ in range(2))
+    assert first.choices == second.choices
+    assert [choice.index for choice in first.choices] == [0, 1, 2, 3]
+    assert len(first.choices[0].logprobs.content[0].top_logprobs) == 3
+
+
+def test_completions_take_a_batch_and_stop_strings(client, model):
+    prompts = ["1, 2, 3, 4,", "The capital of France is"]
+    reply = client.completions.create(model=model, prompt=prompts, temperature=0, max_tokens=8, stop=[",", "."])
+    assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [(" 5", "stop"), (" Paris", "stop")]
+
+    stream = client.completions.create(model=model, prompt=prompts[1], temperature=0, stop=".", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) == " Paris"
+
+
+def test_errors_become_the_clients_exceptions(client, model):
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
+        client.chat.completions.create(model="other", messages=QUESTION)
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        client.chat.completions.create(model=model, messages=QUESTION, temperature=-1, stream=True)
