@@ -37,7 +37,7 @@ pub(crate) fn read(api: ApiType, body: &[u8]) -> serde_json::Result<Prompt> {
     let fields: Fields = serde_json::from_slice(body)?;
     let (model, salt) = (fields.model.unwrap_or_default(), fields.cache_salt.unwrap_or_default());
     match api {
-        ApiType::Chat => {
+        ApiType::Chat | ApiType::Messages | ApiType::Responses => {
             let mut builder = PromptBuilder::new(PromptKind::Conversation, &model, &salt);
             add_json(&mut builder, fields.tools);
             builder.end_message();
@@ -49,7 +49,7 @@ pub(crate) fn read(api: ApiType, body: &[u8]) -> serde_json::Result<Prompt> {
             }
             Ok(builder.finish())
         }
-        ApiType::Completions => {
+        ApiType::Completions | ApiType::Generate => {
             let mut builder = PromptBuilder::new(PromptKind::Completion, &model, &salt);
             add_content(&mut builder, fields.prompt)?;
             Ok(builder.finish())

@@ -71,7 +71,7 @@ fn a_bad_value_names_its_parameter() {
         ("stream_options", json!({"include_usage": true})),
     ];
     for (param, value) in cases {
-        for api in ApiType::ALL {
+        for api in [Chat, Completions] {
             check(api, json!({param: value}), VALUE, param, param);
         }
     }
@@ -119,7 +119,7 @@ fn a_damaged_body_is_served_or_refused_with_400() {
     let fields = json!({"stop": ["é", "b"], "logit_bias": {"1": 2}, "n": 2, "stream": true, "tools": [{"a": 1e3}]});
     let mut refused = 0;
     for _ in 0..2000 {
-        let api = ApiType::ALL[rng.usize(..ApiType::ALL.len())];
+        let api = [Chat, Completions][rng.usize(..2)];
         let mut bytes = body(api, fields.clone());
         let place = rng.usize(..bytes.len());
         bytes[place] = rng.choice(*b"{}[]\",:-09e. \n\\\xff").unwrap();

@@ -10,6 +10,9 @@ fn body(api: ApiType, fields: Value) -> Vec<u8> {
     let mut body = match api {
         ApiType::Chat => json!({"messages": [{"role": "user", "content": "hi"}]}),
         ApiType::Completions => json!({"prompt": "hi"}),
+        ApiType::Responses => json!({"input": "hi"}),
+        ApiType::Messages => json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 9}),
+        ApiType::Generate => json!({"token_ids": [1], "sampling_params": {}}),
     };
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     body.to_string().into()

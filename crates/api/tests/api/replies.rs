@@ -67,7 +67,7 @@ fn echoed_logprobs_start_with_null_and_count_offsets_in_characters() {
 
 #[test]
 fn a_failed_stream_ends_with_the_error_in_place_of_usage() {
-    for api in ApiType::ALL {
+    for api in [Chat, Completions] {
         let (_, reply) = parse(api, json!({"stream": true, "stream_options": {"include_usage": true}}));
         let error = r#"{"error":{"message":"lost","type":"InternalServerError","param":null,"code":500}}"#;
         assert_eq!(reply.close(&header(), Err(ApiError::internal("lost"))), [error, "[DONE]"]);

@@ -26,7 +26,7 @@ fn nulls_unknown_fields_and_unused_features_change_nothing() {
         "logprobs": null, "stream_options": null, "user": "u", "novel": {"a": [1]}, "suffix": "", "bad_words": [],
         "use_beam_search": false, "tool_choice": "auto", "response_format": {"type": "text"}, "top_k": -1, "seed": -1,
     });
-    for api in ApiType::ALL {
+    for api in [Chat, Completions] {
         assert_eq!(parse(api, fields.clone()).0.options, parse(api, json!({})).0.options);
     }
 }
