@@ -215,9 +215,9 @@ impl Window {
                 scores[(position + 1).saturating_sub(self.start).min(padded)..].fill(f32::NEG_INFINITY);
                 maxima[row] = maximum(s, scores);
             }
-            for row in 0..rows {
+            for (row, &maximum) in maxima[..rows].iter().enumerate() {
                 let scores = partial.scores[row][..padded].assume_init_ref();
-                let sum = exponentiate(s, scores, maxima[row], weights.add(row * PANEL));
+                let sum = exponentiate(s, scores, maximum, weights.add(row * PANEL));
                 s.store(partial.tile.weights[row].write([0.0; LANES]), sum);
             }
             let pages = &self.pages[..tokens.div_ceil(PAGE_TOKENS)];

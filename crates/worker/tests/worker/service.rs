@@ -2,7 +2,7 @@ use axum::http::Request;
 use kvloom_worker::{Metrics, WorkerOptions};
 use serde_json::json;
 
-use crate::{CHAT, COMPLETIONS, CONTEXT, SHARED, Server, json_of};
+use crate::{CHAT, COMPLETIONS, CONTEXT, SHARED, Server, json_of, text_of};
 
 #[tokio::test]
 async fn health_and_version_answer() {
