@@ -1,5 +1,6 @@
 import openai
 import pytest
+from openai.types.responses import Response
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -42,8 +43,43 @@ def test_completions_take_a_batch_and_stop_strings(client, model):
     assert "".join(chunk.choices[0].text for chunk in stream) == " Paris"
 
 
+def test_responses_stream_what_they_return_whole(client, model):
+    request = {"model": model, "input": QUESTION, "temperature": 0, "max_output_tokens": 12}
+    whole = client.responses.create(**request)
+    assert (whole.status, whole.output_text) == ("completed", "The capital of France is Paris.")
+    # The client skips validation, so a missing field would go unseen.
+    Response.model_validate(whole.to_dict())
+
+    with client.responses.stream(**request) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        final = stream.get_final_response()
+    assert "".join(deltas) == final.output_text == whole.output_text
+    assert final.usage.total_tokens == whole.usage.total_tokens
+    assert final.usage.input_tokens_details.cached_tokens == (whole.usage.input_tokens - 1) // 16 * 16
+
+
+def test_a_response_is_incomplete_at_its_limit(client, model):
+    request = {"model": model, "input": "Hi", "instructions": "Be brief.", "max_output_tokens": 2}
+    events = list(client.responses.create(**request, stream=True, extra_body={"ignore_eos": True}))
+    for event in events:
+        type(event).model_validate(event.to_dict())
+    response = events[-1].response
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert response.usage.output_tokens == 2
+
+
+def test_a_responses_output_is_input_to_the_next(client, model):
+    first = client.responses.create(model=model, input=QUESTION, temperature=0, max_output_tokens=12)
+    follow_up = {"role": "user", "content": "And of Spain?"}
+    turns = [*QUESTION, *first.output, follow_up]
+    second = client.responses.create(model=model, input=turns, temperature=0, max_output_tokens=12)
+    assert "Madrid" in second.output_text
+
+
 def test_errors_become_the_clients_exceptions(client, model):
     with pytest.raises(openai.NotFoundError, match="does not exist"):
         client.chat.completions.create(model="other", messages=QUESTION)
     with pytest.raises(openai.BadRequestError, match="temperature"):
         client.chat.completions.create(model=model, messages=QUESTION, temperature=-1, stream=True)
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        client.responses.create(model=model, input="Hi", previous_response_id="resp_1")

@@ -1,14 +1,17 @@
 //! `/v1/completions`.
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::json::{Field, Object};
 use crate::logprobs::{CompletionLogprobs, PromptLogprobs};
 use crate::reply::{Extras, Kind};
-use crate::{ApiError, Finish, Header, MaxTokens, Options, Output, Prompt, Reply, Request, Usage, limits};
+use crate::{ApiError, Finish, Generated, Header, MaxTokens, Options, Output, Prompt, Reply, Request};
+use crate::{StreamEvent, Usage, limits};
 
-const KIND: Kind = Kind { id_prefix: "cmpl", object: "text_completion" };
+pub(crate) const ID_PREFIX: &str = "cmpl-";
+
+const KIND: Kind = Kind { id_prefix: ID_PREFIX, object: "text_completion" };
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
@@ -24,9 +27,9 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
     if echo {
         options.prompt_logprobs = options.prompt_logprobs.max(logprobs);
     }
-    let mut request = Request::read(body, prompts, options, true)?;
+    let mut request = Request::read(body, "prompt", prompts, options)?;
     // As in vLLM, a client that asks for token ids gets the prompt as ids alone.
-    request.echo = echo && !extras.token_ids;
+    request.echo = echo && !extras.token_ids.asked;
     let offsets = vec![0; request.prompts.len() * request.options.n];
     Ok((request, Box::new(CompletionsReply { extras, echo, logprobs, offsets })))
 }
@@ -73,8 +76,7 @@ struct Choice<'a> {
 
 impl CompletionsReply {
     fn choice<'a>(&self, output: &'a Output, offset: &mut usize) -> Choice<'a> {
-        let prompt = output.prompt.as_ref();
-        let echoed = prompt.filter(|_| self.echo);
+        let echoed = output.prompt.as_ref().filter(|_| self.echo && !output.was_declined());
         let style = self.extras.token_style;
         Choice {
             index: output.index,
@@ -82,27 +84,28 @@ impl CompletionsReply {
             logprobs: self.logprobs.map(|n| CompletionLogprobs::new(echoed, &output.logprobs, n, style, offset)),
             finish_reason: output.finish.as_ref().map(Finish::reason),
             stop_reason: output.finish.as_ref().map(Finish::stop_reason),
-            token_ids: self.extras.token_ids(output),
-            prompt_logprobs: prompt.zip(self.extras.prompt_logprobs).map(|(p, count)| PromptLogprobs::new(p, count)),
-            prompt_token_ids: self.extras.prompt_token_ids(output),
+            token_ids: self.extras.token_ids.of_output(output),
+            prompt_logprobs: self.extras.prompt_logprobs(output),
+            prompt_token_ids: self.extras.token_ids.of_prompt(output),
         }
     }
 }
 
 impl Reply for CompletionsReply {
-    fn whole(&self, header: &Header, outputs: &[Output], usage: Usage) -> String {
-        let choices: Vec<_> = outputs.iter().map(|output| self.choice(output, &mut 0)).collect();
-        KIND.write(header, &choices, Some(usage), ())
+    fn whole(&self, header: &Header, generated: &Generated) -> String {
+        let choices: Vec<_> = generated.choices.iter().map(|output| self.choice(output, &mut 0)).collect();
+        let rest = json!({"kv_transfer_params": generated.kv_transfer_params});
+        KIND.write(header, &choices, Some(generated.usage), rest)
     }
 
-    fn chunks(&mut self, header: &Header, output: &Output) -> Vec<String> {
+    fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
         let mut offset = self.offsets[output.index];
-        let choice = self.choice(output, &mut offset);
+        let choice = self.choice(&output, &mut offset);
         self.offsets[output.index] = offset;
-        vec![KIND.write(header, &[choice], self.extras.chunk_usage(output.usage), ())]
+        vec![StreamEvent::plain(KIND.write(header, &[choice], self.extras.chunk_usage(output.usage), ()))]
     }
 
-    fn close(&self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<String> {
-        self.extras.close(KIND, header, outcome)
+    fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent> {
+        self.extras.close(outcome, |usage| KIND.write::<()>(header, &[], Some(usage), ()))
     }
 }

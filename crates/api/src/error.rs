@@ -82,11 +82,24 @@ impl ApiError {
     pub fn body(&self) -> Bytes {
         self.json().into()
     }
+
+    pub(crate) fn kind(&self) -> &'static str {
+        self.kind
+    }
+
+    /// Whether the fault is in the HTTP message or the body's shape, not in what the request asks for.
+    pub(crate) fn is_http_level(&self) -> bool {
+        self.status.canonical_reason() == Some(self.kind)
+    }
+
+    pub(crate) fn respond_with(&self, envelope: String) -> Response {
+        (self.status, [(CONTENT_TYPE, "application/json")], envelope).into_response()
+    }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, [(CONTENT_TYPE, "application/json")], self.body()).into_response()
+        self.respond_with(self.json())
     }
 }
 

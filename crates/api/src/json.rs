@@ -7,11 +7,12 @@ use std::ops::RangeInclusive;
 use indexmap::IndexMap;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use serde_json::{Number, Value};
+use serde_json::{Map, Number, Value};
 
 use crate::error::excerpt;
 use crate::{ApiError, limits};
 
+#[derive(Default)]
 pub(crate) struct Object<'a> {
     place: String,
     members: IndexMap<String, &'a RawValue>,
@@ -84,6 +85,19 @@ impl<'a> Field<'a> {
         self.parse(if self.is_string() { "valid Unicode, with no lone surrogate" } else { "a string" })
     }
 
+    pub(crate) fn short_text(&self, limit: usize) -> Result<String, ApiError> {
+        let text = self.string()?;
+        if text.is_empty() || text.len() > limit {
+            return Err(self.invalid(format_args!("must not be empty or longer than {limit} bytes")));
+        }
+        Ok(text)
+    }
+
+    pub(crate) fn one_of(&self, words: &[&'static str]) -> Result<&'static str, ApiError> {
+        let text = self.string()?;
+        words.iter().copied().find(|word| *word == text).ok_or_else(|| self.wrong_type(&format!("one of {words:?}")))
+    }
+
     /// Also takes `16.0`, as vLLM does.
     pub(crate) fn integer(&self) -> Result<i128, ApiError> {
         let number: Number = self.parse("an integer")?;
@@ -109,6 +123,11 @@ impl<'a> Field<'a> {
         Ok(Object { place: self.place.clone(), members: self.parse("a JSON object")? })
     }
 
+    /// An object whose members errors name as parameters in their own right, like the body's.
+    pub(crate) fn parameters(&self) -> Result<Object<'a>, ApiError> {
+        Ok(Object { place: self.path().into(), ..self.object()? })
+    }
+
     pub(crate) fn list(&self, limit: usize) -> Result<Vec<Field<'a>>, ApiError> {
         let items = serde_json::Deserializer::from_str(self.text())
             .deserialize_seq(ListUpTo(limit))
@@ -118,12 +137,17 @@ impl<'a> Field<'a> {
         Ok(items.into_iter().enumerate().map(field).collect())
     }
 
-    /// Free-form JSON that is passed on to the chat template.
-    pub(crate) fn template_value(&self) -> Result<Value, ApiError> {
-        if self.text().len() > limits::TEMPLATE_VALUE_BYTES {
-            return Err(self.invalid(format_args!("must be at most {} bytes", limits::TEMPLATE_VALUE_BYTES)));
+    /// JSON that is passed on whole, as to the chat template.
+    pub(crate) fn free_form(&self) -> Result<Value, ApiError> {
+        if self.text().len() > limits::FREE_FORM_BYTES {
+            return Err(self.invalid(format_args!("must be at most {} bytes", limits::FREE_FORM_BYTES)));
         }
         self.parse("JSON with valid Unicode, nested less than 128 deep")
+    }
+
+    pub(crate) fn free_form_object(&self) -> Result<Map<String, Value>, ApiError> {
+        let Value::Object(members) = self.free_form()? else { return Err(self.wrong_type("a JSON object")) };
+        Ok(members)
     }
 
     pub(crate) fn wrong_type(&self, expected: &str) -> ApiError {
@@ -144,7 +168,7 @@ impl<'a> Field<'a> {
     }
 
     fn path(&self) -> &str {
-        self.place.strip_prefix("body.").unwrap_or(&self.place)
+        self.place.split_once('.').map_or(&self.place, |(_root, path)| path)
     }
 
     /// The top-level parameter that holds this field.

@@ -17,5 +17,9 @@ pub const TOP_LOGPROBS: usize = 20;
 /// Prompt logprobs in one reply, counting every alternative of every choice.
 pub const PROMPT_LOGPROB_ENTRIES: usize = 4 << 20;
 pub const CACHE_SALT_BYTES: usize = 1024;
-/// Free-form JSON for the chat template, which takes many times its size once parsed.
-pub const TEMPLATE_VALUE_BYTES: usize = 1 << 20;
+pub const REQUEST_ID_BYTES: usize = 1024;
+/// JSON that is passed on whole, as to the chat template, and takes many times its size once parsed.
+pub const FREE_FORM_BYTES: usize = 1 << 20;
+/// Text that is only tokenized or counted, and so is not bounded by the model's context.
+pub const TOKENIZE_BYTES: usize = 4 << 20;
+pub const DETOKENIZE_TOKENS: usize = 1 << 20;

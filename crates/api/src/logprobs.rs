@@ -1,4 +1,4 @@
-//! The three wire shapes of logprobs: chat's, completions' and vLLM's `prompt_logprobs`.
+//! The wire shapes of logprobs: chat's, completions', generate's and vLLM's `prompt_logprobs`.
 
 use std::borrow::Cow;
 use std::iter::once;
@@ -40,11 +40,11 @@ impl Scored {
 
 #[derive(Serialize)]
 pub(crate) struct ChatLogprobs<'a> {
-    content: Vec<ChatToken<'a>>,
+    pub(crate) content: Vec<ChatToken<'a>>,
 }
 
 #[derive(Serialize)]
-struct ChatToken<'a> {
+pub(crate) struct ChatToken<'a> {
     token: Cow<'a, str>,
     logprob: f64,
     bytes: &'a [u8],
@@ -104,6 +104,37 @@ impl<'a> CompletionLogprobs<'a> {
             push(style.spell(scored.token.id, &scored.token.bytes), Some(scored.token.wire_logprob()), Some(top));
         }
         table
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct IdLogprobs {
+    content: Vec<IdToken>,
+}
+
+#[derive(Serialize)]
+struct IdToken {
+    token_id: u32,
+    logprob: f64,
+    rank: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<IdToken>>,
+}
+
+impl IdLogprobs {
+    /// As in vLLM, the sampled token always comes first among the `count` alternatives.
+    pub(crate) fn new(positions: &[Scored], count: usize) -> Self {
+        let entry = |token: &Candidate, top_logprobs| IdToken {
+            token_id: token.id,
+            logprob: token.wire_logprob(),
+            rank: token.rank,
+            top_logprobs,
+        };
+        let top = |scored: &Scored| {
+            let others = scored.top.iter().filter(|token| token.id != scored.token.id);
+            once(&scored.token).chain(others).take(count.max(1)).map(|token| entry(token, None)).collect()
+        };
+        IdLogprobs { content: positions.iter().map(|scored| entry(&scored.token, Some(top(scored)))).collect() }
     }
 }
 

@@ -69,12 +69,21 @@ impl Options {
             min_tokens: body.count("min_tokens", 0..=max_tokens.map_or(usize::MAX, |max| max.count))?.unwrap_or(0),
             sampling: Sampling::read(body)?,
             stop: Stop::read(body)?,
-            cache_salt: body.read("cache_salt", |salt| short_text(salt, limits::CACHE_SALT_BYTES))?,
+            cache_salt: cache_salt(body)?,
             skip_special_tokens: body.flag("skip_special_tokens", true)?,
             logprobs,
             prompt_logprobs: body.count("prompt_logprobs", 0..=limits::TOP_LOGPROBS)?,
         })
     }
+
+    /// For an API whose reply has no place for further choices or for the prompt's scores.
+    pub(crate) fn for_one_choice(self) -> Options {
+        Options { n: 1, prompt_logprobs: None, ..self }
+    }
+}
+
+pub(crate) fn cache_salt(body: &Object) -> Result<Option<String>, ApiError> {
+    body.read("cache_salt", |salt| salt.short_text(limits::CACHE_SALT_BYTES))
 }
 
 impl MaxTokens {
@@ -148,8 +157,8 @@ impl Stop {
     }
 }
 
-fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
-    let read = |stop: &Field| short_text(stop, limits::STOP_STRING_BYTES);
+pub(crate) fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
+    let read = |stop: &Field| stop.short_text(limits::STOP_STRING_BYTES);
     if field.is_string() {
         Ok(vec![read(field)?])
     } else {
@@ -160,12 +169,4 @@ fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
 fn stop_token_ids(field: &Field) -> Result<Vec<u32>, ApiError> {
     let ids = field.token_ids()?;
     if ids.len() > limits::STOP_TOKEN_IDS { Err(field.too_many(limits::STOP_TOKEN_IDS)) } else { Ok(ids) }
-}
-
-fn short_text(field: &Field, limit: usize) -> Result<String, ApiError> {
-    let text = field.string()?;
-    if text.is_empty() || text.len() > limit {
-        return Err(field.invalid(format_args!("must not be empty or longer than {limit} bytes")));
-    }
-    Ok(text)
 }

@@ -3,7 +3,17 @@
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+
+/// All that a reply that is not streamed holds.
+#[derive(Debug)]
+pub struct Generated {
+    /// Never empty. Each is whole, and they are in index order.
+    pub choices: Vec<Output>,
+    pub usage: Usage,
+    /// What a KV connector passes on to the next stage of a split request.
+    pub kv_transfer_params: Option<Map<String, Value>>,
+}
 
 /// A stretch of one choice: a single token while streaming, or all of it.
 #[derive(Debug, Default)]
@@ -31,6 +41,11 @@ impl Output {
         self.logprobs.extend(next.logprobs);
         self.finish = next.finish;
         self.usage = next.usage;
+    }
+
+    /// Whether the choice ended before it could have any output.
+    pub(crate) fn was_declined(&self) -> bool {
+        self.finish == Some(Finish::CacheThreshold)
     }
 }
 
@@ -69,6 +84,8 @@ pub enum Finish {
     End,
     StopToken(u32),
     StopString(String),
+    /// Too little of the prompt was cached for [`crate::Request::cache_hit_threshold`]. The choice has no tokens.
+    CacheThreshold,
 }
 
 impl Finish {
@@ -76,12 +93,13 @@ impl Finish {
         match self {
             Finish::Length => "length",
             Finish::End | Finish::StopToken(_) | Finish::StopString(_) => "stop",
+            Finish::CacheThreshold => "cache_threshold",
         }
     }
 
     pub(crate) fn stop_reason(&self) -> Value {
         match self {
-            Finish::Length | Finish::End => Value::Null,
+            Finish::Length | Finish::End | Finish::CacheThreshold => Value::Null,
             Finish::StopToken(id) => json!(id),
             Finish::StopString(text) => json!(text),
         }
@@ -95,13 +113,20 @@ pub struct Usage {
     pub completion_tokens: usize,
 }
 
+impl Usage {
+    /// The `prompt_tokens_details` that the usage of every API has.
+    pub(crate) fn prompt_details(self) -> Value {
+        json!({"cached_tokens": self.cached_tokens, "recomputed_tokens": 0})
+    }
+}
+
 impl Serialize for Usage {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         json!({
             "prompt_tokens": self.prompt_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "completion_tokens": self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens, "recomputed_tokens": 0},
+            "prompt_tokens_details": self.prompt_details(),
         })
         .serialize(serializer)
     }

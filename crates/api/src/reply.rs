@@ -1,21 +1,41 @@
-//! The seam between neutral output and an API's reply, and the parts that OpenAI's two APIs share.
+//! The seam between neutral output and an API's reply, and the parts that several APIs share.
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::json::Object;
-use crate::logprobs::TokenStyle;
-use crate::{ApiError, Output, Usage};
+use crate::logprobs::{PromptLogprobs, TokenStyle};
+use crate::{ApiError, Generated, Output, Usage};
 
-/// Writes one request's reply. The stream methods return the `data` of server-sent events.
+/// Writes one request's reply.
 pub trait Reply: Send {
-    /// The body of a reply that is not streamed. `choices` are whole, and in index order.
-    fn whole(&self, header: &Header, choices: &[Output], usage: Usage) -> String;
+    /// The body of a reply that is not streamed.
+    fn whole(&self, header: &Header, generated: &Generated) -> String;
 
     /// The events for the next stretch of one choice.
-    fn chunks(&mut self, header: &Header, output: &Output) -> Vec<String>;
+    fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent>;
 
     /// The events that end a stream, after its last choice or its failure.
-    fn close(&self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<String>;
+    fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent>;
+}
+
+/// A server-sent event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StreamEvent {
+    pub name: Option<&'static str>,
+    /// One line.
+    pub data: String,
+}
+
+impl StreamEvent {
+    pub(crate) fn plain(data: String) -> StreamEvent {
+        StreamEvent { name: None, data }
+    }
+
+    /// A named event, whose data repeats the name as its `type`.
+    pub(crate) fn typed(name: &'static str, fields: Value) -> StreamEvent {
+        StreamEvent { name: Some(name), data: joined(json!({"type": name}), fields).to_string() }
+    }
 }
 
 /// What every part of one reply repeats.
@@ -28,21 +48,57 @@ pub struct Header {
     pub model: String,
 }
 
-/// The optional parts of a reply that the client asked for.
+impl Header {
+    pub(crate) fn id(&self, prefix: &str) -> String {
+        format!("{prefix}{}", self.request_id)
+    }
+}
+
+/// Whether the client asked for token ids.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenIds {
+    pub(crate) asked: bool,
+}
+
+impl TokenIds {
+    pub(crate) fn read(body: &Object) -> Result<TokenIds, ApiError> {
+        Ok(TokenIds { asked: body.flag("return_token_ids", false)? })
+    }
+
+    pub(crate) fn of_output(self, output: &Output) -> Option<&[u32]> {
+        self.asked.then_some(&output.token_ids)
+    }
+
+    pub(crate) fn of_prompt(self, output: &Output) -> Option<&[u32]> {
+        output.prompt.as_ref().filter(|_| self.asked).map(|prompt| &*prompt.token_ids)
+    }
+
+    /// For an API that has no fields of its own for them.
+    pub(crate) fn add(self, object: Value, output: &Output) -> Value {
+        let Some(ids) = self.of_output(output) else { return object };
+        joined(object, json!({"prompt_token_ids": self.of_prompt(output), "token_ids": ids}))
+    }
+}
+
+/// The optional parts of a reply with `choices` that the client asked for.
 pub(crate) struct Extras {
-    pub(crate) token_ids: bool,
+    pub(crate) token_ids: TokenIds,
     pub(crate) token_style: TokenStyle,
-    pub(crate) prompt_logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
     final_usage: bool,
     continuous_usage: bool,
 }
 
 impl Extras {
     pub(crate) fn read(body: &Object, prompt_logprobs: Option<usize>) -> Result<Extras, ApiError> {
+        let stream = body.flag("stream", false)?;
+        if stream && prompt_logprobs.is_some_and(|count| count > 0) {
+            return Err(ApiError::bad_value("prompt_logprobs", "`prompt_logprobs` cannot be used with `stream`."));
+        }
         let (mut final_usage, mut continuous_usage) = (false, false);
         if let Some(field) = body.get("stream_options") {
             let options = field.object()?;
-            if options.names().len() > 0 && !body.flag("stream", false)? {
+            if options.names().len() > 0 && !stream {
                 return Err(field.invalid("needs `stream` to be true"));
             }
             final_usage = options.flag("include_usage", false)?;
@@ -50,7 +106,7 @@ impl Extras {
         }
         let as_ids = body.flag("return_tokens_as_token_ids", false)?;
         Ok(Extras {
-            token_ids: body.flag("return_token_ids", false)?,
+            token_ids: TokenIds::read(body)?,
             token_style: if as_ids { TokenStyle::Id } else { TokenStyle::Text },
             prompt_logprobs,
             final_usage,
@@ -58,24 +114,24 @@ impl Extras {
         })
     }
 
-    pub(crate) fn token_ids<'a>(&self, output: &'a Output) -> Option<&'a [u32]> {
-        self.token_ids.then_some(&output.token_ids)
-    }
-
-    pub(crate) fn prompt_token_ids<'a>(&self, output: &'a Output) -> Option<&'a [u32]> {
-        output.prompt.as_ref().filter(|_| self.token_ids).map(|prompt| &*prompt.token_ids)
+    pub(crate) fn prompt_logprobs<'a>(&self, output: &'a Output) -> Option<PromptLogprobs<'a>> {
+        Some(PromptLogprobs::new(output.prompt.as_ref()?, self.prompt_logprobs?))
     }
 
     pub(crate) fn chunk_usage(&self, usage: Usage) -> Option<Usage> {
         self.continuous_usage.then_some(usage)
     }
 
-    pub(crate) fn close(&self, kind: Kind, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<String> {
+    pub(crate) fn close(
+        &self,
+        outcome: Result<Usage, ApiError>,
+        usage_chunk: impl FnOnce(Usage) -> String,
+    ) -> Vec<StreamEvent> {
         let last = match outcome {
-            Ok(usage) => self.final_usage.then(|| kind.write::<()>(header, &[], Some(usage), ())),
+            Ok(usage) => self.final_usage.then(|| usage_chunk(usage)),
             Err(error) => Some(error.json()),
         };
-        last.into_iter().chain(["[DONE]".into()]).collect()
+        last.into_iter().chain(["[DONE]".into()]).map(StreamEvent::plain).collect()
     }
 }
 
@@ -107,9 +163,20 @@ impl Kind {
             #[serde(flatten)]
             rest: R,
         }
-        let id = format!("{}-{}", self.id_prefix, header.request_id);
+        let id = header.id(self.id_prefix);
         let (object, created, model) = (self.object, header.created, header.model.as_str());
-        serde_json::to_string(&Envelope { id, object, created, model, choices, usage, rest })
-            .expect("replies have only string and integer keys")
+        to_json(&Envelope { id, object, created, model, choices, usage, rest })
     }
+}
+
+pub(crate) fn to_json(reply: &impl Serialize) -> String {
+    serde_json::to_string(reply).expect("replies have only string and integer keys")
+}
+
+/// The members of two objects. The second's replace the first's.
+pub(crate) fn joined(mut object: Value, fields: Value) -> Value {
+    if let (Value::Object(object), Value::Object(fields)) = (&mut object, fields) {
+        object.extend(fields);
+    }
+    object
 }

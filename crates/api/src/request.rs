@@ -3,20 +3,28 @@
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
-use crate::{ApiError, Options, limits};
+use crate::{ApiError, Conversation, Options, limits};
 
 #[derive(Debug)]
 pub struct Request {
+    /// The client's name for the request, which its reply carries.
+    pub id: Option<String>,
     /// `None` asks for whichever model is served.
     pub model: Option<String>,
     /// Never empty. Choice `c` of prompt `p` has the index `p * n + c`.
     pub prompts: Vec<Prompt>,
+    /// The field that held the prompts, for error messages.
+    pub prompt_param: &'static str,
     /// Whether the tokenizer adds its own markers, such as a start token, to text.
     pub add_special_tokens: bool,
     /// Whether the reply needs [`crate::PromptInfo::text`].
     pub echo: bool,
     pub stream: bool,
     pub options: Options,
+    /// What a KV connector tells the engine about a split request. The keys are the connector's.
+    pub kv_transfer_params: Option<Map<String, Value>>,
+    /// The share of the prompt, from 0 to 1, that must be cached; below it, end with [`crate::Finish::CacheThreshold`].
+    pub cache_hit_threshold: Option<f64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,43 +34,50 @@ pub enum Prompt {
     Chat(Conversation),
 }
 
-/// What a chat template renders.
-#[derive(Debug, Default, PartialEq)]
-pub struct Conversation {
-    /// Each has a string `role` and a string `content`.
-    pub messages: Vec<Map<String, Value>>,
-    /// Further template variables, `tools` among them.
-    pub variables: Map<String, Value>,
-    /// Open a turn for the assistant after the last message.
-    pub add_generation_prompt: bool,
-    /// End the prompt inside the last message, so that the model continues it.
-    pub continue_final_message: bool,
+impl Prompt {
+    pub(crate) fn adds_special_tokens(&self, body: &Object) -> Result<bool, ApiError> {
+        // A template writes the special tokens that the model expects.
+        body.flag("add_special_tokens", !matches!(self, Prompt::Chat(_)))
+    }
 }
 
 impl Request {
     /// Reads the fields that all APIs spell alike.
     pub(crate) fn read(
         body: &Object,
+        prompt_param: &'static str,
         prompts: Vec<Prompt>,
         options: Options,
-        adds_special_tokens_by_default: bool,
     ) -> Result<Request, ApiError> {
         if prompts.len() * options.n > limits::CHOICES {
             let (count, n, limit) = (prompts.len(), options.n, limits::CHOICES);
             let message = format!("{count} prompts with `n` = {n} ask for more than the limit of {limit} choices.");
             return Err(ApiError::bad_value("n", message));
         }
-        let stream = body.flag("stream", false)?;
-        if stream && body.count("prompt_logprobs", 0..=usize::MAX)?.is_some_and(|count| count > 0) {
-            return Err(ApiError::bad_value("prompt_logprobs", "`prompt_logprobs` cannot be used with `stream`."));
-        }
         Ok(Request {
-            model: body.read("model", Field::string)?.filter(|model| !model.is_empty()),
+            id: body.read("request_id", |id| id.short_text(limits::REQUEST_ID_BYTES))?,
+            model: model(body)?,
+            add_special_tokens: prompts[0].adds_special_tokens(body)?,
             prompts,
-            add_special_tokens: body.flag("add_special_tokens", adds_special_tokens_by_default)?,
+            prompt_param,
             echo: false,
-            stream,
+            stream: body.flag("stream", false)?,
             options,
+            kv_transfer_params: kv_transfer_params(body)?,
+            cache_hit_threshold: body.read("cache_hit_threshold", share)?,
         })
     }
+}
+
+pub(crate) fn model(body: &Object) -> Result<Option<String>, ApiError> {
+    Ok(body.read("model", Field::string)?.filter(|model| !model.is_empty()))
+}
+
+pub(crate) fn kv_transfer_params(holder: &Object) -> Result<Option<Map<String, Value>>, ApiError> {
+    holder.read("kv_transfer_params", Field::free_form_object)
+}
+
+fn share(field: &Field) -> Result<f64, ApiError> {
+    let share = field.parse("a number")?;
+    if (0.0..=1.0).contains(&share) { Ok(share) } else { Err(field.out_of_range("from 0 to 1")) }
 }

@@ -1,46 +1,75 @@
-//! Features of OpenAI's and vLLM's APIs that kvloom lacks. Ignoring one would silently change the answer.
+//! Features of the APIs that kvloom lacks. Ignoring one would silently change the answer.
 
 use crate::ApiError;
+use crate::error::excerpt;
 use crate::json::{Field, Object};
 
-/// Fields that ask for a feature by having any value but an empty one.
-const SWITCHES: [(&str, &str); 14] = [
+/// A field that asks for a feature by having any value but an empty one, and that feature.
+type Switch = (&'static str, &'static str);
+
+const PROMPT_SWITCHES: [Switch; 4] = [
+    ("suffix", "insertion before a suffix"),
+    ("truncate_prompt_tokens", "prompt truncation"),
+    ("prompt_embeds", "embeddings as input"),
+    ("chat_template", "a chat template in the request"),
+];
+
+const OUTPUT_SWITCHES: [Switch; 10] = [
     ("structured_outputs", "structured output"),
     ("guided_json", "structured output"),
     ("guided_regex", "structured output"),
     ("guided_choice", "structured output"),
     ("guided_grammar", "structured output"),
-    ("suffix", "insertion before a suffix"),
     ("use_beam_search", "beam search"),
     ("allowed_token_ids", "a restricted vocabulary"),
     ("bad_words", "a restricted vocabulary"),
     ("logprob_token_ids", "logprobs of chosen tokens"),
-    ("truncate_prompt_tokens", "prompt truncation"),
-    ("prompt_embeds", "embeddings as input"),
-    ("chat_template", "a chat template in the request"),
     ("audio", "audio output"),
 ];
 
+/// Refuses what the APIs spell alike.
 pub(crate) fn refuse(body: &Object) -> Result<(), ApiError> {
-    for (name, feature) in SWITCHES {
+    refuse_prompt_features(body)?;
+    refuse_switches(body, &OUTPUT_SWITCHES)?;
+    refuse_structured_output(body.get("response_format"))
+}
+
+pub(crate) fn refuse_prompt_features(body: &Object) -> Result<(), ApiError> {
+    refuse_switches(body, &PROMPT_SWITCHES)
+}
+
+pub(crate) fn refuse_switches(body: &Object, switches: &[Switch]) -> Result<(), ApiError> {
+    for (name, feature) in switches {
         if let Some(field) = body.get(name).filter(|field| !is_empty(field)) {
             return Err(error(&field, feature));
         }
     }
-    for name in ["tool_choice", "function_call"] {
-        if let Some(field) = body.get(name).filter(|field| !matches!(field.text(), r#""none""# | r#""auto""#)) {
-            return Err(error(&field, "a forced tool call"));
-        }
-    }
-    if let Some(format) = body.get("response_format")
-        && format.object()?.require("type")?.string()? != "text"
-    {
-        return Err(error(&format, "structured output"));
-    }
     Ok(())
 }
 
-pub(crate) fn error(field: &Field, feature: &str) -> ApiError {
+pub(crate) fn refuse_forced_call(choice: Option<Field>) -> Result<(), ApiError> {
+    refuse_unless(choice, &["none", "auto"], "a forced tool call")
+}
+
+pub(crate) fn refuse_structured_output(format: Option<Field>) -> Result<(), ApiError> {
+    let kind = format.map(|format| format.object()?.require("type")).transpose()?;
+    refuse_unless(kind, &["text"], "structured output")
+}
+
+/// For a field that asks for `feature` by having any value but the `harmless` strings.
+pub(crate) fn refuse_unless(field: Option<Field>, harmless: &[&'static str], feature: &str) -> Result<(), ApiError> {
+    match field {
+        Some(field) if field.one_of(harmless).is_err() => Err(error(&field, feature)),
+        _ => Ok(()),
+    }
+}
+
+/// The error for the `type` of a content part or an input item.
+pub(crate) fn kind(kind: &Field) -> ApiError {
+    error(kind, &format!("content of type {}", excerpt(kind.text())))
+}
+
+fn error(field: &Field, feature: &str) -> ApiError {
     field.invalid(format_args!("asks for {feature}, which is not supported"))
 }
 

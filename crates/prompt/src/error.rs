@@ -33,7 +33,7 @@ pub(crate) fn one_line(text: impl Display) -> String {
     text.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// Why a client's input cannot be turned into tokens.
+/// Why a client's input cannot be turned into tokens, or back.
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
     #[error("This model has no chat template, so it takes only plain prompts.")]
@@ -44,4 +44,6 @@ pub enum PromptError {
     CannotContinue,
     #[error("The text cannot be tokenized: {0}")]
     Tokenize(String),
+    #[error("The tokens cannot be turned into text: {0}")]
+    Detokenize(String),
 }

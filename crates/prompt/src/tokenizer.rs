@@ -64,6 +64,16 @@ impl Tokenizer {
         text + &detokenizer.finish()
     }
 
+    /// The text of `ids` on their own: the inverse of [`Tokenizer::encode`], which may put a space before a text.
+    pub fn decode_alone(&self, ids: &[u32]) -> Result<String, PromptError> {
+        self.inner.decode(ids, false).map_err(|error| PromptError::Detokenize(error.to_string()))
+    }
+
+    /// A token as the vocabulary writes it, such as `Ġworld`.
+    pub fn spelling(&self, id: u32) -> String {
+        self.inner.id_to_token(id).unwrap_or_default()
+    }
+
     /// The bytes that a token stands for, which need not be whole characters.
     pub fn token_bytes(&self, id: u32) -> &Arc<[u8]> {
         &self.piece(id).bytes

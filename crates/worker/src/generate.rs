@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::SelectAll;
-use kvloom_api::{ApiError, Options, Output, Usage};
+use kvloom_api::{ApiError, Generated, Options, Output, Usage};
 use kvloom_engine::{Request, Sampling, SubmitError, TokenField};
 
 use crate::State;
@@ -22,12 +22,13 @@ pub(crate) struct Job {
 
 impl Job {
     pub(crate) fn start(state: &State, plan: Plan, arrived: Instant) -> Result<Job, ApiError> {
-        let Plan { prompts, options, .. } = plan;
+        let Plan { prompts, request } = plan;
+        let options = &request.options;
         let n = options.n;
         let slots = || prompts.iter().flat_map(|prompt| (0..n).map(move |choice| (prompt, choice)));
-        let requests = slots().map(|(prompt, choice)| engine_request(state, &options, prompt, choice)).collect();
-        let generations = state.engine.submit(requests).map_err(refusal)?;
-        let rules = Arc::new(TextRules::new(state.prompts.clone(), &options));
+        let requests = slots().map(|(prompt, choice)| engine_request(state, options, prompt, choice)).collect();
+        let generations = state.engine.submit(requests).map_err(|error| refusal(error, request.prompt_param))?;
+        let rules = Arc::new(TextRules::new(state.prompts.clone(), options));
         let choices = slots().zip(generations).enumerate().map(|(index, ((prompt, _), generation))| {
             let timeline = state.metrics.track(arrived, prompt.info.token_ids.len(), prompt.max_tokens, n);
             Choice::new(index, prompt, generation, rules.clone(), timeline)
@@ -41,13 +42,13 @@ impl Job {
         Ok(output.inspect(|output| self.usages[output.index] = output.usage))
     }
 
-    /// Runs to the end, and gives the whole choices in index order.
-    pub(crate) async fn collect(mut self) -> Result<(Vec<Output>, Usage), ApiError> {
+    /// Runs to the end.
+    pub(crate) async fn collect(mut self) -> Result<Generated, ApiError> {
         let mut choices: Vec<Output> = self.usages.iter().map(|_| Output::default()).collect();
         while let Some(output) = self.next().await? {
             choices[output.index].append(output);
         }
-        Ok((choices, self.usage()))
+        Ok(Generated { choices, usage: self.usage(), kv_transfer_params: None })
     }
 
     /// A prompt counts once, as its first choice saw it: the others reuse its blocks, which is no cache hit.
@@ -89,13 +90,13 @@ fn engine_request(state: &State, options: &Options, prompt: &PlannedPrompt, choi
     }
 }
 
-fn refusal(error: SubmitError) -> ApiError {
+fn refusal(error: SubmitError, prompt_param: &str) -> ApiError {
     match error {
-        SubmitError::EmptyPrompt => ApiError::bad_value("prompt", "The prompt has no tokens."),
+        SubmitError::EmptyPrompt => ApiError::bad_value(prompt_param, "The prompt has no tokens."),
         SubmitError::TooLong { prompt_tokens, max_model_len, .. } => prompt_too_long(prompt_tokens, max_model_len),
         SubmitError::UnknownToken { id, field, .. } => {
             let param = match field {
-                TokenField::Prompt => "prompt",
+                TokenField::Prompt => prompt_param,
                 TokenField::LogitBias => "logit_bias",
                 TokenField::StopTokens => "stop_token_ids",
             };

@@ -1,14 +1,17 @@
 //! An engine's HTTP and metrics face, in vLLM's shapes.
 //!
 //! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `generate` (the engine) → `choice` (tokens to
-//! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks.
+//! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens` has the routes that stop
+//! before the engine.
 
 mod choice;
+mod exchange;
 mod generate;
 mod inference;
 mod metrics;
 mod plan;
 mod routes;
+mod tokens;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -3,14 +3,15 @@
 use std::fmt::Display;
 
 use kvloom_api::{ApiError, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_prompt::PromptError;
 
 use crate::State;
 
 /// A request that is ready for the engine.
 pub(crate) struct Plan {
     pub(crate) prompts: Vec<PlannedPrompt>,
-    pub(crate) options: Options,
-    pub(crate) stream: bool,
+    /// Its prompts have moved to `prompts`.
+    pub(crate) request: Request,
 }
 
 pub(crate) struct PlannedPrompt {
@@ -23,10 +24,7 @@ pub(crate) struct PlannedPrompt {
 impl Plan {
     /// Tokenizes, so it takes time in proportion to the prompts.
     pub(crate) fn new(state: &State, mut request: Request) -> Result<Plan, ApiError> {
-        let served = &state.options.model_names;
-        if let Some(model) = request.model.as_ref().filter(|model| !served.contains(model)) {
-            return Err(ApiError::unknown_model(model, served));
-        }
+        check_model(state, request.model.as_ref())?;
         let context = state.engine.info().max_model_len;
         if let Some(MaxTokens { count, param }) = request.options.max_tokens.filter(|max| max.count > context) {
             return Err(too_long(param, context, format_args!("`{param}` is {count}")));
@@ -34,21 +32,37 @@ impl Plan {
         let prompts = std::mem::take(&mut request.prompts).into_iter();
         let prompts = prompts.map(|prompt| plan_prompt(state, &request, prompt)).collect::<Result<Vec<_>, _>>()?;
         check_prompt_logprobs(&prompts, &request.options)?;
-        Ok(Plan { prompts, options: request.options, stream: request.stream })
+        Ok(Plan { prompts, request })
     }
+}
+
+pub(crate) fn check_model(state: &State, model: Option<&String>) -> Result<(), ApiError> {
+    let served = &state.options.model_names;
+    model.filter(|model| !served.contains(model)).map_or(Ok(()), |model| Err(ApiError::unknown_model(model, served)))
+}
+
+/// The tokens of a prompt, and its text unless it came as tokens. `admit` sees the text before it is tokenized.
+pub(crate) fn encode(
+    state: &State,
+    prompt: Prompt,
+    param: &str,
+    add_special_tokens: bool,
+    admit: impl FnOnce(&str) -> Result<(), ApiError>,
+) -> Result<(Vec<u32>, Option<String>), ApiError> {
+    let refused = |error: PromptError| ApiError::bad_value(param, error.to_string());
+    let text = match prompt {
+        Prompt::Tokens(ids) => return Ok((ids, None)),
+        Prompt::Text(text) => text,
+        Prompt::Chat(conversation) => state.prompts.render(conversation).map_err(refused)?,
+    };
+    admit(&text)?;
+    Ok((state.prompts.tokenizer().encode(&text, add_special_tokens).map_err(refused)?, Some(text)))
 }
 
 fn plan_prompt(state: &State, request: &Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
-    let (ids, text) = match prompt {
-        Prompt::Tokens(ids) => (ids, None),
-        Prompt::Text(text) => (tokenize(state, request, &text)?, Some(text)),
-        Prompt::Chat(conversation) => {
-            let text = state.prompts.render(conversation);
-            let text = text.map_err(|error| ApiError::bad_value("messages", error.to_string()))?;
-            (tokenize(state, request, &text)?, Some(text))
-        }
-    };
+    let admit = |text: &str| check_length(state, text);
+    let (ids, text) = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
@@ -56,14 +70,14 @@ fn plan_prompt(state: &State, request: &Request, prompt: Prompt) -> Result<Plann
     Ok(PlannedPrompt { info, max_tokens })
 }
 
-fn tokenize(state: &State, request: &Request, text: &str) -> Result<Vec<u32>, ApiError> {
+fn check_length(state: &State, text: &str) -> Result<(), ApiError> {
     let (tokenizer, context) = (state.prompts.tokenizer(), state.engine.info().max_model_len);
     let fewest = tokenizer.fewest_tokens(text);
     if fewest > context {
         let fault = format!("the prompt's {} bytes make at least {fewest} input tokens", text.len());
         return Err(too_long("input_text", context, fault));
     }
-    tokenizer.encode(text, request.add_special_tokens).map_err(|error| ApiError::bad_value("prompt", error.to_string()))
+    Ok(())
 }
 
 fn output_budget(prompt_tokens: usize, options: &Options, context: usize) -> Result<usize, ApiError> {

@@ -1,4 +1,4 @@
-//! The route table, and the routes that run no model.
+//! The route table, and the routes that report on the worker.
 
 use std::sync::Arc;
 
@@ -7,18 +7,25 @@ use axum::http::{Method, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use kvloom_api::{ApiError, ApiType, metrics_response, model_list};
+use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, count_tokens, metrics_response, model_list};
 use serde_json::{Value, json};
 
-use crate::{State, generate, inference};
+use crate::{State, generate, inference, tokens};
 
 pub(crate) fn router(state: Arc<State>) -> Router {
     let mut router = Router::new();
     for api in ApiType::ALL {
         let handler = move |With(state): With<Arc<State>>, request: Request| inference::handle(state, api, request);
         router = router.route(api.path(), post(handler));
+        if let Some(path) = api.render_path() {
+            let handler = move |With(state): With<Arc<State>>, request: Request| tokens::render(state, api, request);
+            router = router.route(path, post(handler));
+        }
     }
     router
+        .route(Tokenize::PATH, post(tokens::tokenize))
+        .route(Detokenize::PATH, post(tokens::detokenize))
+        .route(count_tokens::PATH, post(tokens::count))
         .route("/v1/models", get(models))
         .route("/health", get(health))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))

@@ -1,8 +1,8 @@
-use kvloom_api::ApiType::{self, Chat, Completions};
+use kvloom_api::ApiType::{self, Chat, Completions, Generate, Messages, Responses};
 use kvloom_api::limits;
 use serde_json::{Map, Value, json};
 
-use crate::body;
+use crate::{body, params};
 
 const SCHEMA: &str = "Bad Request";
 const VALUE: &str = "BadRequestError";
@@ -38,6 +38,11 @@ fn a_wrong_shape_names_its_place() {
     check(Chat, json!({"max_tokens": 1.5}), SCHEMA, "body.max_tokens", "integer");
     check(Chat, json!({"temperature": "x".repeat(100_000)}), SCHEMA, "body.temperature", "number");
     check(Completions, json!({"prompt": [1, "a"]}), SCHEMA, "body.prompt", "token ids");
+    check(Responses, json!({"input": null}), SCHEMA, "body.input", "required");
+    check(Messages, json!({"max_tokens": null}), SCHEMA, "body.max_tokens", "required");
+    check(Messages, json!({"messages": [{"role": "tool", "content": ""}]}), SCHEMA, "body.messages.0.role", "user");
+    check(Generate, json!({"sampling_params": 5}), SCHEMA, "body.sampling_params", "object");
+    check(Generate, json!({"sampling_params": {"n": "2"}}), SCHEMA, "sampling_params.n", "integer");
 }
 
 #[test]
@@ -56,7 +61,6 @@ fn a_bad_value_names_its_parameter() {
         ("repetition_penalty", json!(1e60)),
         ("n", json!(0)),
         ("n", json!(limits::N + 1)),
-        ("max_tokens", json!(0)),
         ("min_tokens", json!(-1)),
         ("seed", json!(1e30)),
         ("stop", json!([""])),
@@ -66,19 +70,26 @@ fn a_bad_value_names_its_parameter() {
         ("stop_token_ids", json!(vec![1; limits::STOP_TOKEN_IDS + 1])),
         ("logit_bias", json!({"word": 1})),
         ("logit_bias", json!(too_many_biases)),
-        ("cache_salt", json!("")),
         ("prompt_logprobs", json!(21)),
-        ("stream_options", json!({"include_usage": true})),
     ];
     for (param, value) in cases {
-        for api in [Chat, Completions] {
-            check(api, json!({param: value}), VALUE, param, param);
+        for api in ApiType::ALL {
+            check(api, params(api, json!({param: value})), VALUE, param, param);
         }
+    }
+    for api in ApiType::ALL {
+        check(api, json!({"cache_salt": ""}), VALUE, "cache_salt", "empty");
+        check(api, json!({"cache_hit_threshold": 1.5}), VALUE, "cache_hit_threshold", "0 to 1");
+        check(api, json!({"kv_transfer_params": []}), SCHEMA, "body.kv_transfer_params", "object");
+    }
+    for (api, param) in [(Chat, "max_tokens"), (Completions, "max_tokens"), (Responses, "max_output_tokens")] {
+        check(api, json!({param: 0}), VALUE, param, "at least 1");
     }
 }
 
 #[test]
 fn fields_must_agree_with_each_other() {
+    check(Chat, json!({"stream_options": {"include_usage": true}}), VALUE, "stream_options", "`stream`");
     check(Chat, json!({"top_logprobs": 2}), VALUE, "top_logprobs", "`logprobs`");
     check(Chat, json!({"max_tokens": 2, "min_tokens": 3}), VALUE, "min_tokens", "0 to 2");
     check(Chat, json!({"stream": true, "prompt_logprobs": 1}), VALUE, "prompt_logprobs", "stream");
@@ -94,6 +105,9 @@ fn prompts_are_neither_empty_nor_endless() {
     }
     check(Completions, json!({"prompt": [5, -3]}), VALUE, "prompt", "-3");
     check(Chat, json!({"messages": []}), VALUE, "messages", "empty");
+    check(Messages, json!({"messages": [], "system": "a"}), VALUE, "messages", "empty");
+    check(Responses, json!({"input": []}), VALUE, "input", "empty");
+    check(Generate, json!({"token_ids": []}), VALUE, "token_ids", "empty");
 }
 
 #[test]
@@ -114,12 +128,35 @@ fn a_missing_feature_is_refused_by_name() {
 }
 
 #[test]
+fn each_api_refuses_missing_features_in_its_own_words() {
+    let turn = |kind| json!([{"role": "user", "content": [{"type": kind}]}]);
+    let cases = [
+        (Responses, "previous_response_id", json!("resp_1"), "stored response"),
+        (Responses, "conversation", json!({"id": "conv_1"}), "stored conversation"),
+        (Responses, "background", json!(true), "background"),
+        (Responses, "truncation", json!("auto"), "truncation"),
+        (Responses, "text", json!({"format": {"type": "json_object"}}), "structured output"),
+        (Responses, "tools", json!([{"type": "function", "name": "f"}]), "tool use"),
+        (Responses, "input", json!([{"type": "item_reference", "id": "msg_1"}]), "item_reference"),
+        (Responses, "input", turn("input_image"), "input_image"),
+        (Messages, "tools", json!([{"name": "f"}]), "tool use"),
+        (Messages, "tool_choice", json!({"type": "any"}), "forced tool call"),
+        (Messages, "output_config", json!({"format": {"type": "json_schema"}}), "structured output"),
+        (Messages, "messages", turn("image"), "image"),
+        (Generate, "features", json!({"mm_hashes": {"image": ["a"]}}), "media"),
+    ];
+    for (api, param, value, feature) in cases {
+        check(api, json!({param: value}), VALUE, param, feature);
+    }
+}
+
+#[test]
 fn a_damaged_body_is_served_or_refused_with_400() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let fields = json!({"stop": ["é", "b"], "logit_bias": {"1": 2}, "n": 2, "stream": true, "tools": [{"a": 1e3}]});
+    let fields = json!({"stop": ["é", "b"], "logit_bias": {"1": 2}, "n": 2, "stream": true, "documents": [{"a": 1e3}]});
     let mut refused = 0;
     for _ in 0..2000 {
-        let api = [Chat, Completions][rng.usize(..2)];
+        let api = ApiType::ALL[rng.usize(..ApiType::ALL.len())];
         let mut bytes = body(api, fields.clone());
         let place = rng.usize(..bytes.len());
         bytes[place] = rng.choice(*b"{}[]\",:-09e. \n\\\xff").unwrap();

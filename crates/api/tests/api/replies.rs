@@ -1,14 +1,10 @@
-use kvloom_api::ApiType::{self, Chat, Completions};
-use kvloom_api::{ApiError, Candidate, Finish, Header, Output, PromptInfo, Scored, Usage};
+use kvloom_api::ApiType::{self, Chat, Completions, Generate, Messages, Responses};
+use kvloom_api::{ApiError, Candidate, Finish, Output, PromptInfo, Scored, Usage};
 use serde_json::{Value, json};
 
-use crate::parse;
+use crate::{generated, header, parse};
 
 const USAGE: Usage = Usage { prompt_tokens: 2, cached_tokens: 1, completion_tokens: 1 };
-
-fn header() -> Header {
-    Header { request_id: "7".into(), created: 9, model: "m".into() }
-}
 
 fn candidate(id: u32, bytes: &[u8], logprob: f32) -> Candidate {
     Candidate { id, bytes: bytes.into(), logprob, rank: 1 }
@@ -31,7 +27,7 @@ fn output() -> Output {
 }
 
 fn whole(api: ApiType, fields: Value) -> Value {
-    serde_json::from_str(&parse(api, fields).1.whole(&header(), &[output()], USAGE)).unwrap()
+    crate::whole(api, fields, &generated(output()))
 }
 
 #[test]
@@ -49,7 +45,7 @@ fn a_chat_reply_has_the_true_bytes_of_each_token() {
             "prompt_tokens": 2, "total_tokens": 3, "completion_tokens": 1,
             "prompt_tokens_details": {"cached_tokens": 1, "recomputed_tokens": 0},
         },
-        "prompt_logprobs": null, "prompt_token_ids": null,
+        "prompt_logprobs": null, "prompt_token_ids": null, "kv_transfer_params": null,
     });
     assert_eq!(whole(Chat, json!({"logprobs": true, "top_logprobs": 1})), expected);
 }
@@ -66,10 +62,40 @@ fn echoed_logprobs_start_with_null_and_count_offsets_in_characters() {
 }
 
 #[test]
+fn generate_lists_the_sampled_token_first() {
+    let token = |id: u32, logprob: f64| json!({"token_id": id, "logprob": logprob, "rank": 1});
+    let reply = whole(Generate, json!({"sampling_params": {"logprobs": 2}}));
+    assert_eq!(
+        reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"],
+        json!([token(3, -9999.0), token(2, -0.5)])
+    );
+}
+
+#[test]
+fn every_usage_has_the_same_prompt_details() {
+    for api in ApiType::ALL {
+        let details = &whole(api, json!({}))["usage"]["prompt_tokens_details"];
+        assert_eq!(details, &json!({"cached_tokens": 1, "recomputed_tokens": 0}), "{api:?}");
+    }
+}
+
+#[test]
 fn a_failed_stream_ends_with_the_error_in_place_of_usage() {
-    for api in [Chat, Completions] {
-        let (_, reply) = parse(api, json!({"stream": true, "stream_options": {"include_usage": true}}));
+    let fail = |api| {
+        let (_, mut reply) = parse(api, json!({"stream": true, "stream_options": {"include_usage": true}}));
+        reply.close(&header(), Err(ApiError::internal("lost")))
+    };
+    for api in [Chat, Completions, Generate] {
         let error = r#"{"error":{"message":"lost","type":"InternalServerError","param":null,"code":500}}"#;
-        assert_eq!(reply.close(&header(), Err(ApiError::internal("lost"))), [error, "[DONE]"]);
+        assert_eq!(fail(api).iter().map(|event| &event.data).collect::<Vec<_>>(), [error, "[DONE]"]);
+    }
+    for (api, names, place) in [
+        (Responses, &["response.created", "response.failed"][..], "/response/error/message"),
+        (Messages, &["error"], "/error/message"),
+    ] {
+        let events = fail(api);
+        assert_eq!(events.iter().map(|event| event.name.unwrap()).collect::<Vec<_>>(), names);
+        let last: Value = serde_json::from_str(&events.last().unwrap().data).unwrap();
+        assert_eq!(last.pointer(place).unwrap(), "lost");
     }
 }

@@ -1,22 +1,17 @@
-use kvloom_api::ApiType::{self, Chat, Completions};
-use kvloom_api::{Conversation, Prompt, Sampling};
+use kvloom_api::ApiType::{self, Chat, Completions, Generate, Messages, Responses};
+use kvloom_api::{Prompt, Render, Sampling};
 use serde_json::{Value, json};
 
-use crate::parse;
-
-fn conversation(fields: Value) -> Conversation {
-    match parse(Chat, fields).0.prompts.remove(0) {
-        Prompt::Chat(conversation) => conversation,
-        other => panic!("not a conversation: {other:?}"),
-    }
-}
+use crate::{body, header, params, parse};
 
 #[test]
 fn each_api_is_found_by_its_path() {
     for api in ApiType::ALL {
         assert_eq!(ApiType::from_path(api.path()), Some(api));
+        let nested = format!("/team{}/render", api.path());
+        assert_eq!((ApiType::from_path(&nested), ApiType::detect(&nested)), (None, api));
     }
-    assert_eq!(ApiType::from_path("/v1/models"), None);
+    assert_eq!(ApiType::detect("/v1/models"), Chat);
 }
 
 #[test]
@@ -26,9 +21,11 @@ fn nulls_unknown_fields_and_unused_features_change_nothing() {
         "logprobs": null, "stream_options": null, "user": "u", "novel": {"a": [1]}, "suffix": "", "bad_words": [],
         "use_beam_search": false, "tool_choice": "auto", "response_format": {"type": "text"}, "top_k": -1, "seed": -1,
     });
-    for api in [Chat, Completions] {
-        assert_eq!(parse(api, fields.clone()).0.options, parse(api, json!({})).0.options);
+    for api in [Chat, Completions, Responses, Generate] {
+        assert_eq!(parse(api, params(api, fields.clone())).0.options, parse(api, json!({})).0.options);
     }
+    let fields = json!({"tools": [], "tool_choice": {"type": "auto"}, "system": null, "metadata": {"user_id": "u"}});
+    assert_eq!(parse(Messages, fields).0.options, parse(Messages, json!({})).0.options);
 }
 
 #[test]
@@ -39,6 +36,11 @@ fn each_api_has_its_own_token_limit() {
     assert_eq!(limit(Chat, json!({})), None);
     assert_eq!(limit(Chat, json!({"max_tokens": 5.0})), Some(5));
     assert_eq!(limit(Chat, json!({"max_tokens": 5, "max_completion_tokens": 9})), Some(9));
+    assert_eq!(limit(Responses, json!({"max_tokens": 5})), None);
+    assert_eq!(limit(Responses, json!({"max_output_tokens": 5})), Some(5));
+    assert_eq!(limit(Messages, json!({"max_tokens": 5, "max_completion_tokens": 9})), Some(5));
+    assert_eq!(limit(Generate, json!({"max_tokens": 5})), None);
+    assert_eq!(limit(Generate, json!({"sampling_params": {"max_tokens": 5}})), Some(5));
 }
 
 #[test]
@@ -58,7 +60,9 @@ fn sampling_fields_are_read() {
         logit_bias: vec![(3, -2.0), (9, 100.0)],
         seed: Some(u64::MAX - 1),
     };
-    assert_eq!(parse(Chat, fields).0.options.sampling, expected);
+    for api in ApiType::ALL {
+        assert_eq!(parse(api, params(api, fields.clone())).0.options.sampling, expected);
+    }
 }
 
 #[test]
@@ -71,21 +75,19 @@ fn a_prompt_has_four_forms() {
 }
 
 #[test]
-fn messages_reach_the_template_as_plain_text() {
-    let messages = json!([
-        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "name": "kim"},
-        {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"x\":1}"}}]},
-    ]);
-    let expected = json!([
-        {"role": "user", "content": "a\nb", "name": "kim"},
-        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]},
-    ]);
-    assert_eq!(json!(conversation(json!({"messages": messages})).messages), expected);
-}
-
-#[test]
-fn tools_and_template_arguments_keep_their_key_order() {
-    let fields = json!({"chat_template_kwargs": {"think": false}, "tools": [{"zone": 1, "amount": 2}]});
-    let variables = json!(conversation(fields).variables).to_string();
-    assert_eq!(variables, r#"{"think":false,"tools":[{"zone":1,"amount":2}]}"#);
+fn a_rendered_request_has_the_options_of_its_source() {
+    let fields = json!({
+        "max_tokens": 7, "max_output_tokens": 7, "min_tokens": 2, "n": 3, "temperature": 0.7, "top_p": 0.9, "top_k": 5,
+        "min_p": 0.1, "presence_penalty": 0.3, "frequency_penalty": -0.3, "repetition_penalty": 1.1, "seed": -7,
+        "logit_bias": {"4": 1.7}, "stop": "x", "stop_token_ids": [8], "ignore_eos": true, "prompt_logprobs": 0,
+        "include_stop_str_in_output": true, "skip_special_tokens": false, "cache_salt": "s", "stream": true,
+    });
+    for api in ApiType::ALL.into_iter().filter(|api| api.render_path().is_some()) {
+        let (mut source, render) = Render::parse(api, &body(api, fields.clone())).unwrap();
+        let rendered: Value = serde_json::from_str(&render.write(&header(), &source, &[(&[5, 6], 7)])).unwrap();
+        let (request, _) = parse(Generate, if api == Completions { rendered[0].clone() } else { rendered });
+        source.options.max_tokens.as_mut().unwrap().param = "max_tokens";
+        assert_eq!(request.options, source.options, "{api:?}");
+        assert_eq!((request.prompts, request.stream), (vec![Prompt::Tokens(vec![5, 6])], true));
+    }
 }

@@ -1,8 +1,6 @@
 use serde_json::json;
 
-use crate::{CHAT, MODEL, SHARED, joined};
-
-const ANSWER: &str = "The capital of France is Paris.";
+use crate::{ANSWER, CHAT, MODEL, SHARED, joined};
 
 #[tokio::test]
 async fn a_chat_runs_to_its_end_token() {

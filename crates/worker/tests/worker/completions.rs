@@ -1,8 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::{COMPLETIONS, CONTEXT, LOADED, SHARED, joined, merge};
-
-const PROMPT_IDS: [u32; 5] = [504, 3575, 282, 4649, 314];
+use crate::{COMPLETIONS, CONTEXT, LOADED, PROMPT_IDS, SHARED, joined, merge};
 
 /// Checks a choice's text and end, streamed and not. Unstopped, the text is " Paris. Paris is".
 async fn check(fields: Value, text: &str, finish_reason: &str, stop_reason: Value) {

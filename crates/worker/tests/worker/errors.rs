@@ -7,7 +7,7 @@ use futures_util::stream;
 use kvloom_worker::{Metrics, WorkerOptions};
 use serde_json::{Value, json};
 
-use crate::{CHAT, COMPLETIONS, CONTEXT, MODEL, SHARED, Server, json_of};
+use crate::{CHAT, COMPLETIONS, CONTEXT, GENERATE, MODEL, SHARED, Server, json_of};
 
 async fn check(response: Response, status: u16, kind: &str, param: Option<&str>, words: &str) {
     assert_eq!(response.status(), status);
@@ -29,7 +29,10 @@ async fn bad_json_and_bad_parameters_get_400() {
 
 #[tokio::test]
 async fn an_unknown_model_gets_404_and_the_served_names() {
-    check(SHARED.post(CHAT, json!({"model": "nope"})).await, 404, "NotFoundError", Some("model"), MODEL).await;
+    for path in [CHAT, GENERATE, "/v1/responses", "/v1/completions/render", "/tokenize", "/detokenize"] {
+        let response = SHARED.post(path, json!({"model": "nope", "tokens": []})).await;
+        check(response, 404, "NotFoundError", Some("model"), MODEL).await;
+    }
 }
 
 #[tokio::test]
@@ -46,6 +49,8 @@ async fn what_cannot_fit_the_context_gets_400_even_when_streamed() {
 #[tokio::test]
 async fn a_token_outside_the_vocabulary_is_named_with_its_field() {
     check_value(COMPLETIONS, json!({"prompt": [5, 49152]}), "prompt", "49152").await;
+    check_value(GENERATE, json!({"token_ids": [5, 49152]}), "token_ids", "49152").await;
+    check_value("/detokenize", json!({"tokens": [5, 49152]}), "tokens", "49152").await;
     check_value(CHAT, json!({"logit_bias": {"49152": 1}}), "logit_bias", "49152").await;
     check_value(CHAT, json!({"stop_token_ids": [49152]}), "stop_token_ids", "49152").await;
 }

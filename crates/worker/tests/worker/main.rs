@@ -1,9 +1,14 @@
 mod chat;
 mod completions;
 mod errors;
+mod generate;
 mod hang_ups;
+mod messages;
+mod responses;
 mod sampling;
 mod service;
+mod tokens;
+mod vllm_wire;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -12,6 +17,7 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::Request;
 use axum::response::Response;
+use kvloom_api::ApiType;
 use kvloom_engine::{Engine, EngineConfig};
 use kvloom_kernels::Isa;
 use kvloom_model::{CpuModel, ModelConfig};
@@ -24,6 +30,14 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const CONTEXT: usize = 512;
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = "/v1/messages";
+const GENERATE: &str = "/inference/v1/generate";
+
+const QUESTION: &str = "What is the capital of France?";
+const ANSWER: &str = "The capital of France is Paris.";
+/// "The capital of France is"
+const PROMPT_IDS: [u32; 5] = [504, 3575, 282, 4649, 314];
 
 static LOADED: LazyLock<(Arc<CpuModel>, Arc<PromptFormat>)> = LazyLock::new(|| {
     let files = ModelFiles::fetch(MODEL).unwrap();
@@ -60,12 +74,13 @@ impl Server {
 
     /// Sends a short greedy request about the capital of France, with `fields` laid over it.
     async fn post(&self, path: &str, fields: Value) -> Response {
-        let mut body = match path {
-            CHAT => json!({"messages": [{"role": "user", "content": "What is the capital of France?"}]}),
-            _ => json!({"prompt": "The capital of France is"}),
+        let body = match ApiType::detect(path) {
+            ApiType::Chat | ApiType::Messages => json!({"messages": [{"role": "user", "content": QUESTION}]}),
+            ApiType::Completions => json!({"prompt": "The capital of France is"}),
+            ApiType::Responses => json!({"input": QUESTION, "max_output_tokens": 4}),
+            ApiType::Generate => json!({"token_ids": PROMPT_IDS, "sampling_params": greedy(json!({}))}),
         };
-        body = merge(merge(body, json!({"temperature": 0, "max_tokens": 4})), fields);
-        self.send(Request::post(path).body(body.to_string().into()).unwrap()).await
+        self.send(Request::post(path).body(merge(greedy(body), fields).to_string().into()).unwrap()).await
     }
 
     async fn reply(&self, path: &str, fields: Value) -> Value {
@@ -88,6 +103,18 @@ impl Server {
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 
+    /// The data of a stream of named events, each of which has its name as its `type`.
+    async fn events(&self, path: &str, fields: Value) -> Vec<Value> {
+        let text = text_of(self.post(path, merge(fields, json!({"stream": true}))).await).await;
+        let read = |event: &str| {
+            let (name, data) = event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        text.split_terminator("\n\n").map(read).collect()
+    }
+
     /// The value of the one series whose line starts with `prefix`.
     async fn metric(&self, prefix: &str) -> f64 {
         let page = text_of(self.get("/metrics").await).await;
@@ -95,6 +122,10 @@ impl Server {
         assert_eq!(lines.len(), 1, "{prefix} in {page}");
         lines[0].rsplit(' ').next().unwrap().parse().unwrap()
     }
+}
+
+fn greedy(fields: Value) -> Value {
+    merge(json!({"temperature": 0, "max_tokens": 4}), fields)
 }
 
 fn merge(mut base: Value, fields: Value) -> Value {
@@ -115,6 +146,13 @@ async fn json_of(response: Response) -> Value {
 fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
     let choices = chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|choice| choice["index"] == index);
     choices.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
+}
+
+/// The types of `events`, with a run of one type counted once.
+fn types(events: &[Value]) -> Vec<&str> {
+    let mut types: Vec<_> = events.iter().map(|event| event["type"].as_str().unwrap()).collect();
+    types.dedup();
+    types
 }
 
 async fn until(condition: impl Fn() -> bool) {

@@ -25,9 +25,11 @@ async fn every_served_name_is_listed_and_accepted() {
 #[tokio::test]
 async fn a_request_id_names_the_reply() {
     let request = Request::post(COMPLETIONS).header("x-request-id", "a\"b");
-    let response = SHARED.send(request.body(r#"{"prompt": "a", "max_tokens": 1}"#.into()).unwrap()).await;
+    let response =
+        SHARED.send(request.body(r#"{"prompt": "a", "max_tokens": 1, "request_id": "c"}"#.into()).unwrap()).await;
     assert_eq!(response.headers()["x-request-id"], "a\"b");
     assert_eq!(json_of(response).await["id"], "cmpl-a\"b");
+    assert_eq!(SHARED.reply(COMPLETIONS, json!({"max_tokens": 1, "request_id": "c"})).await["id"], "cmpl-c");
 }
 
 #[tokio::test]

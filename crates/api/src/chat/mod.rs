@@ -1,19 +1,26 @@
 //! `/v1/chat/completions`.
 
+mod messages;
+
+pub(crate) use messages::conversation;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::json::Object;
 use crate::logprobs::{ChatLogprobs, PromptLogprobs};
 use crate::reply::{Extras, Kind};
-use crate::{ApiError, Conversation, Finish, Header, MaxTokens, Options, Output, Prompt, Reply, Request, Usage};
-use crate::{limits, messages};
+use crate::{ApiError, Conversation, Finish, Generated, Header, MaxTokens, Options, Output, Prompt, Reply, Request};
+use crate::{StreamEvent, Usage, limits, unsupported};
 
-const WHOLE: Kind = Kind { id_prefix: "chatcmpl", object: "chat.completion" };
+pub(crate) const ID_PREFIX: &str = "chatcmpl-";
+
+const WHOLE: Kind = Kind { id_prefix: ID_PREFIX, object: "chat.completion" };
 const CHUNK: Kind = Kind { object: "chat.completion.chunk", ..WHOLE };
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
-    let conversation = messages::conversation(body)?;
+    unsupported::refuse_forced_call(body.get("tool_choice"))?;
+    unsupported::refuse_forced_call(body.get("function_call"))?;
+    let conversation = conversation(body)?;
     let max_tokens = match MaxTokens::read(body, "max_completion_tokens", 1)? {
         None => MaxTokens::read(body, "max_tokens", 1)?,
         newer => newer,
@@ -26,8 +33,7 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
         echo: if body.flag("echo", false)? { echoed(&conversation, role) } else { "" }.to_owned(),
         role: role.to_owned(),
     };
-    // The template writes the special tokens that the model expects.
-    Ok((Request::read(body, vec![Prompt::Chat(conversation)], options, false)?, Box::new(reply)))
+    Ok((Request::read(body, "messages", vec![Prompt::Chat(conversation)], options)?, Box::new(reply)))
 }
 
 fn logprobs(body: &Object) -> Result<Option<usize>, ApiError> {
@@ -79,9 +85,10 @@ enum Content {
 }
 
 #[derive(Serialize)]
-struct PromptFields<'a> {
+struct WholeFields<'a> {
     prompt_logprobs: Option<PromptLogprobs<'a>>,
     prompt_token_ids: Option<&'a [u32]>,
+    kv_transfer_params: &'a Option<Map<String, Value>>,
 }
 
 impl ChatReply {
@@ -92,7 +99,7 @@ impl ChatReply {
             logprobs: self.logprobs.then(|| ChatLogprobs::new(&output.logprobs, self.extras.token_style)),
             finish_reason: output.finish.as_ref().map(Finish::reason),
             stop_reason: output.finish.as_ref().map(Finish::stop_reason),
-            token_ids: self.extras.token_ids(output),
+            token_ids: self.extras.token_ids.of_output(output),
         }
     }
 
@@ -101,33 +108,34 @@ impl ChatReply {
         let delta = json!({"role": self.role, "content": self.echo});
         let choice = json!({"index": output.index, "delta": delta, "logprobs": null, "finish_reason": null});
         let usage = self.extras.chunk_usage(Usage { completion_tokens: 0, ..output.usage });
-        CHUNK.write(header, &[choice], usage, json!({"prompt_token_ids": self.extras.prompt_token_ids(output)}))
+        CHUNK.write(header, &[choice], usage, json!({"prompt_token_ids": self.extras.token_ids.of_prompt(output)}))
     }
 }
 
 impl Reply for ChatReply {
-    fn whole(&self, header: &Header, outputs: &[Output], usage: Usage) -> String {
+    fn whole(&self, header: &Header, generated: &Generated) -> String {
         let message = |output: &Output| {
             Content::Message(json!({"role": self.role, "content": self.echo.clone() + &output.text, "refusal": null}))
         };
-        let choices: Vec<_> = outputs.iter().map(|output| self.choice(output, message(output))).collect();
-        let prompt = outputs.first().and_then(|output| output.prompt.as_ref());
-        let rest = PromptFields {
-            prompt_logprobs: prompt.zip(self.extras.prompt_logprobs).map(|(p, count)| PromptLogprobs::new(p, count)),
-            prompt_token_ids: outputs.first().and_then(|output| self.extras.prompt_token_ids(output)),
+        let choices: Vec<_> = generated.choices.iter().map(|output| self.choice(output, message(output))).collect();
+        let rest = WholeFields {
+            prompt_logprobs: self.extras.prompt_logprobs(&generated.choices[0]),
+            prompt_token_ids: self.extras.token_ids.of_prompt(&generated.choices[0]),
+            kv_transfer_params: &generated.kv_transfer_params,
         };
-        WHOLE.write(header, &choices, Some(usage), rest)
+        WHOLE.write(header, &choices, Some(generated.usage), rest)
     }
 
-    fn chunks(&mut self, header: &Header, output: &Output) -> Vec<String> {
-        let opening = output.prompt.is_some().then(|| self.opening(header, output));
+    fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
+        let opening = output.prompt.is_some().then(|| self.opening(header, &output));
         let ends_silently = output.text.is_empty() && output.finish.is_some();
         let delta = if ends_silently { json!({}) } else { json!({"content": output.text}) };
-        let choice = self.choice(output, Content::Delta(delta));
-        opening.into_iter().chain([CHUNK.write(header, &[choice], self.extras.chunk_usage(output.usage), ())]).collect()
+        let choice = self.choice(&output, Content::Delta(delta));
+        let chunk = CHUNK.write(header, &[choice], self.extras.chunk_usage(output.usage), ());
+        opening.into_iter().chain([chunk]).map(StreamEvent::plain).collect()
     }
 
-    fn close(&self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<String> {
-        self.extras.close(CHUNK, header, outcome)
+    fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent> {
+        self.extras.close(outcome, |usage| CHUNK.write::<()>(header, &[], Some(usage), ()))
     }
 }

@@ -1,0 +1,83 @@
+//! A conversation in the form that chat templates expect, whichever API carried it.
+
+use serde_json::{Map, Value};
+
+use crate::json::{Field, Object};
+use crate::{ApiError, limits, unsupported};
+
+pub(crate) type Message = Map<String, Value>;
+
+/// What a chat template renders.
+#[derive(Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// Each has a string `role` and a string `content`.
+    pub messages: Vec<Map<String, Value>>,
+    /// Further template variables, `tools` among them.
+    pub variables: Map<String, Value>,
+    /// Open a turn for the assistant after the last message.
+    pub add_generation_prompt: bool,
+    /// End the prompt inside the last message, so that the model continues it.
+    pub continue_final_message: bool,
+}
+
+impl Conversation {
+    /// Adds vLLM's template controls to `messages`. `unfinished` is whether the API would continue the last one.
+    pub(crate) fn read(body: &Object, messages: Vec<Message>, unfinished: bool) -> Result<Conversation, ApiError> {
+        let continue_final_message = body.flag("continue_final_message", unfinished)?;
+        let add_generation_prompt = body.flag("add_generation_prompt", !continue_final_message)?;
+        if continue_final_message && add_generation_prompt {
+            let message = "`continue_final_message` and `add_generation_prompt` cannot both be true.";
+            return Err(ApiError::bad_value("continue_final_message", message));
+        }
+        Ok(Conversation { messages, variables: variables(body)?, add_generation_prompt, continue_final_message })
+    }
+}
+
+fn variables(body: &Object) -> Result<Map<String, Value>, ApiError> {
+    let mut variables = body.read("chat_template_kwargs", Field::free_form_object)?.unwrap_or_default();
+    for name in ["tools", "documents"] {
+        if let Some(field) = body.get(name) {
+            let list @ Value::Array(_) = field.free_form()? else { return Err(field.wrong_type("a list")) };
+            variables.insert(name.into(), list);
+        }
+    }
+    Ok(variables)
+}
+
+/// Reads each object of a list of messages, which must not be empty.
+pub(crate) fn turns<T>(list: &Field, read: impl Fn(&Object) -> Result<T, ApiError>) -> Result<Vec<T>, ApiError> {
+    let turns = list.list(limits::MESSAGES)?;
+    if turns.is_empty() {
+        return Err(list.invalid("must not be empty"));
+    }
+    turns.iter().map(|turn| read(&turn.object()?)).collect()
+}
+
+pub(crate) fn text_message(role: &str, texts: &[String]) -> Message {
+    Map::from_iter([("role".into(), role.into()), ("content".into(), texts.join("\n").into())])
+}
+
+/// The texts of a message's content, which is a string or a list of parts.
+pub(crate) fn texts(content: &Field) -> Result<Vec<String>, ApiError> {
+    if content.is_string() {
+        return Ok(vec![content.string()?]);
+    }
+    if !content.text().starts_with('[') {
+        return Err(content.wrong_type("a string or a list of parts"));
+    }
+    content.list(limits::MESSAGES)?.iter().map(part).collect()
+}
+
+/// As in vLLM, any API takes any spelling of a text part.
+fn part(field: &Field) -> Result<String, ApiError> {
+    if field.is_string() {
+        return field.string();
+    }
+    let part = field.object()?;
+    let kind = part.require("type")?;
+    match kind.string()?.as_str() {
+        "text" | "input_text" | "output_text" => part.require("text")?.string(),
+        "refusal" => part.require("refusal")?.string(),
+        _ => Err(unsupported::kind(&kind)),
+    }
+}

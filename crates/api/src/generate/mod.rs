@@ -1,0 +1,36 @@
+//! `/inference/v1/generate`, vLLM's API of token ids in and out.
+
+mod render;
+mod reply;
+
+pub use render::Render;
+use reply::GenerateReply;
+
+use crate::json::{Field, Object};
+use crate::options::cache_salt;
+use crate::request::kv_transfer_params;
+use crate::{ApiError, MaxTokens, Options, Prompt, Reply, Request, limits, unsupported};
+
+pub(crate) const ID_PREFIX: &str = "generate-tokens-";
+
+const UNSUPPORTED: [(&str, &str); 2] = [("features", "media as input"), ("content_parts", "media as input")];
+
+pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
+    unsupported::refuse_switches(body, &UNSUPPORTED)?;
+    let prompt = prompt(&body.require("token_ids")?)?;
+    let params = body.read("sampling_params", Field::parameters)?.unwrap_or_default();
+    let max_tokens = MaxTokens::read(&params, "max_tokens", 1)?;
+    let logprobs = params.count("logprobs", 0..=limits::TOP_LOGPROBS)?;
+    let options = Options { cache_salt: cache_salt(body)?, ..Options::read(&params, max_tokens, logprobs)? };
+    let reply = GenerateReply::new(body, &options)?;
+    let mut request = Request::read(body, "token_ids", vec![prompt], options)?;
+    // Older vLLM reads it only from here, so some proxies write it only here.
+    let extra_args = params.read("extra_args", Field::object)?.unwrap_or_default();
+    request.kv_transfer_params = request.kv_transfer_params.or(kv_transfer_params(&extra_args)?);
+    Ok((request, Box::new(reply)))
+}
+
+fn prompt(field: &Field) -> Result<Prompt, ApiError> {
+    let ids = field.token_ids()?;
+    if ids.is_empty() { Err(field.invalid("must not be empty")) } else { Ok(Prompt::Tokens(ids)) }
+}

@@ -1,0 +1,74 @@
+//! What every route that takes a body does with HTTP.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::Request;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderName, HeaderValue};
+use axum::response::{IntoResponse, Response};
+use kvloom_api::{ApiError, Header, read_body};
+
+use crate::{State, unix_time};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Work up to about a millisecond stays on the async thread, where it costs no hand-over.
+const INLINE_BODY_BYTES: usize = 2048;
+
+/// A request's `X-Request-Id`.
+#[derive(Clone)]
+pub(crate) struct GivenId(Option<HeaderValue>);
+
+impl GivenId {
+    pub(crate) fn of(request: &Request) -> GivenId {
+        GivenId(request.headers().get(REQUEST_ID).filter(|id| !id.is_empty()).cloned())
+    }
+
+    /// Names a reply by this id, or else by the one in the request's body, or else at random.
+    pub(crate) fn header(&self, state: &State, request: &kvloom_api::Request) -> Header {
+        let given = self.0.as_ref().map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let request_id = given.or_else(|| request.id.clone()).unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
+        Header { request_id, created: unix_time(), model: state.options.model_name().into() }
+    }
+
+    pub(crate) fn echo(self, mut response: Response) -> Response {
+        response.headers_mut().extend(self.0.map(|id| (REQUEST_ID, id)));
+        response
+    }
+}
+
+pub(crate) async fn body(state: &State, request: Request) -> Result<Bytes, ApiError> {
+    read_body(request.into_body(), state.options.max_body_bytes).await
+}
+
+/// Runs `work`, whose time and memory grow with the body, as parsing and tokenizing do.
+pub(crate) async fn digest<T: Send + 'static>(
+    state: Arc<State>,
+    body: Bytes,
+    work: impl FnOnce(&State, &[u8]) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let large = body.len() > INLINE_BODY_BYTES;
+    let permit = if large { state.tokenizing.clone().acquire_owned().await.ok() } else { None };
+    run(large, move || {
+        let _permit = permit;
+        work(&state, &body)
+    })
+    .await?
+}
+
+/// Keeps `large` work off the async threads, where it would stall other requests' streams.
+pub(crate) async fn run<T: Send + 'static>(
+    large: bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    if large {
+        tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::internal(error.to_string()))
+    } else {
+        Ok(work())
+    }
+}
+
+pub(crate) fn json_response(json: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], json).into_response()
+}
