@@ -81,6 +81,7 @@ mod peak {
     pub(crate) fn of(isa: Isa) -> Option<(usize, fn())> {
         match isa.name() {
             "avx512-bf16" => Some((14 * 64, burn!("vdpbf16ps", "zmm"))),
+            "avx512" => Some((14 * 32, burn!("vfmadd231ps", "zmm"))),
             "avx2" => Some((14 * 16, burn!("vfmadd231ps", "ymm"))),
             _ => None,
         }

@@ -8,13 +8,15 @@ use crate::simd::{Avx2, Avx512};
 use crate::simd::{Kernel, Portable};
 
 /// A kernel path that this CPU can run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Isa(Path);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Path {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512Bf16(Avx512<half::bf16>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<f32>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     Portable,
@@ -25,7 +27,9 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let paths = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Path::Avx512),
+            Avx512::<half::bf16>::detect().map(Path::Avx512Bf16),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::<f32>::detect().map(Path::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Path::Avx2),
             Some(Path::Portable),
@@ -40,7 +44,9 @@ impl Isa {
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512(_) => "avx512-bf16",
+            Path::Avx512Bf16(_) => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Path::Avx2(_) => "avx2",
             Path::Portable => "portable",
@@ -50,6 +56,8 @@ impl Isa {
     #[inline]
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512Bf16(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Path::Avx512(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]

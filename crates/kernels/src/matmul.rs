@@ -50,7 +50,8 @@ impl Output<'_> {
 impl Cpu {
     /// Multiplies each row of `input` by the transpose of `weights`.
     pub fn matmul(&mut self, input: &Operands, weights: &Matrix, output: Output<'_>) {
-        assert_eq!(input.columns, weights.columns, "the operands have another shape");
+        // Gated operands come in whole strips; the weights' padding is zero.
+        assert_eq!(input.columns.div_ceil(LANES), weights.columns.div_ceil(LANES), "the operands have another shape");
         let sink = output.into_sink(input.rows, weights.rows);
         let (tiles, panels) = (input.rows.div_ceil(TILE_ROWS), weights.rows.div_ceil(PANEL));
         let bands = (input.rows * input.columns).div_ceil(BAND_OPERANDS).min(tiles);

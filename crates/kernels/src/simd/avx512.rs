@@ -1,26 +1,43 @@
-//! AVX-512 with BF16 dot products: AMD Zen 4 and Intel Sapphire Rapids onwards.
+//! AVX-512. AMD Zen 4 and Intel Sapphire Rapids onwards multiply bf16 as it is; earlier CPUs widen it in registers.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "a value of `Avx512` proves that each intrinsic can run")]
 
 use std::arch::x86_64::*;
+use std::marker::PhantomData;
 use std::mem::transmute;
+
+use half::bf16;
 
 use super::{EXP2_FLOOR, Kernel, LANES, Simd};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+/// `O` is the form of a product's left side.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Avx512<O>(PhantomData<fn(O)>);
 
-impl Avx512 {
+impl Avx512<f32> {
     pub(crate) fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512bf16")
-            && is_x86_feature_detected!("avx512bw")
+        let found = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        found.then_some(Self(()))
+        found.then_some(Self(PhantomData))
+    }
+
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+        fn enabled<K: Kernel>(simd: Avx512<f32>, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Avx512<bf16> {
+    pub(crate) fn detect() -> Option<Self> {
+        Avx512::<f32>::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(|_| Self(PhantomData))
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl")]
-        fn enabled<K: Kernel>(simd: Avx512, kernel: K) -> K::Output {
+        fn enabled<K: Kernel>(simd: Avx512<bf16>, kernel: K) -> K::Output {
             kernel.run(simd)
         }
         unsafe { enabled(self, kernel) }
@@ -36,9 +53,9 @@ macro_rules! binary {
     )*};
 }
 
-impl Simd for Avx512 {
+impl<O: Form> Simd for Avx512<O> {
     type Vector = __m512;
-    type Operand = u16;
+    type Operand = O;
     const ROWS: usize = 12;
 
     binary!(add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps, div = _mm512_div_ps);
@@ -85,31 +102,86 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn store_operands(self, to: *mut u16, a: __m512) {
-        unsafe { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(a)) }
+    unsafe fn store_operands(self, to: *mut O, a: __m512) {
+        unsafe { O::store(to, a) }
     }
 
     #[inline(always)]
-    unsafe fn store_operands_twice(self, to: *mut u16, a: __m512, b: __m512) {
-        unsafe { to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(b, a)) }
+    unsafe fn store_operands_twice(self, to: *mut O, a: __m512, b: __m512) {
+        unsafe { O::store_twice(to, a, b) }
     }
 
     #[inline(always)]
     unsafe fn dot<const R: usize>(
         self,
         sums: &mut [[__m512; 2]; R],
-        left: *const u16,
+        left: *const O,
         stride: usize,
         right: [*const u32; 2],
     ) {
         unsafe {
-            let low = right[0].cast::<__m512bh>().read_unaligned();
-            let high = right[1].cast::<__m512bh>().read_unaligned();
+            O::dot(sums, left, stride, [_mm512_loadu_si512(right[0].cast()), _mm512_loadu_si512(right[1].cast())])
+        }
+    }
+}
+
+/// The parts of [`Simd`] in which the two paths differ, under the same conditions.
+pub(crate) trait Form: Copy {
+    unsafe fn store(to: *mut Self, a: __m512);
+    unsafe fn store_twice(to: *mut Self, a: __m512, b: __m512);
+    unsafe fn dot<const R: usize>(sums: &mut [[__m512; 2]; R], left: *const Self, stride: usize, right: [__m512i; 2]);
+}
+
+impl Form for bf16 {
+    #[inline(always)]
+    unsafe fn store(to: *mut Self, a: __m512) {
+        unsafe { to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(a)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_twice(to: *mut Self, a: __m512, b: __m512) {
+        unsafe { to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(b, a)) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot<const R: usize>(sums: &mut [[__m512; 2]; R], left: *const Self, stride: usize, right: [__m512i; 2]) {
+        unsafe {
+            let [low, high] = transmute::<[__m512i; 2], [__m512bh; 2]>(right);
             for (row, sums) in sums.iter_mut().enumerate() {
                 let pair = _mm512_set1_epi32(left.add(row * stride).cast::<i32>().read_unaligned());
                 let pair = transmute::<__m512i, __m512bh>(pair);
                 sums[0] = _mm512_dpbf16_ps(sums[0], low, pair);
                 sums[1] = _mm512_dpbf16_ps(sums[1], high, pair);
+            }
+        }
+    }
+}
+
+impl Form for f32 {
+    #[inline(always)]
+    unsafe fn store(to: *mut Self, a: __m512) {
+        unsafe { _mm512_storeu_ps(to, a) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_twice(to: *mut Self, a: __m512, b: __m512) {
+        unsafe { to.cast::<[__m512; 2]>().write_unaligned([a, b]) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot<const R: usize>(sums: &mut [[__m512; 2]; R], left: *const Self, stride: usize, right: [__m512i; 2]) {
+        unsafe {
+            let upper = _mm512_set1_epi32(-1 << 16);
+            let firsts = [_mm512_slli_epi32::<16>(right[0]), _mm512_slli_epi32::<16>(right[1])];
+            let seconds = [_mm512_and_si512(right[0], upper), _mm512_and_si512(right[1], upper)];
+            for (column, [low, high]) in
+                transmute::<[[__m512i; 2]; 2], [[__m512; 2]; 2]>([firsts, seconds]).into_iter().enumerate()
+            {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let operand = _mm512_set1_ps(*left.add(row * stride + column));
+                    sums[0] = _mm512_fmadd_ps(operand, low, sums[0]);
+                    sums[1] = _mm512_fmadd_ps(operand, high, sums[1]);
+                }
             }
         }
     }
