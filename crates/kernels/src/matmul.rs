@@ -7,7 +7,7 @@ use crate::Cpu;
 use crate::buffer::Shared;
 use crate::matrix::Matrix;
 use crate::rows::{OperandWriter, Operands, Rows};
-use crate::simd::{EXP2_COARSE, Kernel, LANES, Simd, prefetch};
+use crate::simd::{EXP2_COARSE, Kernel, LANES, Simd, prefetch, prefetch_near};
 use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, product};
 
 /// Operands in a band: the rows that stay in the L2 cache while all the weights pass by.
@@ -87,6 +87,7 @@ impl Kernel for BandByPanel<'_> {
         for tile in self.tiles {
             let first = tile * TILE_ROWS;
             let rows = TILE_ROWS.min(self.input.rows - first);
+            self.sink.prepare(first..first + rows, self.panel);
             // SAFETY: `matmul` checked the shapes, and this task alone owns these rows of this panel's outputs.
             unsafe {
                 let left = self.input.buffer.as_slice::<u8>().as_ptr().cast::<S::Operand>().add(first * width);
@@ -100,6 +101,17 @@ impl Kernel for BandByPanel<'_> {
 }
 
 impl Sink {
+    /// Fetches the lines that [`Self::put`] will write, while the product runs.
+    #[inline(always)]
+    fn prepare(self, tile: Range<usize>, panel: usize) {
+        if let Self::Floats { rows, stride, .. } = self {
+            for row in tile {
+                prefetch(rows.at::<f32>(row * stride + panel * PANEL).cast());
+                prefetch(rows.at::<f32>(row * stride + panel * PANEL + LANES).cast());
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn put<S: Simd>(self, s: S, row: usize, panel: usize, sums: [S::Vector; 2]) {
         match self {
@@ -151,6 +163,14 @@ impl Panel for Weights<'_> {
                 prefetch(self.ahead);
                 prefetch(self.ahead.wrapping_add(64));
                 self.ahead = self.ahead.wrapping_add(self.pace);
+                if R == TILE_ROWS {
+                    // A group's first step reads from all its rows at once, which no hardware prefetcher foresees.
+                    let next = left.wrapping_add((group + 1) * GROUP + step * GROUP / (PANEL / 2)).cast::<u8>();
+                    prefetch_near(next);
+                    if size_of::<S::Operand>() > 2 {
+                        prefetch_near(next.wrapping_add(64));
+                    }
+                }
                 // SAFETY: the tile has as many groups as this panel.
                 unsafe {
                     let right = pairs.as_ptr().add(step * PANEL);

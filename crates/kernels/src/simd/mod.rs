@@ -99,13 +99,24 @@ pub(crate) trait Simd: Copy {
     }
 }
 
-/// Starts loading a cache line. Any address will do.
+/// Starts loading a cache line into the L2 cache. Any address will do.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
+    prefetch_to::<2>(address);
+}
+
+/// The same into the L1 cache, for a line that is about to be used.
+#[inline(always)]
+pub(crate) fn prefetch_near(address: *const u8) {
+    prefetch_to::<3>(address);
+}
+
+#[inline(always)]
+fn prefetch_to<const HINT: i32>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
+        std::arch::x86_64::_mm_prefetch::<HINT>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
