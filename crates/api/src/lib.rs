@@ -7,6 +7,7 @@ mod api_type;
 mod body;
 mod chat;
 mod completions;
+mod connection;
 mod conversation;
 mod error;
 mod generate;
@@ -26,6 +27,7 @@ mod unsupported;
 
 pub use api_type::ApiType;
 pub use body::read_body;
+pub use connection::LocalAddress;
 pub use conversation::Conversation;
 pub use error::ApiError;
 pub use generate::Render;

@@ -2,10 +2,12 @@
 
 use sha2::{Digest, Sha256};
 
+use crate::observer::Stored;
+
 /// Names a salt and all the tokens up to the end of a block. It is SHA-256 because a collision would serve one prompt
 /// another's KV.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockHash([u8; 32]);
+pub struct BlockHash(pub [u8; 32]);
 
 /// The first byte of each hashed message, so that no salt can be spelled like a block.
 #[repr(u8)]
@@ -31,14 +33,14 @@ impl BlockHash {
 #[derive(Clone, Debug)]
 pub struct Chain {
     block_size: usize,
-    root: BlockHash,
+    salt: Option<String>,
     tokens: Vec<u32>,
     hashes: Vec<BlockHash>,
 }
 
 impl Chain {
     pub fn new(block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
-        let mut chain = Self { block_size, root: BlockHash::root(salt), tokens, hashes: Vec::new() };
+        let mut chain = Self { block_size, salt: salt.map(Into::into), tokens, hashes: Vec::new() };
         chain.hash_full_blocks();
         chain
     }
@@ -56,9 +58,24 @@ impl Chain {
         &self.hashes
     }
 
+    /// The blocks that a prompt of these tokens can take from a cache. Its last token must be computed, for logits.
+    pub fn reusable(&self) -> &[BlockHash] {
+        &self.hashes[..self.tokens.len().saturating_sub(1) / self.block_size]
+    }
+
+    pub(crate) fn describe(&self, index: usize) -> Stored<'_> {
+        Stored {
+            hash: self.hashes[index],
+            parent: index.checked_sub(1).map(|parent| self.hashes[parent]),
+            tokens: &self.tokens[index * self.block_size..][..self.block_size],
+            salt: self.salt.as_deref().filter(|_| index == 0),
+        }
+    }
+
     fn hash_full_blocks(&mut self) {
         for block in self.tokens[self.hashes.len() * self.block_size..].chunks_exact(self.block_size) {
-            self.hashes.push(self.hashes.last().unwrap_or(&self.root).child(block));
+            let parent = self.hashes.last().copied().unwrap_or_else(|| BlockHash::root(self.salt.as_deref()));
+            self.hashes.push(parent.child(block));
         }
     }
 }

@@ -2,9 +2,11 @@
 //! No I/O, no clock, and no KV: a block is only a number here.
 
 mod hash;
+mod observer;
 mod pool;
 mod trie;
 
 pub use hash::{BlockHash, Chain};
+pub use observer::{Observer, Stored};
 pub use pool::{BlockCounts, BlockId};
 pub use trie::{BlockTable, BlockTrie};

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use crate::hash::BlockHash;
+use crate::observer::{Observer, Stored};
 
 /// A slot of the KV storage.
 pub type BlockId = u32;
@@ -35,13 +36,14 @@ pub(crate) struct Pool {
     cached: BTreeMap<u64, BlockId>,
     named: HashMap<BlockHash, BlockId>,
     clock: u64,
+    pub(crate) observer: Option<Box<dyn Observer>>,
 }
 
 impl Pool {
     pub(crate) fn new(capacity: usize) -> Self {
         assert!(BlockId::try_from(capacity).is_ok(), "too many blocks");
         let (blocks, free, cached, named) = Default::default();
-        Self { capacity, blocks, free, cached, named, clock: 0 }
+        Self { capacity, blocks, free, cached, named, clock: 0, observer: None }
     }
 
     pub(crate) fn counts(&self) -> BlockCounts {
@@ -96,15 +98,17 @@ impl Pool {
     }
 
     /// Makes a held block findable under a name that is not in use.
-    pub(crate) fn name(&mut self, id: BlockId, name: BlockHash) {
-        self.blocks[id as usize].name = Some(name);
-        self.named.insert(name, id);
+    pub(crate) fn name(&mut self, id: BlockId, block: Stored<'_>) {
+        self.blocks[id as usize].name = Some(block.hash);
+        self.named.insert(block.hash, id);
+        self.observer.iter_mut().for_each(|observer| observer.stored(block));
     }
 
     /// Makes a block that is not cached unfindable.
     pub(crate) fn unname(&mut self, id: BlockId) {
         if let Some(name) = self.blocks[id as usize].name.take() {
             self.named.remove(&name);
+            self.observer.iter_mut().for_each(|observer| observer.removed(name));
         }
     }
 }

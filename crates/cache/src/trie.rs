@@ -6,7 +6,8 @@
 
 use std::mem::take;
 
-use crate::hash::BlockHash;
+use crate::hash::{BlockHash, Chain};
+use crate::observer::Observer;
 use crate::pool::{BlockCounts, BlockId, Pool};
 
 /// The blocks that one sequence holds, in order of position. Give it to [`BlockTrie::release`] when done.
@@ -34,6 +35,11 @@ pub struct BlockTrie {
 impl BlockTrie {
     pub fn new(blocks: usize) -> Self {
         Self { pool: Pool::new(blocks) }
+    }
+
+    /// The observer hears of changes from now on.
+    pub fn observe(&mut self, observer: Box<dyn Observer>) {
+        self.pool.observer = Some(observer);
     }
 
     pub fn counts(&self) -> BlockCounts {
@@ -68,14 +74,14 @@ impl BlockTrie {
         Some(complete)
     }
 
-    /// Offers the table's first `prefix.len()` blocks to other sequences, *before* the step that fills the last of
+    /// Offers the table's first `len` blocks to other sequences, *before* the step that fills the last of
     /// them has run. Follow the step with [`Self::settle`] or [`Self::withdraw`].
-    pub fn publish(&mut self, table: &mut BlockTable, prefix: &[BlockHash]) {
-        for (index, &name) in prefix.iter().enumerate().skip(table.shared) {
+    pub fn publish(&mut self, table: &mut BlockTable, chain: &Chain, len: usize) {
+        for (index, name) in chain.hashes()[..len].iter().enumerate().skip(table.shared) {
             table.unsettled.get_or_insert(index);
             table.shared = index + 1;
-            match self.pool.find(&name) {
-                None => self.pool.name(table.blocks[index], name),
+            match self.pool.find(name) {
+                None => self.pool.name(table.blocks[index], chain.describe(index)),
                 Some(first) => {
                     self.pool.hold(first);
                     table.duplicates.push((index, first));
@@ -103,6 +109,14 @@ impl BlockTrie {
             self.settle(&mut table);
             self.release(&mut table);
         }
+    }
+
+    /// A second hold on the first `len` blocks of a settled table, all of which it has published or matched.
+    pub fn share(&mut self, table: &BlockTable, len: usize) -> BlockTable {
+        assert!(table.unsettled.is_none() && len <= table.shared, "the blocks are not complete");
+        let blocks = table.blocks[..len].to_vec();
+        blocks.iter().for_each(|&id| self.pool.hold(id));
+        BlockTable { blocks, shared: len, ..BlockTable::default() }
     }
 
     /// Empties a settled table. Its complete blocks stay cached, and tails will be evicted before heads.

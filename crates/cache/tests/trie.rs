@@ -9,7 +9,7 @@ fn chain(salt: Option<&str>, letters: &str) -> Chain {
 fn schedule(trie: &mut BlockTrie, letters: &str) -> Option<BlockTable> {
     let (chain, mut table) = (chain(None, letters), BlockTable::default());
     trie.reserve(&mut table, &chain.hashes()[..letters.len() - 1], letters.len())?;
-    trie.publish(&mut table, chain.hashes());
+    trie.publish(&mut table, &chain, letters.len());
     Some(table)
 }
 

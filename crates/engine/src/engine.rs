@@ -3,22 +3,28 @@
 use std::mem::take;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvloom_model::{Backend, CpuBackend, CpuModel};
 
 use crate::config::{EngineConfig, EngineInfo, StartError};
+use crate::format::KvFormat;
 use crate::request::{Generation, Request, SubmitError};
 use crate::scheduler::{Scheduler, Stats};
 use crate::sequence::Sequence;
+use crate::store::KvStore;
 
 /// The most sequences that may wait for their turn.
 const MAX_WAITING: usize = 16_384;
+/// How often an engine looks again while transfers hold the blocks that it needs.
+const STARVED_PAUSE: Duration = Duration::from_millis(2);
 
 /// A handle to a running engine. The engine stops when the last one is dropped.
 #[derive(Clone)]
 pub struct Engine {
     info: EngineInfo,
+    format: KvFormat,
+    store: Arc<KvStore>,
     desk: Arc<CloseOnDrop>,
 }
 
@@ -42,24 +48,35 @@ struct CloseOnDrop(Arc<Desk>);
 impl Engine {
     pub fn start(model: Arc<CpuModel>, config: &EngineConfig) -> Result<Self, StartError> {
         let info = config.resolve(&model)?;
-        let scheduler = Scheduler::new(info, model.isa());
+        let (isa, format) = (model.isa(), KvFormat::of(&model, info.block_size));
         let backend =
             CpuBackend::new(model, config.threads, info.num_blocks, info.block_size).map_err(StartError::Resources)?;
+        let store = KvStore::new(info.num_blocks, backend.memory());
+        let scheduler = Scheduler::new(info, isa, store.clone());
         let desk = Arc::new(Desk::default());
         let theirs = CloseOnDrop(Arc::clone(&desk));
         let spawned = thread::Builder::new().name("kvloom-engine".into()).spawn(move || theirs.run(scheduler, backend));
         spawned.map_err(StartError::Resources)?;
-        Ok(Self { info, desk: Arc::new(CloseOnDrop(desk)) })
+        Ok(Self { info, format, store, desk: Arc::new(CloseOnDrop(desk)) })
     }
 
     pub fn info(&self) -> &EngineInfo {
         &self.info
     }
 
+    pub fn kv_format(&self) -> &KvFormat {
+        &self.format
+    }
+
+    pub fn store(&self) -> &Arc<KvStore> {
+        &self.store
+    }
+
     /// The figures already count every event that a [`Generation`] has seen.
     pub fn stats(&self) -> Stats {
-        let state = self.desk.lock();
-        Stats { waiting: state.stats.waiting + state.arrivals.len(), ..state.stats }
+        let (blocks, state) = (self.store.counts(), self.desk.lock());
+        let waiting = state.stats.waiting + state.arrivals.len();
+        Stats { waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..state.stats }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -101,9 +118,12 @@ impl CloseOnDrop {
             take(&mut state.arrivals).into_iter().for_each(|sequence| scheduler.add(sequence));
             state.stats = scheduler.stats();
             drop(state);
-            scheduler.step(&mut backend, Instant::now());
+            let ran = scheduler.step(&mut backend, Instant::now());
             self.lock().stats = scheduler.stats();
             scheduler.send_events();
+            if !ran && !scheduler.is_idle() {
+                thread::sleep(STARVED_PAUSE);
+            }
         }
     }
 }

@@ -3,14 +3,21 @@
 //! [`Scheduler`] is the logic, one step at a time, over any [`kvloom_model::Backend`]. [`Engine`] gives one a thread.
 
 mod config;
+mod disk;
 mod engine;
+mod format;
 mod request;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod store;
 
 pub use config::{EngineConfig, EngineInfo, StartError};
+pub use disk::{DiskError, DiskTier};
 pub use engine::Engine;
+pub use format::KvFormat;
+pub use kvloom_cache::{BlockHash, Chain, Observer, Stored};
 pub use request::{Event, Finish, Generation, Logprobs, Request, Sampling, SubmitError, TokenField};
 pub use scheduler::{Scheduler, Stats};
 pub use sequence::Sequence;
+pub use store::{Export, Import, KvStore};

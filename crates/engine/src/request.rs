@@ -4,6 +4,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
+
+use crate::store::Export;
 
 /// One sequence to generate.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +25,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// The same for the prompt. Logits need computing, so such a request reuses no cached KV.
     pub prompt_logprobs: Option<usize>,
+    /// Keep the prompt's KV for [`Generation::take_export`].
+    pub export: bool,
 }
 
 /// How a token is chosen. The meanings, and the order in which they apply, are vLLM's.
@@ -119,27 +124,34 @@ pub struct Logprobs {
 /// The events of one request. Dropping it cancels the request, and the engine's next step gives back its blocks.
 ///
 /// The engine never waits for a reader: events queue up, and `max_tokens` bounds how many.
-#[derive(Debug)]
 #[must_use]
-pub struct Generation(pub(crate) UnboundedReceiver<Event>);
+pub struct Generation {
+    pub(crate) events: UnboundedReceiver<Event>,
+    pub(crate) exported: Option<oneshot::Receiver<Export>>,
+}
 
 impl Generation {
     /// `None` follows the last event.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
-        self.0.poll_recv(context)
+        self.events.poll_recv(context)
     }
 
     pub async fn next(&mut self) -> Option<Event> {
-        self.0.recv().await
+        self.events.recv().await
     }
 
     /// Not for async code.
     pub fn blocking_next(&mut self) -> Option<Event> {
-        self.0.blocking_recv()
+        self.events.blocking_recv()
+    }
+
+    /// If the request asked for it, gives the prompt's KV as soon as that is computed, or an error if it never is.
+    pub fn take_export(&mut self) -> Option<oneshot::Receiver<Export>> {
+        self.exported.take()
     }
 
     /// The next event, if one is ready.
     pub fn try_next(&mut self) -> Option<Event> {
-        self.0.try_recv().ok()
+        self.events.try_recv().ok()
     }
 }

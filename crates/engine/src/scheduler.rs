@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use kvloom_cache::BlockTrie;
@@ -16,6 +16,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::config::EngineInfo;
 use crate::request::Event;
 use crate::sequence::{Reading, Sequence};
+use crate::store::KvStore;
 
 /// An engine's state now, and its totals since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +40,7 @@ pub struct Stats {
 pub struct Scheduler {
     info: EngineInfo,
     isa: Isa,
-    trie: BlockTrie,
+    store: Arc<KvStore>,
     /// Sequences that hold blocks, oldest first. All are older than those waiting.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
@@ -50,10 +51,10 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(info: EngineInfo, isa: Isa) -> Self {
+    pub fn new(info: EngineInfo, isa: Isa, store: Arc<KvStore>) -> Self {
         assert!(info.max_model_len <= info.num_blocks * info.block_size, "the longest sequence must fit");
         let (running, waiting, positions, outbox, totals) = Default::default();
-        Self { info, isa, trie: BlockTrie::new(info.num_blocks), running, waiting, positions, outbox, totals }
+        Self { info, isa, store, running, waiting, positions, outbox, totals }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
@@ -65,23 +66,26 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        let blocks = self.trie.counts();
+        let blocks = self.store.counts();
         let (running, waiting) = (self.running.len(), self.waiting.len());
         Stats { running, waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..self.totals }
     }
 
     /// Runs one forward pass. Its events wait for [`Self::send_events`], so that statistics can be published first.
-    pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) {
+    ///
+    /// False if nothing could run: there is no work, or imports and exports hold the blocks that it needs.
+    pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) -> bool {
         self.waiting.retain(|sequence| !sequence.is_cancelled());
         self.retire(Sequence::is_cancelled);
         let ends = self.plan(now);
         if ends.is_empty() {
-            return;
+            return false;
         }
         match self.forward(backend, &ends) {
             Ok(readings) => self.commit(&ends, readings),
             Err(error) => self.fail(ends.len(), &error),
         }
+        true
     }
 
     pub fn send_events(&mut self) {
@@ -94,10 +98,12 @@ impl Scheduler {
     /// Shares out the budget. Returns how far each of the first running sequences will get.
     fn plan(&mut self, now: Instant) -> Vec<usize> {
         let (mut ends, mut budget) = (Vec::new(), self.info.max_num_batched_tokens);
-        while budget > 0 && self.seat(ends.len(), now) {
+        let store = self.store.clone();
+        let trie = &mut *store.trie();
+        while budget > 0 && self.seat(trie, ends.len(), now) {
             let sequence = &mut self.running[ends.len()];
             let end = sequence.len().min(sequence.computed + budget);
-            self.trie.publish(&mut sequence.table, &sequence.chain.hashes()[..end / self.info.block_size]);
+            trie.publish(&mut sequence.table, &sequence.chain, end / self.info.block_size);
             self.positions.extend(self.positions.len() as u32..end as u32);
             budget -= end - sequence.computed;
             ends.push(end);
@@ -107,24 +113,24 @@ impl Scheduler {
 
     /// Gives the `turn`th oldest sequence blocks for all its tokens, preempting younger ones if it must. False if
     /// there is no such sequence or it has to wait; nobody overtakes it then, or long prompts could starve.
-    fn seat(&mut self, turn: usize, now: Instant) -> bool {
+    fn seat(&mut self, trie: &mut BlockTrie, turn: usize, now: Instant) -> bool {
         while let Some(sequence) = self.running.get_mut(turn) {
-            if reserve(&mut self.trie, self.info.block_size, sequence, now) {
+            if reserve(trie, self.info.block_size, sequence, now) {
                 return true;
             }
-            self.preempt_youngest();
+            self.preempt_youngest(trie);
         }
         let has_room = self.running.len() < self.info.max_num_seqs;
-        let admit = |sequence: &mut Sequence| has_room && reserve(&mut self.trie, self.info.block_size, sequence, now);
+        let admit = |sequence: &mut Sequence| has_room && reserve(trie, self.info.block_size, sequence, now);
         let admitted = self.waiting.pop_front_if(admit);
         self.running.extend(admitted);
         turn < self.running.len()
     }
 
     /// Nothing is copied: the victim's full blocks stay cached, and it matches whatever survives when it resumes.
-    fn preempt_youngest(&mut self) {
+    fn preempt_youngest(&mut self, trie: &mut BlockTrie) {
         let mut victim = self.running.pop().expect("the sequence being seated is running");
-        self.trie.release(&mut victim.table);
+        trie.release(&mut victim.table);
         victim.computed = 0;
         self.waiting.push_front(victim);
         self.totals.preemptions += 1;
@@ -151,9 +157,10 @@ impl Scheduler {
         let totals = &mut self.totals;
         totals.steps += 1;
         for (sequence, &end) in self.running.iter_mut().zip(ends) {
-            self.trie.settle(&mut sequence.table);
+            self.store.trie().settle(&mut sequence.table);
             totals.prefill_tokens_computed += end.min(sequence.prompt_len).saturating_sub(sequence.computed) as u64;
             sequence.advance_to(end);
+            sequence.export_prompt(&self.store, self.info.block_size);
         }
         for (row, reading) in readings {
             let sequence = &mut self.running[row.chunk];
@@ -179,12 +186,12 @@ impl Scheduler {
             tables.push(take(&mut sequence.table));
             self.outbox.push((sequence.events, Event::Failed(format!("the forward pass failed: {error}"))));
         }
-        self.trie.withdraw(tables);
+        self.store.trie().withdraw(tables);
     }
 
     fn retire(&mut self, ended: impl Fn(&Sequence) -> bool) {
         for mut sequence in self.running.extract_if(.., |sequence| ended(sequence)) {
-            self.trie.release(&mut sequence.table);
+            self.store.trie().release(&mut sequence.table);
         }
     }
 }

@@ -1,15 +1,18 @@
 //! One request's progress, from its prompt to its last token.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvloom_cache::{BlockTable, Chain};
 use kvloom_model::Isa;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use crate::config::EngineInfo;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
+use crate::store::{Export, KvStore};
 
 /// A checked request, ready for a [`crate::Scheduler`].
 pub struct Sequence {
@@ -33,6 +36,8 @@ pub struct Sequence {
     queued: Option<Duration>,
     pub(crate) finished: bool,
     pub(crate) events: UnboundedSender<Event>,
+    /// Present until the prompt is computed, if its KV is wanted.
+    export: Option<oneshot::Sender<Export>>,
 }
 
 /// What one row of logits yields.
@@ -46,6 +51,7 @@ impl Sequence {
     pub fn new(request: Request, info: &EngineInfo, now: Instant) -> Result<(Self, Generation), SubmitError> {
         check(&request, info)?;
         let (events, receiver) = unbounded_channel();
+        let (export, exported) = request.export.then(oneshot::channel).unzip();
         let prompt_len = request.prompt.len();
         let longest = request.max_tokens.map_or(info.max_model_len, |tokens| prompt_len + tokens);
         let sequence = Self {
@@ -65,8 +71,9 @@ impl Sequence {
             queued: None,
             finished: false,
             events,
+            export,
         };
-        Ok((sequence, Generation(receiver)))
+        Ok((sequence, Generation { events: receiver, exported }))
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -93,6 +100,13 @@ impl Sequence {
     pub(crate) fn advance_to(&mut self, computed: usize) {
         self.computed = computed;
         self.reached = self.reached.max(computed);
+    }
+
+    /// Hands over the prompt's KV, if it is wanted and the last step completed it.
+    pub(crate) fn export_prompt(&mut self, store: &Arc<KvStore>, block_size: usize) {
+        if let Some(export) = self.export.take_if(|_| self.computed >= self.prompt_len) {
+            _ = export.send(Export::new(store, &self.table, &self.chain.hashes()[..self.prompt_len / block_size]));
+        }
     }
 
     /// Reads the logits at `position`. Changes nothing, so rows can be read in parallel.

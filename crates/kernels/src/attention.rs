@@ -189,7 +189,7 @@ impl Window {
             let position = (tokens.start + index * PAGE_TOKENS).min(tokens.end - 1);
             let slot =
                 Slot { block: task.sequence.blocks[position / shape.block_size], offset: position % shape.block_size };
-            *page = task.kv.page(task.layer, task.head, slot).as_ptr();
+            *page = task.kv.page(task.layer, task.head, slot);
         }
         Self { start: tokens.start, pages, width: shape.padded_dim() }
     }

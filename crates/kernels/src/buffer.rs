@@ -3,7 +3,7 @@
 use std::io;
 
 use bytemuck::Pod;
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -27,6 +27,11 @@ impl Buffer {
 
     pub(crate) fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.0)
+    }
+
+    /// Gives up references to the whole, so that threads can use different parts of it at any time.
+    pub(crate) fn into_raw(self) -> MmapRaw {
+        self.0.into()
     }
 
     pub(crate) fn share(&mut self) -> Shared {

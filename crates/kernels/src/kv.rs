@@ -4,13 +4,15 @@
 //! of one head, in bf16. Its keys are `[dim / 2][16 tokens][2 dims]`, and its values `[dim / 32][8][32 dims][2 tokens]`.
 
 use std::io;
-use std::sync::atomic::AtomicU16;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use half::bf16;
+use memmap2::MmapRaw;
 
 use crate::MAX_HEAD_DIM;
-use crate::buffer::{Buffer, Shared};
+use crate::buffer::Buffer;
 use crate::simd::LANES;
 use crate::tile::PANEL;
 
@@ -30,9 +32,13 @@ pub struct KvShape {
 impl KvShape {
     /// The memory that a block takes.
     pub fn block_bytes(&self) -> usize {
-        let bytes = self.layers * self.heads * self.pages() * self.page_len() * size_of::<u32>();
         // An odd number of memory pages spreads one head's pages over all the sets of the CPU's caches.
-        (bytes.div_ceil(MEMORY_PAGE) | 1) * MEMORY_PAGE
+        (self.content_bytes().div_ceil(MEMORY_PAGE) | 1) * MEMORY_PAGE
+    }
+
+    /// A block without the padding that follows it in memory.
+    pub fn content_bytes(&self) -> usize {
+        self.layers * self.heads * self.pages() * self.page_len() * size_of::<u32>()
     }
 
     pub(crate) fn padded_dim(&self) -> usize {
@@ -57,67 +63,76 @@ pub struct Slot {
     pub offset: usize,
 }
 
+/// Clones share the storage. Threads may use different blocks at once; who owns which is the caller's to arrange.
+#[derive(Clone)]
 pub struct KvCache {
-    buffer: Buffer,
-    layout: Layout,
-}
-
-#[derive(Clone, Copy)]
-struct Layout {
+    memory: Arc<MmapRaw>,
     shape: KvShape,
     blocks: usize,
+    /// In pairs.
     block_len: usize,
 }
 
-impl Layout {
-    /// Where the page that holds `slot` starts, in pairs.
-    #[inline(always)]
-    fn page_start(&self, layer: usize, head: usize, slot: Slot) -> usize {
-        let shape = &self.shape;
-        assert!((slot.block as usize) < self.blocks && slot.offset < shape.block_size, "no such slot");
-        assert!(layer < shape.layers && head < shape.heads, "no such head");
-        let page = (layer * shape.heads + head) * shape.pages() + slot.offset / PAGE_TOKENS;
-        slot.block as usize * self.block_len + page * shape.page_len()
-    }
-}
+/// Bytes that hold an infinity or a NaN, and so are not KV that any kernel wrote.
+#[derive(Debug)]
+pub struct NotFinite;
 
 impl KvCache {
     pub fn new(shape: KvShape, blocks: usize) -> io::Result<Self> {
         assert!(shape.block_size.is_multiple_of(PAGE_TOKENS));
         assert!(shape.head_dim.is_multiple_of(LANES) && shape.head_dim <= MAX_HEAD_DIM);
         let buffer = Buffer::zeroed(blocks.checked_mul(shape.block_bytes()).ok_or(io::ErrorKind::OutOfMemory)?)?;
-        Ok(Self { buffer, layout: Layout { shape, blocks, block_len: shape.block_bytes() / size_of::<u32>() } })
+        let block_len = shape.block_bytes() / size_of::<u32>();
+        Ok(Self { memory: Arc::new(buffer.into_raw()), shape, blocks, block_len })
     }
 
     pub fn shape(&self) -> KvShape {
-        self.layout.shape
+        self.shape
+    }
+
+    /// Copies a block's [`KvShape::content_bytes`] out.
+    pub fn read_block(&self, block: u32, into: &mut [u8]) {
+        for (into, word) in into.as_chunks_mut().0.iter_mut().zip(self.words(block)) {
+            *into = word.load(Relaxed).to_le_bytes();
+        }
+    }
+
+    /// The reverse of [`Self::read_block`]. A refusal leaves the block as it was.
+    pub fn write_block(&self, block: u32, from: &[u8]) -> Result<(), NotFinite> {
+        const EXPONENT: u16 = bf16::INFINITY.to_bits();
+        let exponents = from.as_chunks().0.iter().map(|&bits| u16::from_le_bytes(bits) & EXPONENT);
+        if exponents.fold(false, |found, exponent| found | (exponent == EXPONENT)) {
+            return Err(NotFinite);
+        }
+        for (&from, word) in from.as_chunks().0.iter().zip(self.words(block)) {
+            word.store(u64::from_le_bytes(from), Relaxed);
+        }
+        Ok(())
+    }
+
+    fn words(&self, block: u32) -> &[AtomicU64] {
+        let start = self.page(0, 0, Slot { block, offset: 0 });
+        // SAFETY: a block starts at its first page, is aligned, and lives as long as `self`.
+        unsafe { std::slice::from_raw_parts(start.cast(), self.shape.content_bytes() / size_of::<u64>()) }
+    }
+
+    /// The page that holds `slot`: [`KvShape::page_len`] pairs.
+    #[inline(always)]
+    pub(crate) fn page(&self, layer: usize, head: usize, slot: Slot) -> *const u32 {
+        let shape = &self.shape;
+        assert!((slot.block as usize) < self.blocks && slot.offset < shape.block_size, "no such slot");
+        assert!(layer < shape.layers && head < shape.heads, "no such head");
+        let page = (layer * shape.heads + head) * shape.pages() + slot.offset / PAGE_TOKENS;
+        let start = slot.block as usize * self.block_len + page * shape.page_len();
+        self.memory.as_mut_ptr().cast::<u32>().wrapping_add(start)
     }
 
     #[inline(always)]
-    pub(crate) fn page(&self, layer: usize, head: usize, slot: Slot) -> &[u32] {
-        &self.buffer.as_slice()[self.layout.page_start(layer, head, slot)..][..self.layout.shape.page_len()]
-    }
-
-    pub(crate) fn writer(&mut self, layer: usize) -> KvWriter {
-        KvWriter { shared: self.buffer.share(), layout: self.layout, layer }
-    }
-}
-
-/// Writes tokens of one layer from many threads. It must not outlive the borrow that made it.
-#[derive(Clone, Copy)]
-pub(crate) struct KvWriter {
-    shared: Shared,
-    layout: Layout,
-    layer: usize,
-}
-
-impl KvWriter {
-    #[inline(always)]
-    pub(crate) fn write(&self, head: usize, slot: Slot, key: &[f32], value: &[f32]) {
-        let (start, len) = (self.layout.page_start(self.layer, head, slot), self.layout.shape.page_len());
-        // SAFETY: the page is in the buffer, and nothing reads it meanwhile. Tokens of one page are written from
-        // several threads, hence the atomics, which cost nothing over plain stores.
-        let page = unsafe { std::slice::from_raw_parts(self.shared.at::<AtomicU16>(2 * start), 2 * len) };
+    pub(crate) fn write(&self, layer: usize, head: usize, slot: Slot, key: &[f32], value: &[f32]) {
+        let len = self.shape.page_len();
+        // SAFETY: the page is in the storage. Tokens of one page are written from several threads, hence the atomics,
+        // which cost nothing over plain stores.
+        let page = unsafe { std::slice::from_raw_parts(self.page(layer, head, slot).cast::<AtomicU16>(), 2 * len) };
         let (keys, values) = page.split_at(len);
         let token = slot.offset % PAGE_TOKENS;
         let keys = keys.as_chunks::<2>().0.as_chunks::<PAGE_TOKENS>().0;

@@ -23,7 +23,7 @@ mod tile;
 pub use attention::Queries;
 pub use half::bf16;
 pub use isa::{Isa, IsaError};
-pub use kv::{KvCache, KvShape, PAGE_TOKENS, Slot};
+pub use kv::{KvCache, KvShape, NotFinite, PAGE_TOKENS, Slot};
 pub use matmul::Output;
 pub use matrix::{Matrix, STRIP_ROWS};
 pub use pool::Pool;

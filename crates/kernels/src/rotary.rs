@@ -1,7 +1,7 @@
 //! Rotary position embedding, fused with the write to the KV cache.
 
 use crate::Cpu;
-use crate::kv::{KvCache, KvWriter, Slot};
+use crate::kv::{KvCache, Slot};
 use crate::rows::Rows;
 use crate::simd::{Kernel, Simd};
 use crate::tile::TILE_ROWS;
@@ -39,11 +39,11 @@ impl Cpu {
         kv: &mut KvCache,
         layer: usize,
     ) {
-        let (isa, shape, out) = (self.isa, kv.shape(), kv.writer(layer));
+        let (isa, shape, kv) = (self.isa, kv.shape(), &*kv);
         assert_eq!(2 * rotations.frequencies.len(), shape.head_dim);
         qkv.for_each(&mut self.pool, slots.len(), TILE_ROWS, |row, qkv| {
             let rotation = &rotations.table[row * shape.head_dim..][..shape.head_dim];
-            isa.run(RotateAndStore { qkv, rotation, kv_heads: shape.heads, slot: slots[row], out });
+            isa.run(RotateAndStore { qkv, rotation, kv, layer, slot: slots[row] });
         });
     }
 }
@@ -51,9 +51,9 @@ impl Cpu {
 struct RotateAndStore<'a> {
     qkv: &'a mut [f32],
     rotation: &'a [f32],
-    kv_heads: usize,
+    kv: &'a KvCache,
+    layer: usize,
     slot: Slot,
-    out: KvWriter,
 }
 
 impl Kernel for RotateAndStore<'_> {
@@ -63,7 +63,7 @@ impl Kernel for RotateAndStore<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let dim = self.rotation.len();
-        let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv_heads * dim);
+        let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv.shape().heads * dim);
         let (cosines, sines) = self.rotation.split_at(dim / 2);
         for head in rotated.chunks_exact_mut(dim) {
             let (low, high) = head.split_at_mut(dim / 2);
@@ -73,7 +73,7 @@ impl Kernel for RotateAndStore<'_> {
         }
         let keys = &rotated[rotated.len() - values.len()..];
         for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
-            self.out.write(head, self.slot, key, value);
+            self.kv.write(self.layer, head, self.slot, key, value);
         }
     }
 }

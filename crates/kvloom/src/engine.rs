@@ -9,6 +9,7 @@ use kvloom_prompt::{ModelFiles, PromptFormat};
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
 
+use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
 
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub(crate) struct Command {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let start = async { Ok(self.engine.start(1, &self.listen).await?.workers[0].router()) };
+        let start = async { Ok(self.engine.start_on(&self.listen.host, 1, &self.listen).await?.workers[0].router()) };
         self.listen.serve(start).await
     }
 }
@@ -57,6 +58,8 @@ pub(crate) struct EngineFlags {
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value_t = EngineConfig::default().max_num_seqs)]
     max_num_seqs: usize,
+    #[command(flatten)]
+    kv: KvFlags,
 }
 
 /// Equal workers over one copy of the weights.
@@ -67,12 +70,23 @@ pub(crate) struct Started {
 }
 
 impl EngineFlags {
+    /// Workers that pass KV only to each other.
     pub(crate) async fn start(&self, count: usize, listen: &ListenFlags) -> anyhow::Result<Started> {
+        self.start_on("127.0.0.1", count, listen).await
+    }
+
+    async fn start_on(&self, channel_host: &str, count: usize, listen: &ListenFlags) -> anyhow::Result<Started> {
+        let channel = self.kv.channel(channel_host).await?;
         let (model, prompts) = self.load().await?;
         let config = self.config(count);
         let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
-        let options = WorkerOptions { model_names: names.to_vec(), max_body_bytes: listen.max_body_size() };
         let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
+        let options = WorkerOptions {
+            model_names: names.to_vec(),
+            max_body_bytes: listen.max_body_size(),
+            channel: Some(channel),
+            disk: self.kv.disk(&engines[0])?,
+        };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
         tracing::info!(
             kernels = %self.kernels,

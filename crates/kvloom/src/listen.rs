@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub(crate) struct ListenFlags {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
-    host: String,
+    pub(crate) host: String,
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,

@@ -3,6 +3,7 @@
 
 mod chat;
 mod engine;
+mod kv;
 mod listen;
 mod route;
 mod serve;

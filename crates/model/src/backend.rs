@@ -1,5 +1,7 @@
 //! The seam between the scheduler and the hardware.
 
+use kvloom_kernels::{KvCache, NotFinite};
+
 /// Some tokens of one sequence, to be computed in one forward pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Chunk<'a> {
@@ -35,4 +37,27 @@ pub trait Backend: Send {
     ///
     /// A token's KV and logits depend only on the token, its position and the KV before it, never on the batch.
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError>;
+}
+
+/// A back end's KV blocks as bytes, for any thread at any time. The caller sees to it that a forward pass neither
+/// writes a block that is being read nor uses one that is being written.
+pub trait BlockMemory: Send + Sync {
+    /// The length of every slice below.
+    fn block_bytes(&self) -> usize;
+    fn read(&self, block: u32, into: &mut [u8]);
+    fn write(&self, block: u32, from: &[u8]) -> Result<(), NotFinite>;
+}
+
+impl BlockMemory for KvCache {
+    fn block_bytes(&self) -> usize {
+        self.shape().content_bytes()
+    }
+
+    fn read(&self, block: u32, into: &mut [u8]) {
+        self.read_block(block, into);
+    }
+
+    fn write(&self, block: u32, from: &[u8]) -> Result<(), NotFinite> {
+        self.write_block(block, from)
+    }
 }

@@ -1,45 +1,98 @@
 //! The one generation path: prompt tokens in, text deltas out. It knows no API.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::StreamExt;
-use futures_util::stream::SelectAll;
-use kvloom_api::{ApiError, Generated, Options, Output, Usage};
+use futures_util::stream::{self, BoxStream, SelectAll};
+use kvloom_api::{ApiError, Finish, Generated, Options, Output, Usage};
 use kvloom_engine::{Request, Sampling, SubmitError, TokenField};
+use serde_json::{Map, Value};
 
 use crate::State;
 use crate::choice::{Choice, TextRules};
+use crate::kv::{Keeper, Keeping, Offer};
 use crate::plan::{Plan, PlannedPrompt, prompt_too_long};
+
+/// When and where a request came in.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(crate) time: Instant,
+    pub(crate) reached_at: Option<IpAddr>,
+}
 
 /// Every choice of one request. Dropping it stops them all.
 pub(crate) struct Job {
-    choices: SelectAll<Choice>,
+    outputs: BoxStream<'static, Result<Output, ApiError>>,
     /// The latest of each choice.
     usages: Vec<Usage>,
     n: usize,
+    /// In the decode leg of a split request, what its prefill leg found cached.
+    most_cached: usize,
+    keeper: Option<Keeper>,
+    kv_transfer_params: Option<Map<String, Value>>,
 }
 
 impl Job {
-    pub(crate) fn start(state: &State, plan: Plan, arrived: Instant) -> Result<Job, ApiError> {
-        let Plan { prompts, request } = plan;
-        let options = &request.options;
-        let n = options.n;
-        let slots = || prompts.iter().flat_map(|prompt| (0..n).map(move |choice| (prompt, choice)));
-        let requests = slots().map(|(prompt, choice)| engine_request(state, options, prompt, choice)).collect();
-        let generations = state.engine.submit(requests).map_err(|error| refusal(error, request.prompt_param))?;
-        let rules = Arc::new(TextRules::new(state.prompts.clone(), options));
-        let choices = slots().zip(generations).enumerate().map(|(index, ((prompt, _), generation))| {
-            let timeline = state.metrics.track(arrived, prompt.info.token_ids.len(), prompt.max_tokens, n);
-            Choice::new(index, prompt, generation, rules.clone(), timeline)
+    pub(crate) fn start(state: &Arc<State>, plan: Plan, arrival: Arrival) -> Result<Job, ApiError> {
+        let (options, keeping) = (&plan.request.options, Keeping::of(state, &plan));
+        let requests = plan.slots().map(|slot| Request {
+            export: slot.choice == 0 && keeping.covers(slot.prompt_index),
+            ..engine_request(state, options, slot.prompt, slot.choice)
         });
-        Ok(Job { choices: choices.collect(), usages: vec![Usage::default(); prompts.len() * n], n })
+        let generations = state.engine.submit(requests.collect());
+        let generations = generations.map_err(|error| refusal(error, plan.request.prompt_param))?;
+        let rules = Arc::new(TextRules::new(state.prompts.clone(), options));
+        let (mut choices, mut exports) = (SelectAll::new(), Vec::new());
+        for (slot, mut generation) in plan.slots().zip(generations) {
+            let tokens = slot.prompt.info.token_ids.len();
+            exports.extend(generation.take_export().map(|export| (export, tokens)));
+            let timeline = state.metrics.track(arrival.time, tokens, slot.prompt.max_tokens, options.n);
+            choices.push(Choice::new(slot.index, slot.prompt, generation, rules.clone(), timeline));
+        }
+        Ok(Job {
+            keeper: Keeper::start(state, keeping, exports, arrival.reached_at),
+            ..Job::new(&plan, choices.boxed())
+        })
+    }
+
+    /// Ends each choice at once, because too little of the request is cached.
+    pub(crate) fn declined(plan: Plan) -> Job {
+        let outputs = plan.slots().map(|slot| Output {
+            index: slot.index,
+            prompt: Some(slot.prompt.info.clone()),
+            finish: Some(Finish::CacheThreshold),
+            usage: Usage { prompt_tokens: slot.prompt.info.token_ids.len(), ..Usage::default() },
+            ..Output::default()
+        });
+        Job::new(&plan, stream::iter(outputs.map(Ok).collect::<Vec<_>>()).boxed())
+    }
+
+    fn new(plan: &Plan, outputs: BoxStream<'static, Result<Output, ApiError>>) -> Job {
+        let n = plan.request.options.n;
+        let most_cached = Offer::of(&plan.request).and_then(|offer| offer.remote_prefill_cached_tokens);
+        Job {
+            outputs,
+            usages: vec![Usage::default(); plan.prompts.len() * n],
+            n,
+            most_cached: most_cached.unwrap_or(usize::MAX),
+            keeper: None,
+            kv_transfer_params: None,
+        }
     }
 
     /// The next token of any choice, or `None` once all have finished.
     pub(crate) async fn next(&mut self) -> Result<Option<Output>, ApiError> {
-        let output = self.choices.next().await.transpose()?;
-        Ok(output.inspect(|output| self.usages[output.index] = output.usage))
+        let Some(mut output) = self.outputs.next().await.transpose()? else {
+            if let Some(keeper) = self.keeper.take() {
+                self.kv_transfer_params = keeper.finish(self.usage().cached_tokens).await;
+            }
+            return Ok(None);
+        };
+        output.usage.cached_tokens = output.usage.cached_tokens.min(self.most_cached);
+        self.usages[output.index] = output.usage;
+        Ok(Some(output))
     }
 
     /// Runs to the end.
@@ -48,7 +101,7 @@ impl Job {
         while let Some(output) = self.next().await? {
             choices[output.index].append(output);
         }
-        Ok(Generated { choices, usage: self.usage(), kv_transfer_params: None })
+        Ok(Generated { choices, usage: self.usage(), kv_transfer_params: self.kv_transfer_params })
     }
 
     /// A prompt counts once, as its first choice saw it: the others reuse its blocks, which is no cache hit.
@@ -56,7 +109,7 @@ impl Job {
         let firsts = || self.usages.iter().step_by(self.n);
         Usage {
             prompt_tokens: firsts().map(|usage| usage.prompt_tokens).sum(),
-            cached_tokens: firsts().map(|usage| usage.cached_tokens).sum(),
+            cached_tokens: firsts().map(|usage| usage.cached_tokens).sum::<usize>().min(self.most_cached),
             completion_tokens: self.usages.iter().map(|usage| usage.completion_tokens).sum(),
         }
     }
@@ -87,6 +140,7 @@ fn engine_request(state: &State, options: &Options, prompt: &PlannedPrompt, choi
         },
         logprobs: options.logprobs,
         prompt_logprobs: options.prompt_logprobs,
+        export: false,
     }
 }
 

@@ -8,11 +8,12 @@ use axum::extract::Request;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use kvloom_api::{ApiError, ApiType, Header, Reply, StreamEvent};
+use kvloom_api::{ApiError, ApiType, Header, LocalAddress, Reply, StreamEvent};
 
 use crate::State;
 use crate::exchange::{self, GivenId, json_response};
-use crate::generate::Job;
+use crate::generate::{Arrival, Job};
+use crate::kv::{self, Offer, Source};
 use crate::plan::Plan;
 
 /// A reply up to this long is written in about a millisecond.
@@ -25,15 +26,18 @@ pub(crate) async fn handle(state: Arc<State>, api: ApiType, request: Request) ->
 }
 
 async fn respond(state: Arc<State>, api: ApiType, id: &GivenId, request: Request) -> Result<Response, ApiError> {
+    let reached_at = request.extensions().get().map(|LocalAddress(address)| *address);
     let body = exchange::body(&state, request).await?;
-    let arrived = Instant::now();
+    let arrival = Arrival { time: Instant::now(), reached_at };
     let prepare = move |state: &State, body: &[u8]| {
         let (request, reply) = api.parse(body)?;
-        Ok((Plan::new(state, request)?, reply))
+        let source = Offer::of(&request).map(Source::new);
+        Ok((Plan::new(state, request)?, reply, source))
     };
-    let (plan, reply) = exchange::digest(state.clone(), body, prepare).await?;
+    let (plan, reply, source) = exchange::digest(state.clone(), body, prepare).await?;
     let (header, streamed) = (id.header(&state, &plan.request), plan.request.stream);
-    let job = Job::start(&state, plan, arrived)?;
+    let runs = kv::gather(&state, &plan, source).await;
+    let job = if runs { Job::start(&state, plan, arrival)? } else { Job::declined(plan) };
     if streamed { Ok(stream_reply(job, reply, header)) } else { whole_reply(job, reply, header).await }
 }
 

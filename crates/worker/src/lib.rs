@@ -2,12 +2,13 @@
 //!
 //! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `generate` (the engine) → `choice` (tokens to
 //! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens` has the routes that stop
-//! before the engine.
+//! before the engine, and `kv` moves KV in before `generate` and out during it.
 
 mod choice;
 mod exchange;
 mod generate;
 mod inference;
+mod kv;
 mod metrics;
 mod plan;
 mod routes;
@@ -16,24 +17,33 @@ mod tokens;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use kvloom_engine::Engine;
+use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
 use tokio::sync::Semaphore;
 
+pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
 
 use crate::metrics::WorkerMetrics;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct WorkerOptions {
     /// The names that a request's `model` may take. The first appears in replies and metrics.
     pub model_names: Vec<String>,
     pub max_body_bytes: usize,
+    /// Without one, the worker can pull KV but offers none.
+    pub channel: Option<KvChannel>,
+    pub disk: Option<Arc<DiskTier>>,
 }
 
 impl WorkerOptions {
     pub fn new(model_name: impl Into<String>) -> WorkerOptions {
-        WorkerOptions { model_names: vec![model_name.into()], max_body_bytes: kvloom_api::limits::BODY_BYTES }
+        WorkerOptions {
+            model_names: vec![model_name.into()],
+            max_body_bytes: kvloom_api::limits::BODY_BYTES,
+            channel: None,
+            disk: None,
+        }
     }
 
     fn model_name(&self) -> &str {

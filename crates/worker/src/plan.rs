@@ -21,7 +21,24 @@ pub(crate) struct PlannedPrompt {
     pub(crate) max_tokens: usize,
 }
 
+/// One sequence of a request.
+pub(crate) struct Slot<'a> {
+    /// The choice's index in the reply.
+    pub(crate) index: usize,
+    pub(crate) prompt_index: usize,
+    pub(crate) prompt: &'a PlannedPrompt,
+    /// Its number among those of its prompt.
+    pub(crate) choice: usize,
+}
+
 impl Plan {
+    pub(crate) fn slots(&self) -> impl Iterator<Item = Slot<'_>> {
+        let n = self.request.options.n;
+        let slot =
+            move |index| Slot { index, prompt_index: index / n, prompt: &self.prompts[index / n], choice: index % n };
+        (0..self.prompts.len() * n).map(slot)
+    }
+
     /// Tokenizes, so it takes time in proportion to the prompts.
     pub(crate) fn new(state: &State, mut request: Request) -> Result<Plan, ApiError> {
         check_model(state, request.model.as_ref())?;

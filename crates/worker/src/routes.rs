@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State as With};
-use axum::http::{Method, Uri};
+use axum::extract::{Path, Request, State as With};
+use axum::http::{Method, StatusCode, Uri};
 use axum::response::IntoResponse;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, count_tokens, metrics_response, model_list};
 use serde_json::{Value, json};
@@ -26,6 +26,7 @@ pub(crate) fn router(state: Arc<State>) -> Router {
         .route(Tokenize::PATH, post(tokens::tokenize))
         .route(Detokenize::PATH, post(tokens::detokenize))
         .route(count_tokens::PATH, post(tokens::count))
+        .route("/kvloom/leases/{id}", delete(release))
         .route("/v1/models", get(models))
         .route("/health", get(health))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
@@ -35,6 +36,11 @@ pub(crate) fn router(state: Arc<State>) -> Router {
             ApiError::method_not_allowed(method.as_str(), uri.path())
         })
         .with_state(state)
+}
+
+async fn release(With(state): With<Arc<State>>, Path(id): Path<String>) -> StatusCode {
+    state.options.channel.iter().for_each(|channel| channel.release(&id));
+    StatusCode::NO_CONTENT
 }
 
 async fn models(With(state): With<Arc<State>>) -> Json<Value> {

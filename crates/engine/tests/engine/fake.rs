@@ -1,10 +1,13 @@
 //! A scheduler over a back end that has no model, but checks every use of its blocks.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use kvloom_engine::{EngineInfo, Event, Generation, Request, Sampling, Scheduler, Sequence};
-use kvloom_model::{Backend, Chunk, ForwardError, Isa, LogitsRow, LogitsSink};
+use kvloom_engine::{
+    Chain, EngineInfo, Event, Export, Generation, Import, KvStore, Request, Sampling, Scheduler, Sequence,
+};
+use kvloom_model::{Backend, BlockMemory, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite};
 
 pub(crate) const VOCAB: usize = 600;
 
@@ -12,7 +15,7 @@ pub(crate) const VOCAB: usize = 600;
 /// the logits.
 pub(crate) struct Fake {
     info: EngineInfo,
-    slots: Vec<u64>,
+    memory: Memory,
     /// The logits at every position, if they are not to follow from the KV.
     pub(crate) fixed: Option<Vec<f32>>,
     pub(crate) fail_next: bool,
@@ -20,9 +23,32 @@ pub(crate) struct Fake {
     pub(crate) last_batch: Vec<std::ops::Range<u32>>,
 }
 
+#[derive(Clone)]
+struct Memory {
+    slots: Arc<Mutex<Vec<u64>>>,
+    block_size: usize,
+}
+
+impl BlockMemory for Memory {
+    fn block_bytes(&self) -> usize {
+        self.block_size * size_of::<u64>()
+    }
+
+    fn read(&self, block: u32, into: &mut [u8]) {
+        let slots = &self.slots.lock().unwrap()[block as usize * self.block_size..];
+        into.as_chunks_mut().0.iter_mut().zip(slots).for_each(|(into, slot)| *into = slot.to_le_bytes());
+    }
+
+    fn write(&self, block: u32, from: &[u8]) -> Result<(), NotFinite> {
+        let slots = &mut self.slots.lock().unwrap()[block as usize * self.block_size..];
+        from.as_chunks().0.iter().zip(slots).for_each(|(&from, slot)| *slot = u64::from_le_bytes(from));
+        Ok(())
+    }
+}
+
 impl Backend for Fake {
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
-        let size = self.info.block_size;
+        let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
         assert!(batch.len() <= self.info.max_num_seqs);
         assert!(batch.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.info.max_num_batched_tokens);
         self.last_batch = batch.iter().map(|chunk| chunk.positions[0]..chunk.positions.last().unwrap() + 1).collect();
@@ -34,9 +60,9 @@ impl Backend for Fake {
                 let block = chunk.blocks[position as usize / size];
                 assert!(!batch[..index].iter().any(|earlier| earlier.blocks.contains(&block)), "wrote a shared block");
                 let mut hasher = DefaultHasher::new();
-                (0..position).for_each(|earlier| self.slots[slot(earlier)].hash(&mut hasher));
+                (0..position).for_each(|earlier| slots[slot(earlier)].hash(&mut hasher));
                 (token, failing).hash(&mut hasher);
-                self.slots[slot(position)] = hasher.finish();
+                slots[slot(position)] = hasher.finish();
                 if row + chunk.logit_rows >= chunk.tokens.len() {
                     let mut rng = fastrand::Rng::with_seed(hasher.finish());
                     let mut logits = self.fixed.clone().unwrap_or_else(|| (0..8).map(|_| rng.f32() * 4.0).collect());
@@ -52,6 +78,7 @@ impl Backend for Fake {
 pub(crate) struct Rig {
     pub(crate) info: EngineInfo,
     pub(crate) scheduler: Scheduler,
+    pub(crate) store: Arc<KvStore>,
     pub(crate) fake: Fake,
 }
 
@@ -66,8 +93,23 @@ impl Rig {
             max_num_batched_tokens: budget,
             max_num_seqs,
         };
-        let fake = Fake { info, slots: vec![0; max_model_len], fixed: None, fail_next: false, last_batch: Vec::new() };
-        Self { info, scheduler: Scheduler::new(info, Isa::best()), fake }
+        let memory = Memory { slots: Arc::new(Mutex::new(vec![0; max_model_len])), block_size };
+        let store = KvStore::new(num_blocks, Box::new(memory.clone()));
+        let fake = Fake { info, memory, fixed: None, fail_next: false, last_batch: Vec::new() };
+        Self { info, scheduler: Scheduler::new(info, Isa::best(), store.clone()), store, fake }
+    }
+
+    /// Computes a prompt and holds its blocks.
+    pub(crate) fn export(&mut self, prompt: &[u32]) -> Export {
+        let mut generation = self.add(Request { export: true, ..greedy(prompt.iter().copied(), 1) });
+        while !self.scheduler.is_idle() {
+            self.step();
+        }
+        generation.take_export().unwrap().try_recv().unwrap()
+    }
+
+    pub(crate) fn import(&self, prompt: &[u32]) -> Option<Import> {
+        self.store.import(&Arc::new(Chain::new(self.info.block_size, None, prompt.to_vec())))
     }
 
     pub(crate) fn add(&mut self, request: Request) -> Generation {

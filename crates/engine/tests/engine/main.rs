@@ -1,4 +1,6 @@
+mod disk;
 mod fake;
 mod identity;
 mod sampling;
 mod scheduling;
+mod store;

@@ -4,3 +4,4 @@ mod chat;
 mod serving;
 mod start_up;
 mod support;
+mod transfer;

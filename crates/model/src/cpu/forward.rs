@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kvloom_kernels::{Cpu, KvCache, Operands, Output, Pool, Queries, Rotations, Rows, Slot};
 
 use super::weights::CpuModel;
-use crate::backend::{Backend, Chunk, ForwardError, LogitsRow, LogitsSink};
+use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink};
 
 /// The most tokens in one pass. A larger batch runs as several, which keeps activations in the CPU's caches and makes
 /// their memory independent of the step budget.
@@ -51,6 +51,10 @@ impl CpuBackend {
             logits: Rows::new(LOGIT_ROWS, config.vocab_size)?,
             model,
         })
+    }
+
+    pub fn memory(&self) -> Box<dyn BlockMemory> {
+        Box::new(self.kv.clone())
     }
 
     fn pass(&mut self, pieces: &[Piece<'_>], sink: &LogitsSink<'_>) {

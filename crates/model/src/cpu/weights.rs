@@ -7,12 +7,14 @@ use kvloom_kernels::{Isa, KvShape, Matrix, Pool, STRIP_ROWS, bf16};
 
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::config::ModelConfig;
+use crate::digest::Digest;
 use crate::error::LoadError;
 
 /// A model's weights, ready to run. Any number of engines can share one.
 pub struct CpuModel {
     config: ModelConfig,
     isa: Isa,
+    digest: u64,
     pub(super) layers: Vec<Layer>,
     pub(super) final_norm: Vec<f32>,
     pub(super) head: Matrix,
@@ -36,12 +38,20 @@ impl CpuModel {
         let sources = sources(&config, &checkpoint)?;
         let shapes: Vec<_> = sources.iter().map(Source::shape).collect();
         let mut pool = Pool::new(threads).map_err(LoadError::Load)?;
-        let packed = Matrix::pack_all(&mut pool, &shapes, |matrix, strip, into| sources[matrix].read(strip, into));
+        let digest = Digest::default();
+        digest.add(b"heads", &[config.heads, config.kv_heads, config.head_dim].map(|count| count as u64));
+        digest.add(b"constants", &[config.norm_epsilon, config.rope_theta]);
+        let packed = Matrix::pack_all(&mut pool, &shapes, |matrix, strip, into| {
+            sources[matrix].read(strip, into)?;
+            digest.add(bytemuck::bytes_of(&[matrix as u64, strip as u64]), into);
+            Ok(())
+        });
         let mut matrices = packed.map_err(LoadError::Load)?.into_iter();
         let mut next = || matrices.next().expect("a matrix for each source");
 
         let norm = |name: String| {
-            checkpoint.tensor(&name, &[config.hidden_size])?.read_f32(0, config.hidden_size).map_err(LoadError::Load)
+            let gains = checkpoint.tensor(&name, &[config.hidden_size])?.read_f32(0, config.hidden_size);
+            gains.inspect(|gains| digest.add(name.as_bytes(), gains)).map_err(LoadError::Load)
         };
         let layer = |index| {
             Ok(Layer {
@@ -55,7 +65,7 @@ impl CpuModel {
         };
         let layers = (0..config.layers).map(layer).collect::<Result<_, LoadError>>()?;
         let (final_norm, head) = (norm("model.norm.weight".into())?, next());
-        Ok(Self { config, isa, layers, final_norm, head, embeddings: matrices.next() })
+        Ok(Self { config, isa, digest: digest.finish(), layers, final_norm, head, embeddings: matrices.next() })
     }
 
     pub fn config(&self) -> &ModelConfig {
@@ -64,6 +74,11 @@ impl CpuModel {
 
     pub fn isa(&self) -> Isa {
         self.isa
+    }
+
+    /// Covers every weight and setting that KV depends on, and not the model's name or path.
+    pub fn digest(&self) -> u64 {
+        self.digest
     }
 
     /// The memory that one KV block of `block_size` tokens takes.

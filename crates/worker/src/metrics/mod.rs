@@ -10,6 +10,7 @@ use kvloom_engine::Engine;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use self::timeline::Histograms;
@@ -36,6 +37,7 @@ impl Metrics {
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             outcomes: Default::default(),
+            kv: KvMetrics::default(),
             engine,
         });
         self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(worker.clone());
@@ -65,4 +67,18 @@ pub(crate) struct WorkerMetrics {
     /// Indexed by [`Outcome`].
     outcomes: [Counter; Outcome::ALL.len()],
     histograms: Histograms,
+    pub(crate) kv: KvMetrics,
+}
+
+/// KV that moved between workers, and to and from disk.
+#[derive(Default)]
+pub(crate) struct KvMetrics {
+    pub(crate) leases: Gauge,
+    pub(crate) expired_leases: Counter,
+    pub(crate) served_blocks: Counter,
+    pub(crate) pulled_blocks: Counter,
+    pub(crate) failed_pulls: Counter,
+    pub(crate) stored_blocks: Counter,
+    pub(crate) loaded_blocks: Counter,
+    pub(crate) failed_stores: Counter,
 }

@@ -18,7 +18,8 @@ type Read<T> = fn(&WorkerMetrics, &Stats) -> T;
 type Pick = fn(&Histograms) -> &Histogram;
 type Labels = Vec<(&'static str, String)>;
 
-const GAUGES: [Series<Read<f64>>; 3] = [
+const GAUGES: [Series<Read<f64>>; 4] = [
+    ("kvloom_kv_leases", "Leases that wait for a decode worker.", |worker, _| worker.kv.leases.get() as f64),
     ("vllm:num_requests_running", "Sequences in the running batch.", |_, stats| stats.running as f64),
     ("vllm:num_requests_waiting", "Sequences waiting to run.", |_, stats| stats.waiting as f64),
     ("vllm:kv_cache_usage_perc", "Share of KV blocks held by sequences, from 0 to 1.", |worker, stats| {
@@ -26,7 +27,7 @@ const GAUGES: [Series<Read<f64>>; 3] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 7] = [
+const COUNTERS: [Series<Read<u64>>; 14] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
@@ -36,6 +37,13 @@ const COUNTERS: [Series<Read<u64>>; 7] = [
     ("kvloom_prefill_tokens_computed", "Prompt tokens run through the model.", |_, stats| {
         stats.prefill_tokens_computed
     }),
+    ("kvloom_kv_leases_expired", "Leases that nobody took or released.", |worker, _| worker.kv.expired_leases.get()),
+    ("kvloom_kv_blocks_served", "Blocks sent to decode workers.", |worker, _| worker.kv.served_blocks.get()),
+    ("kvloom_kv_blocks_pulled", "Blocks taken from prefill workers.", |worker, _| worker.kv.pulled_blocks.get()),
+    ("kvloom_kv_pulls_failed", "Pulls that gave way to a recompute.", |worker, _| worker.kv.failed_pulls.get()),
+    ("kvloom_kv_blocks_stored", "Blocks written to disk.", |worker, _| worker.kv.stored_blocks.get()),
+    ("kvloom_kv_blocks_loaded", "Blocks read from disk.", |worker, _| worker.kv.loaded_blocks.get()),
+    ("kvloom_kv_stores_failed", "Prompts that could not be written.", |worker, _| worker.kv.failed_stores.get()),
 ];
 
 const HISTOGRAMS: [Series<Pick>; 13] = [

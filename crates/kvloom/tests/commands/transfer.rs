@@ -1,0 +1,119 @@
+//! KV between real engines in separate processes, with the test as the proxy.
+
+use std::net::TcpListener;
+
+use serde_json::{Value, json};
+
+use crate::support::{COMPLETIONS, MODEL, Server, cached_tokens, completion, tokens};
+
+const COMPUTED: &str = "kvloom_prefill_tokens_computed_total";
+
+fn engine(flags: &[&str]) -> Server {
+    Server::start(&[&["engine", MODEL, "--threads", "1"], flags].concat())
+}
+
+fn with(mut body: Value, key: &str, value: Value) -> Value {
+    body[key] = value;
+    body
+}
+
+fn request(prompt: &[u32]) -> Value {
+    with(completion(prompt, 3), "logprobs", json!(2))
+}
+
+async fn offer(prefill: &Server, prompt: &[u32]) -> Value {
+    let params = json!({"do_remote_decode": true, "do_remote_prefill": false, "remote_engine_id": null});
+    prefill.reply(COMPLETIONS, &with(completion(prompt, 1), "kv_transfer_params", params)).await["kv_transfer_params"]
+        .take()
+}
+
+async fn decode_leg(decode: &Server, prompt: &[u32], offer: Value) -> Value {
+    decode.reply(COMPLETIONS, &with(request(prompt), "kv_transfer_params", offer)).await
+}
+
+pub(crate) async fn holds_nothing(engine: &Server) {
+    for gauge in ["kvloom_kv_leases", "vllm:kv_cache_usage_perc", "vllm:num_requests_running"] {
+        engine.wait_for(gauge, |value| value == 0.0).await;
+    }
+}
+
+#[tokio::test]
+async fn decode_pulls_only_the_blocks_that_it_lacks() {
+    let (prefill, decode) = (engine(&[]), engine(&[]));
+    let prompt = tokens(0, 100);
+    for (len, pulled, computed, cached) in [(48, 2.0, 16.0, 0), (100, 5.0, 20.0, 48), (100, 5.0, 24.0, 96)] {
+        let reply = decode_leg(&decode, &prompt[..len], offer(&prefill, &prompt[..len]).await).await;
+        assert_eq!(cached_tokens(&reply), cached);
+        assert_eq!(
+            (decode.metric("kvloom_kv_blocks_pulled_total").await, decode.metric(COMPUTED).await),
+            (pulled, computed)
+        );
+        holds_nothing(&prefill).await;
+        assert_eq!(reply["choices"], prefill.reply(COMPLETIONS, &request(&prompt[..len])).await["choices"]);
+    }
+    assert_eq!(prefill.metric("kvloom_kv_leases_expired_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_failed_pull_recomputes() {
+    let (prefill, decode, other) = (engine(&[]), engine(&[]), engine(&["--block-size", "32"]));
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = closed.local_addr().unwrap().port();
+    std::thread::spawn(move || closed.incoming().for_each(drop));
+    let http_port: u16 = prefill.url.rsplit(':').next().unwrap().parse().unwrap();
+    let changes = [("remote_port", json!(port)), ("remote_port", json!(http_port)), ("kvloom_lease", json!("guess"))];
+    for (seed, (key, value)) in (0..).zip(changes) {
+        let prompt = tokens(seed, 33);
+        let reply = decode_leg(&decode, &prompt, with(offer(&prefill, &prompt).await, key, value)).await;
+        assert_eq!(reply["choices"], prefill.reply(COMPLETIONS, &request(&prompt)).await["choices"]);
+    }
+    let prompt = tokens(9, 33);
+    assert_eq!(cached_tokens(&decode_leg(&decode, &prompt, offer(&other, &prompt).await).await), 0);
+    holds_nothing(&other).await;
+    assert_eq!((decode.metric("kvloom_kv_pulls_failed_total").await, decode.metric(COMPUTED).await), (4.0, 132.0));
+}
+
+#[tokio::test]
+async fn a_lease_ends_by_release_by_refusal_or_at_last_by_expiry() {
+    let (prefill, prompt) = (engine(&[]), tokens(0, 20));
+    let lease = offer(&prefill, &prompt).await["kvloom_lease"].take();
+    assert!(prefill.metric("kvloom_kv_leases").await == 1.0 && prefill.metric("vllm:kv_cache_usage_perc").await > 0.0);
+    let release = prefill.client.delete(format!("{}/kvloom/leases/{}", prefill.url, lease.as_str().unwrap()));
+    assert_eq!(release.send().await.unwrap().status(), 204);
+    holds_nothing(&prefill).await;
+
+    let hasty = engine(&["--kv-lease-duration", "1", "--max-model-len", "24"]);
+    let too_long = with(request(&tokens(0, 30)), "kv_transfer_params", offer(&prefill, &prompt).await);
+    assert_eq!(hasty.post(COMPLETIONS, &too_long).await.status(), 400);
+    holds_nothing(&prefill).await;
+    assert_eq!(prefill.metric("kvloom_kv_leases_expired_total").await, 0.0);
+
+    assert_ne!(offer(&hasty, &prompt).await["kvloom_lease"], lease);
+    holds_nothing(&hasty).await;
+    hasty.wait_for("kvloom_kv_leases_expired_total", |expired| expired == 1.0).await;
+}
+
+#[tokio::test]
+async fn a_folder_carries_kv_across_a_restart_and_meets_a_threshold() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = ["--kv-cache-dir", folder.path().to_str().unwrap()];
+    let wary = with(request(&tokens(0, 50)), "cache_hit_threshold", json!(0.9));
+    let first = engine(&flags);
+    assert_eq!(first.reply(COMPLETIONS, &wary).await["choices"][0]["finish_reason"], "cache_threshold");
+    assert_eq!(first.metric(COMPUTED).await, 0.0);
+    let cold = first.reply(COMPLETIONS, &request(&tokens(0, 50))).await;
+    drop(first);
+
+    let second = engine(&flags);
+    let warm = second.reply(COMPLETIONS, &wary).await;
+    assert_eq!((&warm["choices"], cached_tokens(&warm), second.metric(COMPUTED).await), (&cold["choices"], 48, 2.0));
+    let salted = second.reply(COMPLETIONS, &with(wary, "cache_salt", json!("other"))).await;
+    assert_eq!(salted["choices"][0]["finish_reason"], "cache_threshold");
+
+    // A file in the folder's place: nothing can be read or written.
+    std::fs::remove_dir_all(folder.path()).unwrap();
+    std::fs::write(folder.path(), "").unwrap();
+    second.reply(COMPLETIONS, &request(&tokens(1, 20))).await;
+    assert_eq!(second.metric("kvloom_kv_stores_failed_total").await, 1.0);
+    std::fs::remove_file(folder.path()).unwrap();
+}

@@ -1,0 +1,88 @@
+//! The prefill side of a transfer: a TCP port on which leased blocks are served.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use axum::serve::Listener;
+use kvloom_engine::BlockHash;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::lease::Leases;
+use super::wire::{MAX_BLOCKS, Wire};
+
+#[derive(Clone, Debug)]
+pub struct ChannelOptions {
+    /// The name that decode workers are told to dial, if not the address that the request came to.
+    pub advertised_host: Option<String>,
+    /// How long a lease lasts if nobody takes or releases it.
+    pub lease_duration: Duration,
+}
+
+impl Default for ChannelOptions {
+    fn default() -> Self {
+        Self { advertised_host: None, lease_duration: Duration::from_secs(30) }
+    }
+}
+
+/// The side channel of all the workers in a process.
+#[derive(Clone)]
+pub struct KvChannel {
+    pub(super) leases: Leases,
+    pub(super) address: SocketAddr,
+    advertised_host: Option<String>,
+}
+
+impl KvChannel {
+    /// Serves on `listener` for as long as the runtime lives.
+    pub fn start(mut listener: TcpListener, options: ChannelOptions) -> io::Result<Self> {
+        let (leases, address) = (Leases::new(options.lease_duration), listener.local_addr()?);
+        let served = leases.clone();
+        tokio::spawn(async move {
+            loop {
+                let (stream, _) = Listener::accept(&mut listener).await;
+                // Every exchange ends by the peer closing, and the peer is the one to report a failure.
+                tokio::spawn(serve(stream, served.clone()));
+            }
+        });
+        Ok(Self { leases, address, advertised_host: options.advertised_host })
+    }
+
+    /// Ends a lease, if there is one of that id.
+    pub(crate) fn release(&self, id: &str) {
+        drop(self.leases.take(id));
+    }
+
+    /// Where a peer finds the channel, given the address by which its proxy found this process.
+    pub(super) fn host(&self, reached_at: Option<IpAddr>) -> String {
+        let ip = match self.address.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => reached_at.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => reached_at.unwrap_or(Ipv6Addr::LOCALHOST.into()),
+            bound => bound,
+        };
+        self.advertised_host.clone().unwrap_or_else(|| ip.to_canonical().to_string())
+    }
+}
+
+/// The connection owns its lease, so the lease ends however the connection does.
+async fn serve(stream: TcpStream, leases: Leases) -> io::Result<()> {
+    let mut wire = Wire::new(stream)?;
+    let Some(lease) = leases.take(&wire.receive_text().await?) else { return Ok(()) };
+    wire.greet(lease.worker.engine.kv_format()).await?;
+    let held: HashMap<_, _> = (lease.prompts.iter())
+        .flat_map(|prompt| prompt.hashes().iter().enumerate().map(move |(index, hash)| (*hash, (prompt, index))))
+        .collect();
+    let mut block = Vec::new();
+    loop {
+        let mut wanted = vec![[0; size_of::<BlockHash>()]; wire.receive_count(MAX_BLOCKS).await?];
+        wire.receive(wanted.as_flattened_mut()).await?;
+        let found: Vec<_> = wanted.into_iter().map_while(|hash| held.get(&BlockHash(hash))).collect();
+        wire.send_count(found.len()).await?;
+        for &(prompt, index) in found {
+            prompt.read(index, &mut block);
+            lease.worker.metrics.kv.served_blocks.inc();
+            wire.send(&block).await?;
+        }
+    }
+}

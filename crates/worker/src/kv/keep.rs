@@ -1,0 +1,106 @@
+//! What becomes of a request's prompts once they are computed: they are stored on disk, leased, or both.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvloom_engine::{DiskTier, Export};
+use serde_json::{Map, Value};
+use tokio::sync::oneshot::Receiver;
+use tokio::task::JoinHandle;
+
+use super::handshake;
+use super::lease::Grant;
+use crate::State;
+use crate::plan::Plan;
+
+/// The longest that the end of a reply waits for the disk.
+const DISK_WAIT: Duration = Duration::from_secs(10);
+
+/// What a request's prompts are kept for.
+#[derive(Clone, Copy)]
+pub(crate) struct Keeping {
+    on_disk: bool,
+    /// How many of the first prompts.
+    leased: usize,
+}
+
+impl Keeping {
+    pub(crate) fn of(state: &State, plan: &Plan) -> Self {
+        let on_disk = state.options.disk.is_some();
+        if state.options.channel.is_none() || !handshake::wants_lease(&plan.request, on_disk) {
+            return Self { on_disk, leased: 0 };
+        }
+        // The leased prompts of a batch must leave its longest sequence room to run.
+        let info = state.engine.info();
+        let lengths = || plan.prompts.iter().map(|prompt| (prompt.info.token_ids.len(), prompt.max_tokens));
+        let longest = lengths().map(|(prompt, output)| prompt + output).max().unwrap_or(0);
+        let room = info.num_blocks.saturating_sub(longest.div_ceil(info.block_size));
+        let left = lengths()
+            .scan(room, |room, (prompt, _)| room.checked_sub(prompt / info.block_size).map(|left| *room = left));
+        let alone = plan.prompts.len() == 1;
+        Self { on_disk, leased: if alone { 1 } else { left.count() } }
+    }
+
+    pub(crate) fn covers(self, prompt: usize) -> bool {
+        self.on_disk || prompt < self.leased
+    }
+}
+
+/// The work of keeping, which runs beside the generation. If this is dropped, storing goes on and the lease ends.
+pub(crate) struct Keeper {
+    state: Arc<State>,
+    task: JoinHandle<Option<Grant>>,
+    reached_at: Option<IpAddr>,
+}
+
+impl Keeper {
+    /// `prompts` are those that `keeping` covers, each with its length.
+    pub(crate) fn start(
+        state: &Arc<State>,
+        keeping: Keeping,
+        prompts: Vec<(Receiver<Export>, usize)>,
+        reached_at: Option<IpAddr>,
+    ) -> Option<Self> {
+        (!prompts.is_empty()).then(|| Self {
+            state: state.clone(),
+            task: tokio::spawn(keep(state.clone(), keeping, prompts)),
+            reached_at,
+        })
+    }
+
+    /// Waits until the prompts are on disk, so that whoever hears the end of the reply finds them there. Returns the
+    /// reply's `kv_transfer_params`.
+    pub(crate) async fn finish(self, cached_tokens: usize) -> Option<Map<String, Value>> {
+        let grant = tokio::time::timeout(DISK_WAIT, self.task).await.ok()?.ok()??;
+        let channel = self.state.options.channel.as_ref()?;
+        Some(handshake::offer(grant, channel.host(self.reached_at), channel.address.port(), cached_tokens))
+    }
+}
+
+async fn keep(state: Arc<State>, keeping: Keeping, prompts: Vec<(Receiver<Export>, usize)>) -> Option<Grant> {
+    let mut grant = None;
+    for (index, (export, tokens)) in prompts.into_iter().enumerate() {
+        let export = Arc::new(export.await.ok()?);
+        if let Some(channel) = state.options.channel.as_ref().filter(|_| index < keeping.leased) {
+            grant.get_or_insert_with(|| channel.leases.grant(state.clone())).add(export.clone(), tokens);
+        }
+        if let Some(disk) = &state.options.disk {
+            store(&state, disk.clone(), export).await;
+        }
+    }
+    grant
+}
+
+async fn store(state: &State, disk: Arc<DiskTier>, prompt: Arc<Export>) {
+    match tokio::task::spawn_blocking(move || disk.save(&prompt)).await.unwrap_or_else(|panic| Err(panic.into())) {
+        Ok(blocks) => _ = state.metrics.kv.stored_blocks.inc_by(blocks as u64),
+        Err(error) => {
+            // A full disk fails every request, so only the 1st, 2nd, 4th… failure is logged.
+            let failures = state.metrics.kv.failed_stores.inc() + 1;
+            if failures.is_power_of_two() {
+                tracing::warn!(failures, "cannot store KV in --kv-cache-dir: {error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! KV that comes from elsewhere before a request runs, and goes elsewhere once its prompt is computed: between
+//! workers, and to and from disk. Whatever fails here costs a recompute and nothing more.
+
+mod channel;
+mod gather;
+mod handshake;
+mod keep;
+mod lease;
+mod pull;
+mod wire;
+
+pub use channel::{ChannelOptions, KvChannel};
+pub(crate) use gather::gather;
+pub(crate) use handshake::Offer;
+pub(crate) use keep::{Keeper, Keeping};
+pub(crate) use pull::Source;
