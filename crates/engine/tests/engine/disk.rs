@@ -51,13 +51,16 @@ fn blocks_survive_a_restart_for_the_same_model_only() {
 }
 
 #[test]
-fn the_first_format_stays_readable() {
+fn a_file_of_the_first_format_is_read() {
     let root = tempfile::tempdir().unwrap();
-    Restarted::new(root.path(), 0xabc, 100).save(&[1, 2, 3, 4]);
-    let [file] = &block_files(root.path())[..] else { panic!("one block makes one file") };
-    let name = "kvloom-v1.model-0000000000000abc.bf16.block-4/HASH.kv";
-    assert_eq!(file.strip_prefix(root.path()).unwrap(), Path::new(name));
-    assert_eq!(hex::encode(&fs::read(file).unwrap()[..16]), "HEAD");
+    let folder = root.path().join("kvloom-v1.model-0000000000000abc.bf16.block-4");
+    let hash = "a262a21127cfa9bf97a918727f1e86ae4839a6c60d78187e90e14f8219555140";
+    let header =
+        hex::decode(["4b564c4f4f4d0100c75c8b75f2176b00", hash, "76a539d47f13a53078bdf02240c687b0"].concat()).unwrap();
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join(format!("{hash}.kv")), [header, vec![7; 32]].concat()).unwrap();
+    let Restarted { rig, disk } = Restarted::new(root.path(), 0xabc, 100);
+    assert_eq!(disk.load(&mut rig.import(&[1, 2, 3, 4, 5]).unwrap()), 1);
 }
 
 #[test]

@@ -103,3 +103,25 @@ fn a_query_has_the_same_bits_however_the_sequence_is_cut_and_whatever_its_blocks
         }
     }
 }
+
+/// Stored and transferred blocks are these bytes, so a change here needs a new version of their formats.
+#[test]
+fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
+    let shape = KvShape { layers: 2, heads: 1, head_dim: 64, block_size: 32 };
+    let (mut kv, mut rotations) = (KvCache::new(shape, 2).unwrap(), Rotations::new(vec![0.0; 32]));
+    rotations.set_positions([0].into_iter());
+    let mut qkv = vec![0.0; 3 * 64];
+    (qkv[64 + 5], qkv[128 + 37]) = (1.0, 2.0);
+    let slots = [Slot { block: 1, offset: 19 }];
+    cpus().into_iter().next().unwrap().rotate_and_store(&mut rows_of(&[qkv]), &rotations, &slots, &mut kv, LAYER);
+
+    let mut bytes = vec![0; shape.content_bytes()];
+    kv.read_block(1, &mut bytes);
+    let elements = bytes.as_chunks().0.iter().map(|&bits| u16::from_le_bytes(bits)).enumerate();
+    let page = 3 * 2048;
+    let (key, value) = (page + 2 * 32 + 3 * 2 + 1, page + 1024 + 512 + 64 + 5 * 2 + 1);
+    assert_eq!(elements.filter(|&(_, bits)| bits != 0).collect::<Vec<_>>(), [(key, 0x3f80), (value, 0x4000)]);
+    assert!(kv.write_block(0, &bytes).is_ok());
+    bytes[2 * key + 1] = 0x7f;
+    assert!(kv.write_block(0, &bytes).is_err());
+}

@@ -191,3 +191,18 @@ fn sparse_positions_are_recomputed_in_their_context() {
         assert!(repaired == positions.map(|position| expected[position as usize].clone()), "{isa}");
     }
 }
+
+#[test]
+fn the_digest_follows_every_weight_and_constant_and_nothing_else() {
+    let digest = |edit: &dyn Fn(&mut Tiny)| {
+        let mut tiny = Tiny::new();
+        edit(&mut tiny);
+        tiny.save().load(Isa::best()).unwrap().digest()
+    };
+    let plain = digest(&|_| {});
+    assert_eq!(digest(&|tiny| tiny.dtype = Dtype::F32), plain);
+    assert_ne!(digest(&|tiny| tiny.config["rope_parameters"]["rope_theta"] = json!(501)), plain);
+    for name in Tiny::new().tensors.keys() {
+        assert_ne!(digest(&|tiny| *tiny.tensors.get_mut(name).unwrap().1.last_mut().unwrap() += 0.5), plain, "{name}");
+    }
+}
