@@ -113,7 +113,7 @@ fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
     let mut qkv = vec![0.0; 3 * 64];
     (qkv[64 + 5], qkv[128 + 37]) = (1.0, 2.0);
     let slots = [Slot { block: 1, offset: 19 }];
-    cpus().into_iter().next().unwrap().rotate_and_store(&mut rows_of(&[qkv]), &rotations, &slots, &mut kv, LAYER);
+    cpus(1).next().unwrap().rotate_and_store(&mut rows_of(&[qkv]), &rotations, &slots, &mut kv, LAYER);
 
     let mut bytes = vec![0; shape.content_bytes()];
     kv.read_block(1, &mut bytes);
