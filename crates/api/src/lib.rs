@@ -5,10 +5,12 @@
 
 mod api_type;
 mod body;
+mod cap;
 mod chat;
 mod completions;
 mod connection;
 mod conversation;
+mod edit;
 mod error;
 mod generate;
 mod json;
@@ -22,13 +24,16 @@ mod output;
 mod reply;
 mod request;
 mod responses;
+mod sse_lines;
 mod tokenize;
 mod unsupported;
+mod usage_edit;
 
 pub use api_type::ApiType;
 pub use body::read_body;
 pub use connection::LocalAddress;
 pub use conversation::Conversation;
+pub use edit::{JsonObject, NotAnObject};
 pub use error::ApiError;
 pub use generate::Render;
 pub use messages::count_tokens;
@@ -38,4 +43,6 @@ pub use options::{MaxTokens, Options, Sampling, Stop};
 pub use output::{Candidate, Finish, Generated, Output, PromptInfo, Scored, Usage};
 pub use reply::{Header, Reply, StreamEvent};
 pub use request::{Prompt, Request};
+pub use sse_lines::{SseLine, SseLines};
 pub use tokenize::{Detokenize, Tokenize};
+pub use usage_edit::Reuse;

@@ -23,3 +23,9 @@ pub const FREE_FORM_BYTES: usize = 1 << 20;
 /// Text that is only tokenized or counted, and so is not bounded by the model's context.
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 pub const DETOKENIZE_TOKENS: usize = 1 << 20;
+/// Free-form JSON for the chat template, which takes many times its size once parsed.
+pub const TEMPLATE_VALUE_BYTES: usize = 1 << 20;
+/// Members of one object that a proxy edits. Objects nested in it do not count.
+pub const EDITED_MEMBERS: usize = 65_536;
+/// A worker's unstreamed reply, or one line of its stream, that a proxy reads.
+pub const REPLY_BYTES: usize = 1 << 30;

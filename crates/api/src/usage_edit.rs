@@ -1,0 +1,100 @@
+//! Where each API's replies say how much of the prompt was reused, for a proxy that knows better than the worker.
+
+use crate::{ApiType, JsonObject};
+
+const USAGE: &str = "usage";
+/// vLLM has it on three APIs, and kvloom's workers on all five.
+const PROMPT_DETAILS: &str = "prompt_tokens_details";
+const INPUT_DETAILS: &str = "input_tokens_details";
+const CACHED: &str = "cached_tokens";
+const RECOMPUTED: &str = "recomputed_tokens";
+const INPUT: &str = "input_tokens";
+const CACHE_READ: &str = "cache_read_input_tokens";
+const CACHE_CREATION: &str = "cache_creation_input_tokens";
+
+/// What a worker saved on a prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reuse {
+    pub cached_tokens: u64,
+    /// Span tokens that were repaired, from a worker that counts them.
+    pub recomputed_tokens: Option<u64>,
+}
+
+impl ApiType {
+    /// Reads a reply or a stream event. `None` if it has no usage; a usage that names no cached tokens has none.
+    pub fn reuse(self, reply: &JsonObject) -> Option<Reuse> {
+        let usage = reply.object(USAGE).or_else(|| reply.object(self.event_envelope()?)?.object(USAGE))?;
+        let own = match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Generate => None,
+            ApiType::Responses => usage.object(INPUT_DETAILS).and_then(|details| details.get(CACHED)),
+            ApiType::Messages => usage.get(CACHE_READ),
+        };
+        let details = usage.object(PROMPT_DETAILS).unwrap_or_default();
+        let cached_tokens = own.or_else(|| details.get(CACHED)).unwrap_or(0);
+        Some(Reuse { cached_tokens, recomputed_tokens: details.get(RECOMPUTED) })
+    }
+
+    /// Writes `reuse` into the usage of a reply or a stream event, though never more tokens than the prompt has.
+    pub fn set_reuse(self, reply: &mut JsonObject, reuse: Reuse) {
+        let set = |holder: &mut JsonObject| holder.edit_existing(USAGE, |usage| self.set_in_usage(usage, reuse));
+        set(reply);
+        if let Some(envelope) = self.event_envelope() {
+            reply.edit_existing(envelope, set);
+        }
+    }
+
+    /// The member under which some stream events hold a whole reply.
+    fn event_envelope(self) -> Option<&'static str> {
+        match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Generate => None,
+            ApiType::Responses => Some("response"),
+            ApiType::Messages => Some("message"),
+        }
+    }
+
+    fn set_in_usage(self, usage: &mut JsonObject, reuse: Reuse) {
+        let prompt_tokens = self.prompt_tokens(usage);
+        let cached = reuse.cached_tokens.min(prompt_tokens.unwrap_or(u64::MAX));
+        let set_details = |details: &mut JsonObject| {
+            details.set(CACHED, cached);
+            if let Some(recomputed) = reuse.recomputed_tokens {
+                details.set(RECOMPUTED, recomputed);
+            }
+        };
+        match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Generate => usage.edit(PROMPT_DETAILS, set_details),
+            ApiType::Responses => {
+                usage.edit(INPUT_DETAILS, |details| details.set(CACHED, cached));
+                usage.edit_existing(PROMPT_DETAILS, set_details);
+            }
+            ApiType::Messages => {
+                if let Some(prompt_tokens) = prompt_tokens {
+                    share_out(usage, prompt_tokens, cached);
+                }
+                usage.edit_existing(PROMPT_DETAILS, set_details);
+            }
+        }
+    }
+
+    fn prompt_tokens(self, usage: &JsonObject) -> Option<u64> {
+        match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Generate => usage.get("prompt_tokens"),
+            ApiType::Responses => usage.get(INPUT),
+            ApiType::Messages => {
+                let in_cache = [CACHE_READ, CACHE_CREATION].into_iter().filter_map(|name| usage.get(name));
+                Some(in_cache.fold(usage.get(INPUT)?, u64::saturating_add))
+            }
+        }
+    }
+}
+
+/// The Messages API divides a prompt into tokens read from the cache, tokens written to it, and the rest.
+fn share_out(usage: &mut JsonObject, prompt_tokens: u64, cached: u64) {
+    let mut rest = prompt_tokens - cached;
+    if let Some(created) = usage.get::<u64>(CACHE_CREATION).map(|created| created.min(rest)) {
+        usage.set(CACHE_CREATION, created);
+        rest -= created;
+    }
+    usage.set(INPUT, rest);
+    usage.set(CACHE_READ, cached);
+}
