@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use http::Uri;
 use http::uri::{Authority, Scheme};
+use kvloom_disagg::Address;
 
 /// `http[s]://host[:port][/prefix]`. A final `/v1`, which clients' settings often carry, is dropped.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +22,10 @@ pub struct BaseUrlError;
 impl BaseUrl {
     pub fn is_https(&self) -> bool {
         self.scheme == Scheme::HTTPS
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        Address::from(&self.authority)
     }
 
     pub(crate) fn join(&self, path_and_query: &str) -> Result<Uri, http::Error> {

@@ -13,11 +13,13 @@ mod metrics;
 mod prompt;
 mod proxy;
 mod server;
+mod tls;
 mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use config::GatewayConfig;
 pub use headers::WORKER_HEADER;
 pub use proxy::Gateway;
-pub use server::{Timeouts, serve};
-pub use upstream::{TlsRootsError, Upstream};
+pub use server::{Timeouts, serve, serve_with};
+pub use tls::{ServerTls, TlsError, Trust};
+pub use upstream::{Dialer, TlsRootsError, Upstream};

@@ -1,33 +1,54 @@
 //! The HTTP server of every command.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
 use axum::serve::Listener;
+use http_body_util::BodyExt;
 use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use kvloom_api::LocalAddress;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::io::InspectReader;
+use tower::ServiceExt;
+
+use crate::ServerTls;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
-    /// How long a connection may take over a request's headers, or sit idle before them.
+    /// How long a connection may take over a TLS handshake or a request's headers.
     pub header_read: Duration,
+    /// How long a connection may sit between requests.
+    pub idle: Duration,
     /// How long requests in flight may go on after the call to stop.
     pub shutdown: Duration,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { header_read: Duration::from_secs(30), shutdown: Duration::from_secs(5) }
+        Self { header_read: Duration::from_secs(30), idle: Duration::from_secs(300), shutdown: Duration::from_secs(5) }
     }
 }
 
 /// Serves `app` until `stop` resolves, then closes the port and gives requests in flight a while to end.
-pub async fn serve(mut listener: TcpListener, app: axum::Router, timeouts: Timeouts, stop: impl Future<Output = ()>) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(timeouts.header_read);
+pub async fn serve(listener: TcpListener, app: axum::Router, timeouts: Timeouts, stop: impl Future<Output = ()>) {
+    serve_with(listener, None, app, timeouts, stop).await;
+}
+
+/// As [`serve`], over TLS if it is given.
+pub async fn serve_with(
+    mut listener: TcpListener,
+    tls: Option<ServerTls>,
+    app: axum::Router,
+    timeouts: Timeouts,
+    stop: impl Future<Output = ()>,
+) {
     let connections = GracefulShutdown::new();
     let mut stop = pin!(stop);
     loop {
@@ -36,13 +57,87 @@ pub async fn serve(mut listener: TcpListener, app: axum::Router, timeouts: Timeo
             accepted = Listener::accept(&mut listener) => accepted,
             () = &mut stop => break,
         };
-        // A token should leave at once. This fails only on a dead socket, which the first read will notice.
-        _ = stream.set_nodelay(true);
-        let service = TowerToHyperService::new(app.clone());
-        tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)));
+        tokio::spawn(
+            Connection { app: app.clone(), timeouts, watcher: connections.watcher() }.open(stream, tls.clone()),
+        );
     }
     drop(listener);
-    if tokio::time::timeout(timeouts.shutdown, connections.shutdown()).await.is_err() {
+    if timeout(timeouts.shutdown, connections.shutdown()).await.is_err() {
         tracing::warn!("cutting off the requests that are still running");
+    }
+}
+
+struct Connection {
+    app: axum::Router,
+    timeouts: Timeouts,
+    watcher: Watcher,
+}
+
+/// hyper has one timeout for an idle connection and for slow headers. A proxy before us expects the first to be long.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Headers,
+    Serving,
+    Idle,
+}
+
+/// The reply's body owns this, so the phase lasts until its last byte.
+struct Serving(watch::Sender<Phase>);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.0.send_replace(Phase::Idle);
+    }
+}
+
+impl Connection {
+    async fn open(self, stream: TcpStream, tls: Option<ServerTls>) {
+        // A token should leave at once. This fails only on a dead socket, which the first read will notice.
+        _ = stream.set_nodelay(true);
+        let local = stream.local_addr().ok().map(|address| LocalAddress(address.ip().to_canonical()));
+        let Some(ServerTls(acceptor)) = tls else { return self.serve(stream, local).await };
+        if let Ok(Ok(stream)) = timeout(self.timeouts.header_read, acceptor.accept(stream)).await {
+            self.serve(stream, local).await;
+        }
+    }
+
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, local: Option<LocalAddress>) {
+        let (phase, phases) = watch::channel(Phase::Headers);
+        let reader_phase = phase.clone();
+        let stream = InspectReader::new(stream, move |read| {
+            if !read.is_empty() && *reader_phase.borrow() == Phase::Idle {
+                reader_phase.send_replace(Phase::Headers);
+            }
+        });
+        let service = service_fn(move |mut request: http::Request<_>| {
+            if let Some(local) = local {
+                request.extensions_mut().insert(local);
+            }
+            phase.send_replace(Phase::Serving);
+            let (serving, reply) = (Serving(phase.clone()), self.app.clone().oneshot(request));
+            let hold = move |error| {
+                let _held = &serving;
+                error
+            };
+            async move { Ok::<_, Infallible>(reply.await?.map(|body| body.map_err(hold))) }
+        });
+        tokio::select! {
+            _ = self.watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)) => {}
+            () = overdue(phases, self.timeouts) => {}
+        }
+    }
+}
+
+/// Resolves when a phase has lasted too long.
+async fn overdue(mut phases: watch::Receiver<Phase>, timeouts: Timeouts) {
+    loop {
+        let limit = match *phases.borrow_and_update() {
+            Phase::Headers => timeouts.header_read,
+            Phase::Serving => Duration::MAX,
+            Phase::Idle => timeouts.idle,
+        };
+        if !matches!(timeout(limit, phases.changed()).await, Ok(Ok(()))) {
+            return;
+        }
     }
 }

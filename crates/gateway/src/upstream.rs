@@ -2,29 +2,31 @@
 
 use std::error::Error;
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::Request;
 use http_body_util::Full;
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::crypto::aws_lc_rs;
-use rustls::{ClientConfig, RootCertStore};
+pub(crate) use kvloom_disagg::SendError;
+use kvloom_disagg::{Address, Link};
 use tower::ServiceExt;
 
-use crate::BaseUrl;
+use crate::{BaseUrl, Trust};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// vLLM closes a connection after five idle seconds. A request that raced that close could not be retried.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-type PooledClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+/// A pool of connections, shared by the workers that are reached through it.
+#[derive(Clone, Debug)]
+pub struct Dialer(Box<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>);
 
 /// A worker, and the way to it.
 #[derive(Debug)]
@@ -35,7 +37,7 @@ pub struct Upstream {
 
 #[derive(Debug)]
 enum Transport {
-    Network { url: BaseUrl, client: Box<PooledClient> },
+    Network { url: BaseUrl, dialer: Dialer },
     InProcess(axum::Router),
 }
 
@@ -43,25 +45,43 @@ enum Transport {
 #[error("cannot load the system's TLS root certificates")]
 pub struct TlsRootsError(#[source] io::Error);
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum SendError {
-    /// The worker saw nothing of the request, so another may take it.
-    #[error("{0}")]
-    Unreachable(String),
-    /// The worker may have acted on the request.
-    #[error("{0}")]
-    Failed(String),
+impl Dialer {
+    pub fn new(trust: Trust, max_idle_per_host: usize) -> Result<Self, TlsRootsError> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let tls = HttpsConnectorBuilder::new().with_tls_config(trust.client_config().map_err(TlsRootsError)?);
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(POOL_IDLE_TIMEOUT)
+            .pool_max_idle_per_host(max_idle_per_host)
+            .build(tls.https_or_http().enable_http1().wrap_connector(tcp));
+        Ok(Self(Box::new(client)))
+    }
+
+    /// Cheap enough to call for each request.
+    pub fn upstream(&self, url: BaseUrl) -> Upstream {
+        Upstream { name: url.to_string(), transport: Transport::Network { url, dialer: self.clone() } }
+    }
+
+    async fn send(&self, url: &BaseUrl, mut request: Request<Bytes>) -> Result<Response, SendError> {
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        *request.uri_mut() = url.join(target).map_err(|error| SendError::Failed(error.to_string()))?;
+        match self.0.request(request.map(Full::new)).await {
+            Ok(response) => Ok(response.map(Body::new)),
+            Err(error) if error.is_connect() => Err(SendError::Unreachable(root_cause(&error))),
+            Err(error) => Err(SendError::Failed(root_cause(&error))),
+        }
+    }
 }
 
 impl Upstream {
-    /// Workers named by their URLs. Root certificates are slow to load, so only an `https` URL loads them.
+    /// Workers named by their URLs.
     pub fn network(urls: &[BaseUrl]) -> Result<Vec<Self>, TlsRootsError> {
-        let client = pooled_client(urls.iter().any(BaseUrl::is_https))?;
-        let upstream = |url: &BaseUrl| Self {
-            name: url.to_string(),
-            transport: Transport::Network { url: url.clone(), client: Box::new(client.clone()) },
-        };
-        Ok(urls.iter().map(upstream).collect())
+        let trust = if urls.iter().any(BaseUrl::is_https) { Trust::SystemRoots } else { Trust::Nobody };
+        let dialer = Dialer::new(trust, usize::MAX)?;
+        Ok(urls.iter().map(|url| dialer.upstream(url.clone())).collect())
     }
 
     /// A worker in this process, named `worker-NUMBER`. It needs no port.
@@ -76,43 +96,37 @@ impl Upstream {
 
     /// Dropping the future, or the response's body, cancels the request.
     pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Response, SendError> {
-        let mut request = request.map(Full::new);
         match &self.transport {
-            Transport::Network { url, client } => {
-                let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
-                *request.uri_mut() = url.join(target).map_err(|error| SendError::Failed(error.to_string()))?;
-                match client.request(request).await {
-                    Ok(response) => Ok(response.map(Body::new)),
-                    Err(error) if error.is_connect() => Err(SendError::Unreachable(root_cause(&error))),
-                    Err(error) => Err(SendError::Failed(root_cause(&error))),
-                }
-            }
+            Transport::Network { url, dialer } => dialer.send(url, request).await,
             Transport::InProcess(app) => {
-                let Ok(response) = app.clone().oneshot(request).await;
+                let Ok(response) = app.clone().oneshot(request.map(Full::new)).await;
                 Ok(response)
             }
         }
     }
 }
 
-fn pooled_client(with_roots: bool) -> Result<PooledClient, TlsRootsError> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let tls = HttpsConnectorBuilder::new().with_tls_config(tls_config(with_roots).map_err(TlsRootsError)?);
-    Ok(Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(POOL_IDLE_TIMEOUT)
-        .build(tls.https_or_http().enable_http1().wrap_connector(tcp)))
-}
+impl Link for Upstream {
+    fn address(&self) -> Address {
+        match &self.transport {
+            Transport::Network { url, .. } => url.address(),
+            Transport::InProcess(_) => Address { host: self.name.clone(), port: None },
+        }
+    }
 
-fn tls_config(with_roots: bool) -> io::Result<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
-    let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    let builder =
-        if with_roots { builder.with_native_roots()? } else { builder.with_root_certificates(RootCertStore::empty()) };
-    Ok(builder.with_no_client_auth())
+    fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
+        Box::pin(Upstream::send(self, request))
+    }
+
+    fn send_to_port(&self, port: u16, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
+        Box::pin(async move {
+            let Transport::Network { url, dialer } = &self.transport else {
+                return Err(SendError::Unreachable("a worker in this process has no ports".to_owned()));
+            };
+            let url = format!("http://{}", url.address().with_port(port)).parse::<BaseUrl>();
+            dialer.send(&url.map_err(|error| SendError::Unreachable(error.to_string()))?, request).await
+        })
+    }
 }
 
 /// The client's own message is only ever "client error (Connect)" or the like.

@@ -1,0 +1,108 @@
+//! A client's request, and the legs that are made from it.
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
+use http::{HeaderMap, HeaderName, Method, Request, Uri};
+use kvloom_api::{ApiType, JsonObject, NotAnObject};
+use serde::Serialize;
+
+use crate::Address;
+
+pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+
+/// An inference request. A clone shares the body's bytes.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub api: ApiType,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: JsonObject,
+    /// A peer that has a prefix of the prompt cached. Workers without a peer-to-peer tier are not told of it.
+    pub source: Option<Address>,
+}
+
+impl Call {
+    /// The driver has already removed the headers that are not for workers.
+    pub fn new(api: ApiType, request: Request<Bytes>) -> Result<Self, NotAnObject> {
+        let (mut head, body) = request.into_parts();
+        head.headers.remove(CONTENT_LENGTH);
+        // Replies are read on their way through.
+        head.headers.remove(ACCEPT_ENCODING);
+        Ok(Self { api, uri: head.uri, headers: head.headers, body: JsonObject::parse(body)?, source: None })
+    }
+
+    pub(crate) fn capped(&self) -> Self {
+        Self { body: self.api.cap(&self.body), ..self.clone() }
+    }
+
+    /// Replaces the client's `kv_transfer_params`, in each place where a worker looks for them.
+    pub(crate) fn with_transfer(self, params: impl Serialize) -> Self {
+        let mut call = self.with_field(TRANSFER_PARAMS, &params);
+        if call.has_extra_args() {
+            let set = |extra: &mut JsonObject| extra.set(TRANSFER_PARAMS, &params);
+            call.body.edit("sampling_params", |sampling| sampling.edit("extra_args", set));
+        }
+        call
+    }
+
+    /// Tells the worker that there is nothing to transfer, whatever the client said.
+    pub(crate) fn with_no_transfer(self) -> Self {
+        let mut call = self.with_field(TRANSFER_PARAMS, ());
+        if call.has_extra_args() {
+            let remove = |extra: &mut JsonObject| extra.remove(TRANSFER_PARAMS);
+            call.body.edit_existing("sampling_params", |sampling| sampling.edit_existing("extra_args", remove));
+        }
+        call
+    }
+
+    pub(crate) fn with_field(mut self, name: &str, value: impl Serialize) -> Self {
+        self.body.set(name, value);
+        self
+    }
+
+    pub(crate) fn request(&self) -> Request<Bytes> {
+        let mut request = Request::new(self.body.to_bytes());
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request
+    }
+
+    /// Whether a field is there and asks for something: it is not null, false, zero or empty.
+    pub(crate) fn asks_for(&self, name: &str) -> bool {
+        let is_empty = |raw: &[u8]| matches!(raw, [b'"' | b'[' | b'{', inner @ .., _] if inner.trim_ascii().is_empty());
+        let is_off = |raw: &[u8]| matches!(raw, b"null" | b"false") || self.body.get(name) == Some(0.0);
+        self.body.raw(name).is_some_and(|raw| !is_empty(raw) && !is_off(raw))
+    }
+
+    /// Whether the request refers to something that only the decode worker has stored, or is to store.
+    pub(crate) fn needs_stored_state(&self) -> bool {
+        match self.api {
+            ApiType::Responses => {
+                ["previous_response_id", "conversation", "background"].into_iter().any(|name| self.asks_for(name))
+            }
+            ApiType::Chat | ApiType::Completions | ApiType::Messages | ApiType::Generate => false,
+        }
+    }
+
+    pub(crate) fn has_several_prompts(&self) -> bool {
+        match self.api {
+            ApiType::Completions => {
+                let items = self.body.raw("prompt").and_then(|prompt| prompt.strip_prefix(b"["));
+                let holds_prompts = items.is_some_and(|items| matches!(items.trim_ascii(), [b'"' | b'[', ..]));
+                holds_prompts && self.body.get::<[serde::de::IgnoredAny; 1]>("prompt").is_none()
+            }
+            ApiType::Chat | ApiType::Responses | ApiType::Messages | ApiType::Generate => false,
+        }
+    }
+
+    /// Older vLLM reads a generate request's transfer parameters only from `sampling_params.extra_args`.
+    fn has_extra_args(&self) -> bool {
+        match self.api {
+            ApiType::Generate => true,
+            ApiType::Chat | ApiType::Completions | ApiType::Responses | ApiType::Messages => false,
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! What each piece of a chunked decode asks for, and how the pieces add up. No I/O.
+
+use std::num::NonZeroU64;
+
+use kvloom_api::{ApiType, JsonObject};
+use serde_json::{Value, json};
+
+use crate::Call;
+use crate::call::TRANSFER_PARAMS;
+
+/// In the order in which workers heed them.
+const LIMITS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
+
+/// A new request starts these afresh, or reports them for its own piece alone.
+const UNFAITHFUL: [&str; 24] = [
+    "tools",
+    "functions",
+    "echo",
+    "logprobs",
+    "return_token_ids",
+    "stop",
+    "bad_words",
+    "min_tokens",
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "use_beam_search",
+    "truncate_prompt_tokens",
+    "continue_final_message",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "reasoning_effort",
+    "thinking_token_budget",
+];
+
+pub(crate) fn speaks(api: ApiType) -> bool {
+    match api {
+        ApiType::Chat => true,
+        ApiType::Completions | ApiType::Responses | ApiType::Messages | ApiType::Generate => false,
+    }
+}
+
+fn is_faithful(call: &Call) -> bool {
+    let body = &call.body;
+    let format = body.object("response_format").and_then(|format| format.get::<String>("type"));
+    !UNFAITHFUL.iter().any(|name| call.asks_for(name))
+        && (!call.asks_for("n") || body.get("n") == Some(1.0))
+        && body.get::<f64>("prompt_logprobs").is_none()
+        && body.get("add_generation_prompt") != Some(false)
+        && format.is_none_or(|format| format == "text")
+        && (body.get::<f64>("seed").is_none() || body.get("temperature") == Some(0.0))
+}
+
+/// One reply of the worker.
+pub(super) struct Piece {
+    reply: JsonObject,
+    choice: JsonObject,
+    message: JsonObject,
+    text: String,
+}
+
+impl Piece {
+    pub(super) fn read(reply: JsonObject) -> Option<Self> {
+        let choice = reply.get::<Vec<JsonObject>>("choices")?.into_iter().next()?;
+        let message = choice.object("message")?;
+        Some(Self { text: message.get("content").unwrap_or_default(), reply, choice, message })
+    }
+
+    /// Reasoning that was cut short cannot be handed back as the start of a message.
+    pub(super) fn can_be_continued(&self) -> bool {
+        let has = |name| self.message.get::<String>(name).is_some_and(|text| !text.is_empty());
+        !(self.was_cut() && (has("reasoning") || has("reasoning_content")))
+    }
+
+    fn was_cut(&self) -> bool {
+        self.choice.get::<String>("finish_reason").is_none_or(|reason| reason == "length")
+    }
+}
+
+pub(super) struct Plan {
+    call: Call,
+    messages: Vec<JsonObject>,
+    chunk: u64,
+    budget: Option<u64>,
+    /// It has the answer's id, and the prompt's usage.
+    first_reply: Option<JsonObject>,
+    text: String,
+    tokens: u64,
+    is_last: bool,
+}
+
+impl Plan {
+    /// `None` if the request is better sent whole.
+    pub(super) fn new(call: &Call, chunk: NonZeroU64) -> Option<Self> {
+        let budget = match LIMITS.iter().find(|name| call.body.get::<()>(name).is_none() && call.body.contains(name)) {
+            // A limit that is not a count is for the worker to judge.
+            Some(name) => Some(call.body.get(name).filter(|&budget| budget > chunk.get())?),
+            None => None,
+        };
+        (speaks(call.api) && is_faithful(call)).then_some(())?;
+        Some(Self {
+            call: call.clone(),
+            messages: call.body.get("messages")?,
+            chunk: chunk.get(),
+            budget,
+            first_reply: None,
+            text: String::new(),
+            tokens: 0,
+            is_last: false,
+        })
+    }
+
+    pub(super) fn next_call(&self) -> Call {
+        let limit = self.budget.map_or(self.chunk, |budget| self.chunk.min(budget - self.tokens));
+        LIMITS.iter().fold(self.continuation(), |call, name| call.with_field(name, limit))
+    }
+
+    /// Asks for all the rest, if the client set no limit.
+    pub(super) fn last_call(&mut self) -> Option<Call> {
+        self.is_last = self.budget.is_none();
+        self.is_last.then(|| self.continuation())
+    }
+
+    /// Counts `piece` in. Unless it is the last, it loses its finish reason.
+    pub(super) fn add(&mut self, piece: &mut Piece) {
+        let tokens = piece.reply.object("usage").and_then(|usage| usage.get("completion_tokens"));
+        self.tokens = self.tokens.saturating_add(tokens.unwrap_or(self.chunk));
+        let is_spent = self.budget.is_some_and(|budget| self.tokens >= budget);
+        // The piece may end inside a character, which the next one then writes whole.
+        let whole_characters = piece.text.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
+        self.is_last |= is_spent || !piece.was_cut() || whole_characters == 0 || tokens == Some(0);
+        if !self.is_last {
+            piece.text.truncate(whole_characters);
+            piece.message.set("content", &piece.text);
+            piece.choice.set("finish_reason", ());
+        }
+        self.text.push_str(&piece.text);
+        self.first_reply.get_or_insert_with(|| piece.reply.clone());
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.is_last
+    }
+
+    pub(super) fn whole_reply(&self, last: Piece) -> JsonObject {
+        let Piece { mut reply, mut choice, .. } = last;
+        choice.edit("message", |message| message.set("content", &self.text));
+        reply.set("choices", [choice]);
+        reply.set("usage", self.usage());
+        reply
+    }
+
+    pub(super) fn event(&self, piece: &Piece) -> JsonObject {
+        let mut choice = piece.choice.clone();
+        choice.remove("message");
+        choice.set("delta", &piece.message);
+        choice.edit("delta", |delta| delta.set("role", "assistant"));
+        self.event_with(&[choice])
+    }
+
+    pub(super) fn usage_event(&self) -> Option<JsonObject> {
+        let wanted = self.call.body.object("stream_options").and_then(|options| options.get("include_usage"));
+        let mut event = self.event_with(&[]);
+        event.set("usage", self.usage());
+        (wanted != Some(false)).then_some(event)
+    }
+
+    fn continuation(&self) -> Call {
+        let mut call = self.call.clone().with_field("stream", false);
+        call.body.remove("stream_options");
+        if self.first_reply.is_none() {
+            return call;
+        }
+        call.body.remove(TRANSFER_PARAMS);
+        let answer = JsonObject::of(json!({"role": "assistant", "content": self.text}));
+        call.with_field("messages", self.messages.iter().chain([&answer]).collect::<Vec<_>>())
+            .with_field("continue_final_message", true)
+            .with_field("add_generation_prompt", false)
+    }
+
+    fn event_with(&self, choices: &[JsonObject]) -> JsonObject {
+        let mut event = JsonObject::of(json!({"object": "chat.completion.chunk"}));
+        for name in ["id", "created", "model", "system_fingerprint"] {
+            if let Some(value) = self.first_reply.as_ref().and_then(|reply| reply.get::<Value>(name)) {
+                event.set(name, value);
+            }
+        }
+        event.set("choices", choices);
+        event
+    }
+
+    fn usage(&self) -> JsonObject {
+        let mut usage = self.first_reply.as_ref().and_then(|reply| reply.object("usage")).unwrap_or_default();
+        let prompt_tokens: u64 = usage.get("prompt_tokens").unwrap_or(0);
+        usage.set("completion_tokens", self.tokens);
+        usage.set("total_tokens", prompt_tokens.saturating_add(self.tokens));
+        usage
+    }
+}

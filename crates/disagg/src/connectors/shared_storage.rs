@@ -1,0 +1,91 @@
+//! `shared-storage`: the prefill worker leaves KV in a store that the decode worker also reads.
+
+use axum_core::body::Body;
+use axum_core::response::Response;
+use futures_util::{StreamExt, TryStreamExt};
+use kvloom_api::{ApiType, SseLines};
+use serde_json::Value;
+
+use crate::prefill::Legs;
+use crate::{Call, Failure, Link, Prefiller, reply};
+
+/// A worker that has less than this share of the prompt cached gives up at once.
+const THRESHOLD: &str = "cache_hit_threshold";
+const GAVE_UP: &str = "cache_threshold";
+/// A worker that gives up says so within this many events.
+const PEEKED_EVENTS: usize = 3;
+/// Where an event shows that the worker is generating.
+const OUTPUT: [&str; 5] =
+    ["/choices/0/delta/content", "/choices/0/text", "/choices/0/token_ids", "/delta/text", "/delta"];
+
+pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
+    if call.body.contains(THRESHOLD)
+        && let Some(reply) = try_decode_first(&call, decoder).await?
+    {
+        return Ok(reply);
+    }
+    let decode = call.with_field(THRESHOLD, 0);
+    Legs { prefill: decode.capped(), decode }.in_turn(prefiller, decoder).await
+}
+
+/// `None` if the worker gave up.
+async fn try_decode_first(call: &Call, decoder: &dyn Link) -> Result<Option<Response>, Failure> {
+    let reply = reply::decode(decoder, call).await?;
+    if !reply.status().is_success() {
+        return Ok(Some(reply));
+    }
+    if reply::is_stream(reply.headers()) {
+        let (head, body) = reply.into_parts();
+        return Ok(peek(call.api, body).await?.map(|body| Response::from_parts(head, body)));
+    }
+    let reply = reply::whole(reply).await.map_err(Failure::decode)?;
+    let json = serde_json::from_slice(reply.body());
+    let json = json.map_err(|error| Failure::DecodeMalformed(format!("not JSON: {error}")))?;
+    Ok((!gave_up(call.api, &json)).then(|| reply.map(Body::from)))
+}
+
+/// Reads no further than the first output, so that a real answer is not held up.
+async fn peek(api: ApiType, body: Body) -> Result<Option<Body>, Failure> {
+    let mut chunks = body.into_data_stream().fuse();
+    let (mut read, mut lines, mut events) = (Vec::new(), SseLines::default(), 0);
+    'peeking: loop {
+        let chunk = chunks.try_next().await.map_err(|error| Failure::DecodeBroken(error.to_string()))?;
+        let batch = match &chunk {
+            Some(chunk) => lines.push(chunk),
+            None => lines.finish().into_iter().collect(),
+        };
+        read.extend(chunk);
+        for data in batch.iter().filter_map(|line| line.data()) {
+            let event = serde_json::from_slice(&data).unwrap_or_default();
+            if gave_up(api, &event) {
+                return Ok(None);
+            }
+            events += 1;
+            if events == PEEKED_EVENTS || has_output(&event) {
+                break 'peeking;
+            }
+        }
+        if chunks.is_done() {
+            break;
+        }
+    }
+    Ok(Some(reply::rejoin(read, chunks)))
+}
+
+fn gave_up(api: ApiType, reply: &Value) -> bool {
+    let own_places: &[&str] = match api {
+        ApiType::Chat | ApiType::Completions | ApiType::Generate => &[],
+        ApiType::Responses => &["/incomplete_details/reason", "/response/incomplete_details/reason"],
+        ApiType::Messages => &["/stop_reason", "/delta/stop_reason", "/message/stop_reason"],
+    };
+    let places = own_places.iter().chain(&["/choices/0/finish_reason"]);
+    places.filter_map(|place| reply.pointer(place)).any(|reason| reason == GAVE_UP)
+}
+
+fn has_output(event: &Value) -> bool {
+    OUTPUT.iter().filter_map(|place| event.pointer(place)).any(|output| match output {
+        Value::String(text) => !text.is_empty(),
+        Value::Array(tokens) => !tokens.is_empty(),
+        _ => false,
+    })
+}

@@ -1,0 +1,70 @@
+//! The ways in which a request can end without a reply from the decode worker.
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+
+use crate::SendError;
+
+/// Nothing has gone to the client and no leg is still running, so a driver may try other workers.
+///
+/// An error status from the decode worker is no `Failure`: it is the reply.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The decode leg was never sent or, where both go at once, has been cancelled.
+    #[error("The prefill worker {0}.")]
+    Prefill(#[from] PrefillFailure),
+    #[error("The decode worker cannot be reached: {0}.")]
+    DecodeUnreachable(String),
+    #[error("The decode worker failed before it had replied: {0}.")]
+    DecodeBroken(String),
+    #[error("The decode worker's reply is {0}.")]
+    DecodeMalformed(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PrefillFailure {
+    #[error("cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("failed before it had replied: {0}")]
+    Broken(String),
+    /// Its whole reply, whose status is not 2xx.
+    #[error("answered {}", .0.status())]
+    Refused(Box<Response<Bytes>>),
+    #[error("sent a reply that is {0}")]
+    Malformed(String),
+    #[error("did not answer in time")]
+    TimedOut,
+    #[error("did not name its engines on its bootstrap port: {0}")]
+    Bootstrap(String),
+}
+
+impl Failure {
+    pub(crate) fn decode(error: SendError) -> Self {
+        match error {
+            SendError::Unreachable(cause) => Self::DecodeUnreachable(cause),
+            SendError::Failed(cause) => Self::DecodeBroken(cause),
+        }
+    }
+}
+
+impl PrefillFailure {
+    /// Whether the same request to the same worker might succeed.
+    pub(crate) fn may_pass(&self) -> bool {
+        const PASSING: [StatusCode; 3] =
+            [StatusCode::BAD_GATEWAY, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
+        match self {
+            Self::Unreachable(_) | Self::Broken(_) => true,
+            Self::Refused(reply) => PASSING.contains(&reply.status()),
+            Self::Malformed(_) | Self::TimedOut | Self::Bootstrap(_) => false,
+        }
+    }
+}
+
+impl From<SendError> for PrefillFailure {
+    fn from(error: SendError) -> Self {
+        match error {
+            SendError::Unreachable(cause) => Self::Unreachable(cause),
+            SendError::Failed(cause) => Self::Broken(cause),
+        }
+    }
+}

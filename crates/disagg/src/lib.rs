@@ -1,0 +1,30 @@
+//! The protocols that split a request between a prefill worker and a decode worker. It opens no socket and chooses no
+//! worker.
+//!
+//! A driver turns a client's request into a [`Call`] and gives it to a [`Protocol`], with a [`Link`] to each worker.
+//! Dropping the future, or the body of the reply, cancels both legs and gives back what they hold.
+#![forbid(unsafe_code)]
+
+mod address;
+mod call;
+mod chunked;
+mod concurrent;
+mod config;
+mod connectors;
+mod failure;
+mod lease;
+mod link;
+mod prefill;
+mod protocol;
+mod reply;
+mod usage;
+
+pub use address::{Address, AddressError};
+pub use call::Call;
+pub use config::{Config, Connector, Retries};
+pub use connectors::moriio::{MoriioConfig, MoriioHosts, MoriioPorts};
+pub use connectors::offloading::P2pPorts;
+pub use failure::{Failure, PrefillFailure};
+pub use link::{Link, SendError};
+pub use prefill::Prefiller;
+pub use protocol::Protocol;

@@ -1,0 +1,88 @@
+//! The one entry to every connector.
+
+use std::sync::Arc;
+
+use axum_core::response::Response;
+use kvloom_api::ApiType;
+
+use crate::connectors::mooncake::Mooncake;
+use crate::connectors::moriio::Moriio;
+use crate::connectors::{nixl, offloading, sglang, shared_storage};
+use crate::{Call, Config, Connector, Failure, Link, MoriioHosts, Prefiller, chunked};
+
+/// A configured connector, with what it remembers between requests.
+#[derive(Debug)]
+pub struct Protocol {
+    config: Config,
+    mooncake: Mooncake,
+    moriio: Option<Moriio>,
+}
+
+impl Protocol {
+    pub fn new(config: Config) -> Self {
+        let mooncake = Mooncake::new(config.mooncake_bootstrap_port);
+        Self { mooncake, moriio: config.moriio.clone().map(Moriio::new), config }
+    }
+
+    /// Replaces the MoRIIO hosts of the configuration, whose names the driver resolves.
+    pub fn set_moriio_hosts(&self, hosts: MoriioHosts) {
+        if let Some(moriio) = &self.moriio {
+            moriio.set_hosts(hosts);
+        }
+    }
+
+    /// Whether the workers can pull a prefix from a [`Call::source`].
+    pub fn pulls_from_peers(&self) -> bool {
+        self.config.p2p_pull || self.config.connector == Connector::Offloading
+    }
+
+    /// Whether [`Self::decode`] may divide a request of this API.
+    pub fn chunks(&self, api: ApiType) -> bool {
+        self.config.decode_chunk.is_some() && chunked::speaks(api)
+    }
+
+    /// Whether a split of this request would be faithful. If not, [`Self::split`] uses the decode worker alone.
+    pub fn can_split(&self, call: &Call) -> bool {
+        match self.config.connector {
+            // Their handshakes name one prompt's KV, which the decode worker would take for that of every prompt.
+            Connector::NixlV2 | Connector::Mooncake | Connector::Offloading => {
+                !call.needs_stored_state() && !call.has_several_prompts()
+            }
+            Connector::SharedStorage => !call.needs_stored_state(),
+            // Its decode workers cannot prefill.
+            Connector::Sglang => true,
+        }
+    }
+
+    /// Has `prefiller` compute the prompt and `decoder` the answer. The reply is the decode worker's, whatever its
+    /// status.
+    pub async fn split(&self, call: Call, prefiller: Prefiller, decoder: Arc<dyn Link>) -> Result<Response, Failure> {
+        let config = &self.config;
+        if !self.can_split(&call) {
+            drop(prefiller);
+            return chunked::decode(call, decoder, config.decode_chunk).await;
+        }
+        let address = prefiller.address();
+        let source = call.source.as_ref().filter(|&source| self.pulls_from_peers() && *source != address);
+        let source = source.map(|source| config.p2p_ports.peer(source));
+        match config.connector {
+            Connector::NixlV2 => nixl::split(config, self.moriio.as_ref(), call, source, prefiller, decoder).await,
+            Connector::SharedStorage => shared_storage::split(call, prefiller, &*decoder).await,
+            Connector::Mooncake => self.mooncake.split(call, prefiller, &*decoder).await,
+            Connector::Offloading => {
+                offloading::legs(call, config.p2p_ports.peer(&address), source).in_turn(prefiller, &*decoder).await
+            }
+            Connector::Sglang => {
+                sglang::legs(call, &address, config.sglang_bootstrap_port).at_once(prefiller, &*decoder).await
+            }
+        }
+    }
+
+    /// Has one worker serve the request. Only a source and chunked decode make this differ from forwarding it.
+    pub async fn decode(&self, mut call: Call, decoder: Arc<dyn Link>) -> Result<Response, Failure> {
+        if let Some(source) = call.source.take().filter(|_| self.pulls_from_peers()) {
+            call = offloading::pulling(call, self.config.p2p_ports.peer(&source));
+        }
+        chunked::decode(call, decoder, self.config.decode_chunk).await
+    }
+}
