@@ -43,7 +43,7 @@ fn prompts(field: &Field) -> Result<Vec<Prompt>, ApiError> {
     }
 }
 
-fn prompt(field: &Field) -> Result<Prompt, ApiError> {
+pub(crate) fn prompt(field: &Field) -> Result<Prompt, ApiError> {
     let prompt = if field.is_string() {
         Some(field.string()?).filter(|text| !text.is_empty()).map(Prompt::Text)
     } else if field.text().starts_with('[') {

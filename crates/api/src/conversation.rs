@@ -3,15 +3,18 @@
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
-use crate::{ApiError, limits, unsupported};
-
-pub(crate) type Message = Map<String, Value>;
+use crate::message::Message;
+use crate::{ApiError, Passage, limits};
 
 /// What a chat template renders.
 #[derive(Debug, Default, PartialEq)]
 pub struct Conversation {
     /// Each has a string `role` and a string `content`.
     pub messages: Vec<Map<String, Value>>,
+    /// What the client marked as spans, in order.
+    pub spans: Vec<Passage>,
+    /// What it sent as documents without marking them, in order.
+    pub documents: Vec<Passage>,
     /// Further template variables, `tools` among them.
     pub variables: Map<String, Value>,
     /// Open a turn for the assistant after the last message.
@@ -29,7 +32,18 @@ impl Conversation {
             let message = "`continue_final_message` and `add_generation_prompt` cannot both be true.";
             return Err(ApiError::bad_value("continue_final_message", message));
         }
-        Ok(Conversation { messages, variables: variables(body)?, add_generation_prompt, continue_final_message })
+        let mut conversation = Conversation {
+            variables: variables(body)?,
+            add_generation_prompt,
+            continue_final_message,
+            ..Self::default()
+        };
+        for (message, Message { fields, spans, documents }) in messages.into_iter().enumerate() {
+            conversation.messages.push(fields);
+            conversation.spans.extend(spans.into_iter().map(|bytes| Passage { message, bytes }));
+            conversation.documents.extend(documents.into_iter().map(|bytes| Passage { message, bytes }));
+        }
+        Ok(conversation)
     }
 }
 
@@ -51,33 +65,4 @@ pub(crate) fn turns<T>(list: &Field, read: impl Fn(&Object) -> Result<T, ApiErro
         return Err(list.invalid("must not be empty"));
     }
     turns.iter().map(|turn| read(&turn.object()?)).collect()
-}
-
-pub(crate) fn text_message(role: &str, texts: &[String]) -> Message {
-    Map::from_iter([("role".into(), role.into()), ("content".into(), texts.join("\n").into())])
-}
-
-/// The texts of a message's content, which is a string or a list of parts.
-pub(crate) fn texts(content: &Field) -> Result<Vec<String>, ApiError> {
-    if content.is_string() {
-        return Ok(vec![content.string()?]);
-    }
-    if !content.text().starts_with('[') {
-        return Err(content.wrong_type("a string or a list of parts"));
-    }
-    content.list(limits::MESSAGES)?.iter().map(part).collect()
-}
-
-/// As in vLLM, any API takes any spelling of a text part.
-fn part(field: &Field) -> Result<String, ApiError> {
-    if field.is_string() {
-        return field.string();
-    }
-    let part = field.object()?;
-    let kind = part.require("type")?;
-    match kind.string()?.as_str() {
-        "text" | "input_text" | "output_text" => part.require("text")?.string(),
-        "refusal" => part.require("refusal")?.string(),
-        _ => Err(unsupported::kind(&kind)),
-    }
 }

@@ -114,6 +114,11 @@ impl<'a> Field<'a> {
         })
     }
 
+    pub(crate) fn share(&self) -> Result<f64, ApiError> {
+        let share = self.parse("a number")?;
+        if (0.0..=1.0).contains(&share) { Ok(share) } else { Err(self.out_of_range("from 0 to 1")) }
+    }
+
     pub(crate) fn token_ids(&self) -> Result<Vec<u32>, ApiError> {
         let ids: Vec<i64> = self.parse("a list of token ids")?;
         ids.into_iter().map(|id| u32::try_from(id).map_err(|_| ApiError::unknown_token(self.param(), id))).collect()

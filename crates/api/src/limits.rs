@@ -8,6 +8,8 @@ pub const N: usize = 128;
 pub const CHOICES: usize = 1024;
 /// Messages in a conversation, and parts or tool calls in a message.
 pub const MESSAGES: usize = 16_384;
+/// Spans in one prompt.
+pub const SPANS: usize = 16_384;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 pub const STOP_TOKEN_IDS: usize = 1024;

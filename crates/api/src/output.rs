@@ -110,13 +110,15 @@ impl Finish {
 pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// Span tokens that were repaired. They are not among the cached ones.
+    pub recomputed_tokens: usize,
     pub completion_tokens: usize,
 }
 
 impl Usage {
     /// The `prompt_tokens_details` that the usage of every API has.
     pub(crate) fn prompt_details(self) -> Value {
-        json!({"cached_tokens": self.cached_tokens, "recomputed_tokens": 0})
+        json!({"cached_tokens": self.cached_tokens, "recomputed_tokens": self.recomputed_tokens})
     }
 }
 

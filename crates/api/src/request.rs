@@ -1,9 +1,12 @@
 //! A request with its API's spelling removed.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
-use crate::{ApiError, Conversation, Options, limits};
+use crate::spans::Offsets;
+use crate::{ApiError, Conversation, KvReuse, Options, limits};
 
 #[derive(Debug)]
 pub struct Request {
@@ -13,6 +16,9 @@ pub struct Request {
     pub model: Option<String>,
     /// Never empty. Choice `c` of prompt `p` has the index `p * n + c`.
     pub prompts: Vec<Prompt>,
+    /// The spans of a request whose one prompt is token ids.
+    pub token_spans: Vec<Range<usize>>,
+    pub kv_reuse: KvReuse,
     /// The field that held the prompts, for error messages.
     pub prompt_param: &'static str,
     /// Whether the tokenizer adds its own markers, such as a start token, to text.
@@ -54,7 +60,9 @@ impl Request {
             let message = format!("{count} prompts with `n` = {n} ask for more than the limit of {limit} choices.");
             return Err(ApiError::bad_value("n", message));
         }
-        Ok(Request {
+        let mut request = Request {
+            token_spans: Vec::new(),
+            kv_reuse: KvReuse::default(),
             id: body.read("request_id", |id| id.short_text(limits::REQUEST_ID_BYTES))?,
             model: model(body)?,
             add_special_tokens: prompts[0].adds_special_tokens(body)?,
@@ -64,8 +72,21 @@ impl Request {
             stream: body.flag("stream", false)?,
             options,
             kv_transfer_params: kv_transfer_params(body)?,
-            cache_hit_threshold: body.read("cache_hit_threshold", share)?,
-        })
+            cache_hit_threshold: body.read("cache_hit_threshold", Field::share)?,
+        };
+        request.read_spans(&body.read("vllm_xargs", Field::object)?.unwrap_or_default())?;
+        request.read_spans(body)?;
+        Ok(request)
+    }
+
+    /// Takes what `holder` says of spans, in place of anything read before.
+    pub(crate) fn read_spans(&mut self, holder: &Object) -> Result<(), ApiError> {
+        let spans = Offsets::read(holder, &self.prompts)?;
+        if !spans.is_empty() {
+            self.token_spans = spans;
+        }
+        self.kv_reuse = holder.read("kv_reuse", KvReuse::read)?.unwrap_or(self.kv_reuse);
+        Ok(())
     }
 }
 
@@ -75,9 +96,4 @@ pub(crate) fn model(body: &Object) -> Result<Option<String>, ApiError> {
 
 pub(crate) fn kv_transfer_params(holder: &Object) -> Result<Option<Map<String, Value>>, ApiError> {
     holder.read("kv_transfer_params", Field::free_form_object)
-}
-
-fn share(field: &Field) -> Result<f64, ApiError> {
-    let share = field.parse("a number")?;
-    if (0.0..=1.0).contains(&share) { Ok(share) } else { Err(field.out_of_range("from 0 to 1")) }
 }

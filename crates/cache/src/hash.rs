@@ -15,6 +15,7 @@ enum Domain {
     Unsalted,
     Salted,
     Block,
+    Closed,
 }
 
 impl BlockHash {
@@ -29,25 +30,52 @@ impl BlockHash {
     }
 }
 
-/// A sequence's tokens and the hash of each of its full blocks.
+/// A sequence's tokens and the hashes of those of its blocks that others may reuse.
 #[derive(Clone, Debug)]
 pub struct Chain {
     block_size: usize,
-    salt: Option<String>,
+    root: BlockHash,
+    kind: Kind,
     tokens: Vec<u32>,
     hashes: Vec<BlockHash>,
 }
 
+#[derive(Clone, Debug)]
+enum Kind {
+    /// Each full block within the first `exact` tokens has a hash.
+    Prompt { salt: Option<String>, exact: usize },
+    /// Every block has one, a partial last block too.
+    Closed,
+}
+
 impl Chain {
     pub fn new(block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
-        let mut chain = Self { block_size, salt: salt.map(Into::into), tokens, hashes: Vec::new() };
-        chain.hash_full_blocks();
-        chain
+        Self::exact_until(usize::MAX, block_size, salt, tokens)
+    }
+
+    /// A sequence whose KV is approximate from position `exact` on. Blocks that reach there get no hash, so nothing
+    /// can publish or find them.
+    pub fn exact_until(exact: usize, block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
+        let kind = Kind::Prompt { salt: salt.map(Into::into), exact };
+        Self { block_size, root: BlockHash::root(salt), kind, tokens, hashes: Vec::new() }.hashed()
+    }
+
+    /// Tokens that are cached whole and never continued. They share blocks only with closed chains of the same salt
+    /// and `label`.
+    pub fn closed(label: &[u8], block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
+        let hasher = Sha256::new().chain_update([Domain::Closed as u8]).chain_update(BlockHash::root(salt).0);
+        let root = BlockHash(hasher.chain_update(label).finalize().into());
+        Self { block_size, root, kind: Kind::Closed, tokens, hashes: Vec::new() }.hashed()
     }
 
     pub fn push(&mut self, token: u32) {
+        assert!(matches!(self.kind, Kind::Prompt { .. }), "a closed chain cannot grow");
         self.tokens.push(token);
-        self.hash_full_blocks();
+        self.hash_new_blocks();
+    }
+
+    pub fn block_size(&self) -> usize {
+        self.block_size
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -58,24 +86,46 @@ impl Chain {
         &self.hashes
     }
 
-    /// The blocks that a prompt of these tokens can take from a cache. Its last token must be computed, for logits.
-    pub fn reusable(&self) -> &[BlockHash] {
-        &self.hashes[..self.tokens.len().saturating_sub(1) / self.block_size]
-    }
-
-    pub(crate) fn describe(&self, index: usize) -> Stored<'_> {
-        Stored {
-            hash: self.hashes[index],
-            parent: index.checked_sub(1).map(|parent| self.hashes[parent]),
-            tokens: &self.tokens[index * self.block_size..][..self.block_size],
-            salt: self.salt.as_deref().filter(|_| index == 0),
+    /// The hashes of the blocks that lie within the first `tokens` tokens.
+    pub fn within(&self, tokens: usize) -> &[BlockHash] {
+        if tokens >= self.tokens.len() {
+            &self.hashes
+        } else {
+            &self.hashes[..self.hashes.len().min(tokens / self.block_size)]
         }
     }
 
-    fn hash_full_blocks(&mut self) {
-        for block in self.tokens[self.hashes.len() * self.block_size..].chunks_exact(self.block_size) {
-            let parent = self.hashes.last().copied().unwrap_or_else(|| BlockHash::root(self.salt.as_deref()));
-            self.hashes.push(parent.child(block));
+    /// The blocks that can be taken from a cache. A prompt's last token must be computed, for logits.
+    pub fn reusable(&self) -> &[BlockHash] {
+        match self.kind {
+            Kind::Prompt { .. } => self.within(self.tokens.len().saturating_sub(1)),
+            Kind::Closed => &self.hashes,
+        }
+    }
+
+    /// What an observer hears of a block. Only prompts' blocks are prefixes that anyone outside could match.
+    pub(crate) fn describe(&self, index: usize) -> Option<Stored<'_>> {
+        let Kind::Prompt { salt, .. } = &self.kind else { return None };
+        Some(Stored {
+            hash: self.hashes[index],
+            parent: index.checked_sub(1).map(|parent| self.hashes[parent]),
+            tokens: &self.tokens[index * self.block_size..][..self.block_size],
+            salt: salt.as_deref().filter(|_| index == 0),
+        })
+    }
+
+    fn hashed(mut self) -> Self {
+        self.hash_new_blocks();
+        self
+    }
+
+    fn hash_new_blocks(&mut self) {
+        let end = match self.kind {
+            Kind::Prompt { exact, .. } => self.tokens.len().min(exact) / self.block_size * self.block_size,
+            Kind::Closed => self.tokens.len(),
+        };
+        for block in self.tokens[self.hashes.len() * self.block_size..end].chunks(self.block_size) {
+            self.hashes.push(self.hashes.last().unwrap_or(&self.root).child(block));
         }
     }
 }

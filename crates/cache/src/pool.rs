@@ -23,6 +23,8 @@ pub struct BlockCounts {
 struct Block {
     holders: u32,
     name: Option<BlockHash>,
+    /// Whether the observer heard of that name.
+    announced: bool,
     /// Its key in `Pool::cached` while it is there.
     released_at: u64,
 }
@@ -74,7 +76,7 @@ impl Pool {
         Some(id)
     }
 
-    /// Adds a holder to a named block.
+    /// Adds a holder to a block that is named or held.
     pub(crate) fn hold(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.holders == 0 {
@@ -98,17 +100,19 @@ impl Pool {
     }
 
     /// Makes a held block findable under a name that is not in use.
-    pub(crate) fn name(&mut self, id: BlockId, block: Stored<'_>) {
-        self.blocks[id as usize].name = Some(block.hash);
-        self.named.insert(block.hash, id);
-        self.observer.iter_mut().for_each(|observer| observer.stored(block));
+    pub(crate) fn name(&mut self, id: BlockId, name: BlockHash, news: Option<Stored<'_>>) {
+        let block = &mut self.blocks[id as usize];
+        (block.name, block.announced) = (Some(name), news.is_some());
+        self.named.insert(name, id);
+        self.observer.iter_mut().zip(news).for_each(|(observer, news)| observer.stored(news));
     }
 
     /// Makes a block that is not cached unfindable.
     pub(crate) fn unname(&mut self, id: BlockId) {
-        if let Some(name) = self.blocks[id as usize].name.take() {
+        let block = &mut self.blocks[id as usize];
+        if let Some(name) = block.name.take() {
             self.named.remove(&name);
-            self.observer.iter_mut().for_each(|observer| observer.removed(name));
+            self.observer.iter_mut().filter(|_| block.announced).for_each(|observer| observer.removed(name));
         }
     }
 }

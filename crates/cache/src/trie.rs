@@ -51,6 +51,13 @@ impl BlockTrie {
         prefix.iter().take_while(|name| self.pool.find(name).is_some()).count()
     }
 
+    /// Makes what the trie has of `prefix` the last to be evicted.
+    pub fn touch(&mut self, prefix: &[BlockHash]) {
+        let mut table = BlockTable::default();
+        self.reserve(&mut table, prefix, 0);
+        self.release(&mut table);
+    }
+
     /// Brings `table` to at least `len` blocks, taking as much of `prefix` from the trie as it has. Matched blocks
     /// replace the table's own unfinished ones; the rest are free blocks, or else evicted ones.
     ///
@@ -81,7 +88,7 @@ impl BlockTrie {
             table.unsettled.get_or_insert(index);
             table.shared = index + 1;
             match self.pool.find(name) {
-                None => self.pool.name(table.blocks[index], chain.describe(index)),
+                None => self.pool.name(table.blocks[index], *name, chain.describe(index)),
                 Some(first) => {
                     self.pool.hold(first);
                     table.duplicates.push((index, first));
@@ -111,12 +118,12 @@ impl BlockTrie {
         }
     }
 
-    /// A second hold on the first `len` blocks of a settled table, all of which it has published or matched.
+    /// A second hold on the first `len` blocks of a settled table. Blocks that it has not published stay private.
     pub fn share(&mut self, table: &BlockTable, len: usize) -> BlockTable {
-        assert!(table.unsettled.is_none() && len <= table.shared, "the blocks are not complete");
+        assert!(table.unsettled.is_none(), "the table's step has not ended");
         let blocks = table.blocks[..len].to_vec();
         blocks.iter().for_each(|&id| self.pool.hold(id));
-        BlockTable { blocks, shared: len, ..BlockTable::default() }
+        BlockTable { blocks, shared: len.min(table.shared), ..BlockTable::default() }
     }
 
     /// Empties a settled table. Its complete blocks stay cached, and tails will be evicted before heads.

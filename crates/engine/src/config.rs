@@ -39,6 +39,7 @@ pub struct EngineInfo {
     /// The most tokens, prompt and output together, in a sequence. One that long always fits the cache.
     pub max_model_len: usize,
     pub vocab_size: usize,
+    pub start_token: u32,
     pub block_size: usize,
     pub num_blocks: usize,
     pub max_num_batched_tokens: usize,
@@ -87,7 +88,15 @@ impl EngineConfig {
         if self.max_model_len.is_none() && max_model_len < context {
             tracing::warn!("--kv-cache-memory holds {max_model_len} tokens, so the context is that and not {context}");
         }
-        let vocab_size = model.config().vocab_size;
-        Ok(EngineInfo { max_model_len, vocab_size, block_size, num_blocks, max_num_batched_tokens, max_num_seqs })
+        let (vocab_size, start_token) = (model.config().vocab_size, model.config().start_token);
+        Ok(EngineInfo {
+            max_model_len,
+            vocab_size,
+            start_token,
+            block_size,
+            num_blocks,
+            max_num_batched_tokens,
+            max_num_seqs,
+        })
     }
 }

@@ -5,19 +5,24 @@
 mod config;
 mod disk;
 mod engine;
+mod export;
 mod format;
 mod request;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod spans;
 mod store;
+mod strand;
 
 pub use config::{EngineConfig, EngineInfo, StartError};
 pub use disk::{DiskError, DiskTier};
 pub use engine::Engine;
+pub use export::{Exported, Exports};
 pub use format::KvFormat;
 pub use kvloom_cache::{BlockHash, Chain, Observer, Stored};
 pub use request::{Event, Finish, Generation, Logprobs, Request, Sampling, SubmitError, TokenField};
 pub use scheduler::{Scheduler, Stats};
 pub use sequence::Sequence;
+pub use spans::{Prophet, Repair, Spans};
 pub use store::{Export, Import, KvStore};

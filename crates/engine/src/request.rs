@@ -4,9 +4,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::oneshot;
 
-use crate::store::Export;
+use crate::export::{Exported, Exports};
+use crate::spans::Spans;
 
 /// One sequence to generate.
 #[derive(Clone, Debug, Default)]
@@ -25,8 +25,9 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// The same for the prompt. Logits need computing, so such a request reuses no cached KV.
     pub prompt_logprobs: Option<usize>,
-    /// Keep the prompt's KV for [`Generation::take_export`].
-    pub export: bool,
+    pub spans: Option<Spans>,
+    /// The KV to keep for [`Generation::take_exports`].
+    pub exports: Exports,
 }
 
 /// How a token is chosen. The meanings, and the order in which they apply, are vLLM's.
@@ -69,6 +70,14 @@ pub enum SubmitError {
     TooLong { prompt_tokens: usize, max_tokens: Option<usize>, max_model_len: usize },
     #[error("token id {id} is outside the vocabulary of {vocab_size}")]
     UnknownToken { id: u32, vocab_size: usize, field: TokenField },
+    #[error("spans must be in order, apart, not empty and within the prompt")]
+    BadSpans,
+    #[error(
+        "a span of {span_tokens} tokens and its prompt of {prompt_tokens} do not fit the KV cache of {pool_tokens} together"
+    )]
+    SpanTooLarge { span_tokens: usize, prompt_tokens: usize, pool_tokens: usize },
+    #[error("a prompt's logprobs need every token computed, which reusing spans avoids")]
+    ScoredSpans,
     #[error("too many requests are waiting")]
     Overloaded,
     #[error("the engine has stopped")]
@@ -89,6 +98,8 @@ pub enum Event {
     Prefilled {
         /// Prompt tokens that were not computed for this request.
         cached_tokens: usize,
+        /// Span tokens that were repaired.
+        recomputed_tokens: usize,
         /// The wait for its first step.
         queued: Duration,
         /// If asked for: one for each prompt token but the first.
@@ -127,7 +138,7 @@ pub struct Logprobs {
 #[must_use]
 pub struct Generation {
     pub(crate) events: UnboundedReceiver<Event>,
-    pub(crate) exported: Option<oneshot::Receiver<Export>>,
+    pub(crate) exports: Option<UnboundedReceiver<Exported>>,
 }
 
 impl Generation {
@@ -145,9 +156,9 @@ impl Generation {
         self.events.blocking_recv()
     }
 
-    /// If the request asked for it, gives the prompt's KV as soon as that is computed, or an error if it never is.
-    pub fn take_export(&mut self) -> Option<oneshot::Receiver<Export>> {
-        self.exported.take()
+    /// The KV that the request asked to keep, as it is computed. The channel closes when the prompt is done.
+    pub fn take_exports(&mut self) -> Option<UnboundedReceiver<Exported>> {
+        self.exports.take()
     }
 
     /// The next event, if one is ready.

@@ -5,12 +5,11 @@
 //! that stops part-way through a block has used up the budget, so nobody else can start on that block meanwhile.
 
 use std::collections::VecDeque;
-use std::mem::take;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use kvloom_cache::BlockTrie;
-use kvloom_model::{Backend, Chunk, ForwardError, Isa, LogitsRow};
+use kvloom_model::{Backend, ForwardError, Isa};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::config::EngineInfo;
@@ -44,8 +43,6 @@ pub struct Scheduler {
     /// Sequences that hold blocks, oldest first. All are older than those waiting.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
-    /// `0, 1, 2, …`, for chunks to borrow from.
-    positions: Vec<u32>,
     outbox: Vec<(UnboundedSender<Event>, Event)>,
     totals: Stats,
 }
@@ -53,8 +50,8 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(info: EngineInfo, isa: Isa, store: Arc<KvStore>) -> Self {
         assert!(info.max_model_len <= info.num_blocks * info.block_size, "the longest sequence must fit");
-        let (running, waiting, positions, outbox, totals) = Default::default();
-        Self { info, isa, store, running, waiting, positions, outbox, totals }
+        let (running, waiting, outbox, totals) = Default::default();
+        Self { info, isa, store, running, waiting, outbox, totals }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
@@ -77,13 +74,13 @@ impl Scheduler {
     pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) -> bool {
         self.waiting.retain(|sequence| !sequence.is_cancelled());
         self.retire(Sequence::is_cancelled);
-        let ends = self.plan(now);
-        if ends.is_empty() {
+        let turns = self.plan(now);
+        if turns == 0 {
             return false;
         }
-        match self.forward(backend, &ends) {
-            Ok(readings) => self.commit(&ends, readings),
-            Err(error) => self.fail(ends.len(), &error),
+        match self.forward(backend, turns) {
+            Ok(readings) => self.commit(backend, turns, readings),
+            Err(error) => self.fail(turns, &error),
         }
         true
     }
@@ -95,33 +92,28 @@ impl Scheduler {
         }
     }
 
-    /// Shares out the budget. Returns how far each of the first running sequences will get.
-    fn plan(&mut self, now: Instant) -> Vec<usize> {
-        let (mut ends, mut budget) = (Vec::new(), self.info.max_num_batched_tokens);
-        let store = self.store.clone();
+    /// Shares out the budget. Returns how many of the first running sequences have a turn.
+    fn plan(&mut self, now: Instant) -> usize {
+        let (store, mut turns, mut budget) = (self.store.clone(), 0, self.info.max_num_batched_tokens);
         let trie = &mut *store.trie();
-        while budget > 0 && self.seat(trie, ends.len(), now) {
-            let sequence = &mut self.running[ends.len()];
-            let end = sequence.len().min(sequence.computed + budget);
-            trie.publish(&mut sequence.table, &sequence.chain, end / self.info.block_size);
-            self.positions.extend(self.positions.len() as u32..end as u32);
-            budget -= end - sequence.computed;
-            ends.push(end);
+        while budget > 0 && self.seat(trie, turns, now) {
+            budget -= self.running[turns].schedule(trie, budget);
+            turns += 1;
         }
-        ends
+        turns
     }
 
     /// Gives the `turn`th oldest sequence blocks for all its tokens, preempting younger ones if it must. False if
     /// there is no such sequence or it has to wait; nobody overtakes it then, or long prompts could starve.
     fn seat(&mut self, trie: &mut BlockTrie, turn: usize, now: Instant) -> bool {
         while let Some(sequence) = self.running.get_mut(turn) {
-            if reserve(trie, self.info.block_size, sequence, now) {
+            if sequence.reserve(trie, now) {
                 return true;
             }
             self.preempt_youngest(trie);
         }
         let has_room = self.running.len() < self.info.max_num_seqs;
-        let admit = |sequence: &mut Sequence| has_room && reserve(trie, self.info.block_size, sequence, now);
+        let admit = |sequence: &mut Sequence| has_room && sequence.reserve(trie, now);
         let admitted = self.waiting.pop_front_if(admit);
         self.running.extend(admitted);
         turn < self.running.len()
@@ -130,40 +122,34 @@ impl Scheduler {
     /// Nothing is copied: the victim's full blocks stay cached, and it matches whatever survives when it resumes.
     fn preempt_youngest(&mut self, trie: &mut BlockTrie) {
         let mut victim = self.running.pop().expect("the sequence being seated is running");
-        trie.release(&mut victim.table);
-        victim.computed = 0;
+        victim.release(trie);
         self.waiting.push_front(victim);
         self.totals.preemptions += 1;
     }
 
-    fn forward(&self, backend: &mut dyn Backend, ends: &[usize]) -> Result<Vec<(LogitsRow, Reading)>, ForwardError> {
-        let batch = self.running.iter().zip(ends).map(|(sequence, &end)| Chunk {
-            tokens: &sequence.chain.tokens()[sequence.computed..end],
-            positions: &self.positions[sequence.computed..end],
-            blocks: sequence.table.blocks(),
-            logit_rows: end.saturating_sub(sequence.first_logits()),
-        });
+    /// Returns each reading with its sequence's turn, in order of turn and position.
+    fn forward(&self, backend: &mut dyn Backend, turns: usize) -> Result<Vec<(usize, Reading)>, ForwardError> {
+        let chunks = (0..turns).flat_map(|turn| self.running[turn].chunks().map(move |chunk| (turn, chunk)));
+        let (owners, batch): (Vec<_>, Vec<_>) = chunks.unzip();
         let readings = Mutex::new(Vec::new());
-        backend.forward(&batch.collect::<Vec<_>>(), &|row, logits| {
-            let reading = self.running[row.chunk].read(self.isa, row.position as usize, logits);
+        backend.forward(&batch, &|row, logits| {
+            let reading = self.running[owners[row.chunk]].read(self.isa, row.position as usize, logits);
             readings.lock().expect("pushing does not panic").push((row, reading));
         })?;
         let mut readings = readings.into_inner().expect("pushing does not panic");
         readings.sort_unstable_by_key(|(row, _)| (row.chunk, row.position));
-        Ok(readings)
+        Ok(readings.into_iter().map(|(row, reading)| (owners[row.chunk], reading)).collect())
     }
 
-    fn commit(&mut self, ends: &[usize], readings: Vec<(LogitsRow, Reading)>) {
+    fn commit(&mut self, backend: &mut dyn Backend, turns: usize, readings: Vec<(usize, Reading)>) {
         let totals = &mut self.totals;
         totals.steps += 1;
-        for (sequence, &end) in self.running.iter_mut().zip(ends) {
-            self.store.trie().settle(&mut sequence.table);
-            totals.prefill_tokens_computed += end.min(sequence.prompt_len).saturating_sub(sequence.computed) as u64;
-            sequence.advance_to(end);
-            sequence.export_prompt(&self.store, self.info.block_size);
+        for sequence in &mut self.running[..turns] {
+            totals.prefill_tokens_computed += sequence.settle(&mut self.store.trie()) as u64;
+            sequence.follow_up(backend, &self.store);
         }
-        for (row, reading) in readings {
-            let sequence = &mut self.running[row.chunk];
+        for (turn, reading) in readings {
+            let sequence = &mut self.running[turn];
             let (sender, prompt_len) = (sequence.events.clone(), sequence.prompt_len);
             sequence.accept(reading, |event| {
                 if let Event::Prefilled { cached_tokens, .. } = event {
@@ -183,7 +169,7 @@ impl Scheduler {
         tracing::error!("a forward pass failed: {error}");
         let mut tables = Vec::new();
         for mut sequence in self.running.drain(..count) {
-            tables.push(take(&mut sequence.table));
+            tables.extend(sequence.take_tables());
             self.outbox.push((sequence.events, Event::Failed(format!("the forward pass failed: {error}"))));
         }
         self.store.trie().withdraw(tables);
@@ -191,14 +177,7 @@ impl Scheduler {
 
     fn retire(&mut self, ended: impl Fn(&Sequence) -> bool) {
         for mut sequence in self.running.extract_if(.., |sequence| ended(sequence)) {
-            self.store.trie().release(&mut sequence.table);
+            sequence.release(&mut self.store.trie());
         }
     }
-}
-
-/// Matches a sequence against the trie and finds blocks for the rest of its tokens, or changes nothing.
-fn reserve(trie: &mut BlockTrie, block_size: usize, sequence: &mut Sequence, now: Instant) -> bool {
-    let (reusable, needed) = (sequence.first_logits() / block_size, sequence.len().div_ceil(block_size));
-    let complete = trie.reserve(&mut sequence.table, &sequence.chain.hashes()[..reusable], needed);
-    complete.map(|blocks| sequence.resume(blocks * block_size, now)).is_some()
 }

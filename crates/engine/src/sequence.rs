@@ -4,26 +4,28 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvloom_cache::{BlockTable, Chain};
-use kvloom_model::Isa;
+use kvloom_cache::{BlockTable, BlockTrie};
+use kvloom_model::{Backend, Chunk, Isa};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use tokio::sync::oneshot;
 
 use crate::config::EngineInfo;
+use crate::export::Exporter;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
-use crate::store::{Export, KvStore};
+use crate::spans::Fusion;
+use crate::store::KvStore;
+use crate::strand::Strand;
 
 /// A checked request, ready for a [`crate::Scheduler`].
 pub struct Sequence {
-    /// The prompt and the output so far.
-    pub(crate) chain: Chain,
-    pub(crate) table: BlockTable,
-    /// How many of the first tokens have KV in `table`. The last token sampled has none yet.
-    pub(crate) computed: usize,
+    /// The prompt and the output so far. The last token sampled has no KV yet.
+    own: Strand,
+    /// Present if the prompt has spans.
+    fusion: Option<Fusion>,
     pub(crate) prompt_len: usize,
-    /// The most that `computed` has been. Preemption lowers that, and taking back one's own blocks is no cache hit.
+    /// The furthest that `own` has got. Preemption takes it back, and finding one's own blocks again is no cache hit.
     reached: usize,
+    /// The tokens of the cached prefix.
     cached_tokens: usize,
     /// The chain's length when the output is at its shortest and its longest.
     lengths: Range<usize>,
@@ -36,8 +38,8 @@ pub struct Sequence {
     queued: Option<Duration>,
     pub(crate) finished: bool,
     pub(crate) events: UnboundedSender<Event>,
-    /// Present until the prompt is computed, if its KV is wanted.
-    export: Option<oneshot::Sender<Export>>,
+    /// Present until the prompt is computed.
+    exporter: Option<Exporter>,
 }
 
 /// What one row of logits yields.
@@ -51,14 +53,13 @@ impl Sequence {
     pub fn new(request: Request, info: &EngineInfo, now: Instant) -> Result<(Self, Generation), SubmitError> {
         check(&request, info)?;
         let (events, receiver) = unbounded_channel();
-        let (export, exported) = request.export.then(oneshot::channel).unzip();
+        let (exporter, exports) = Exporter::new(&request, info).unzip();
         let prompt_len = request.prompt.len();
         let longest = request.max_tokens.map_or(info.max_model_len, |tokens| prompt_len + tokens);
         let sequence = Self {
             sampler: Sampler::new(&request),
-            chain: Chain::new(info.block_size, request.salt.as_deref(), request.prompt),
-            table: BlockTable::default(),
-            computed: 0,
+            own: Strand::new(request.chain(info)),
+            fusion: Fusion::new(&request, info),
             prompt_len,
             reached: 0,
             cached_tokens: 0,
@@ -71,13 +72,13 @@ impl Sequence {
             queued: None,
             finished: false,
             events,
-            export,
+            exporter,
         };
-        Ok((sequence, Generation { events: receiver, exported }))
+        Ok((sequence, Generation { events: receiver, exports }))
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.chain.tokens().len()
+    fn len(&self) -> usize {
+        self.own.len()
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -85,33 +86,90 @@ impl Sequence {
     }
 
     /// The first position whose logits are still needed. It must be computed, whatever the cache holds.
-    pub(crate) fn first_logits(&self) -> usize {
+    fn first_logits(&self) -> usize {
         let scoring = self.top_prompt_logprobs.is_some() && self.len() == self.prompt_len;
         if scoring { self.prompt_logprobs.len() } else { self.len() - 1 }
     }
 
-    /// Notes that the sequence gets a step now, with KV in its table for at least its first `complete` tokens.
-    pub(crate) fn resume(&mut self, complete: usize, now: Instant) {
+    /// Matches the sequence against the trie and finds the blocks that its next step needs. If that fails and it held
+    /// none before, it holds none after.
+    pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, now: Instant) -> bool {
+        let (fresh, reusable) = (self.own.table.blocks().is_empty(), self.first_logits());
+        self.fusion.iter_mut().filter(|_| fresh).for_each(|fusion| fusion.begin(trie));
+        let gathering = self.fusion.as_mut().filter(|fusion| fusion.is_gathering());
+        let needed = if gathering.is_some() { self.prompt_len } else { self.own.len() };
+        let complete = self.own.reserve(trie, reusable, needed);
+        let can_gather = |fusion: &mut Fusion| (!fresh || fusion.has_room(trie)) && fusion.reserve(trie, 0);
+        let Some(complete) = complete.filter(|_| gathering.is_none_or(can_gather)) else {
+            if fresh {
+                self.release(trie);
+            }
+            return false;
+        };
         self.queued.get_or_insert(now.saturating_duration_since(self.arrived));
         self.cached_tokens += complete.saturating_sub(self.reached);
-        self.advance_to(self.computed.max(complete));
+        self.reached = self.reached.max(complete);
+        true
     }
 
-    pub(crate) fn advance_to(&mut self, computed: usize) {
-        self.computed = computed;
-        self.reached = self.reached.max(computed);
-    }
-
-    /// Hands over the prompt's KV, if it is wanted and the last step completed it.
-    pub(crate) fn export_prompt(&mut self, store: &Arc<KvStore>, block_size: usize) {
-        if let Some(export) = self.export.take_if(|_| self.computed >= self.prompt_len) {
-            _ = export.send(Export::new(store, &self.table, &self.chain.hashes()[..self.prompt_len / block_size]));
+    /// Takes up to `budget` tokens of the current step. Returns how many.
+    pub(crate) fn schedule(&mut self, trie: &mut BlockTrie, budget: usize) -> usize {
+        match &mut self.fusion {
+            Some(fusion) if fusion.is_gathering() => fusion.schedule(trie, budget),
+            fusion => {
+                let runs = |&position: &usize| fusion.as_ref().is_none_or(|fusion| fusion.runs(position));
+                self.own.schedule(trie, (self.own.computed..self.own.len()).filter(runs).take(budget))
+            }
         }
+    }
+
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
+        let received = self.fusion.as_ref().and_then(Fusion::received);
+        let own = self.own.chunk(if received.is_some() { usize::MAX } else { self.first_logits() });
+        let spans = self.fusion.iter().flat_map(Fusion::strands).filter_map(|strand| strand.chunk(usize::MAX));
+        spans.chain(own.map(|chunk| Chunk { received, ..chunk }))
+    }
+
+    /// The current step succeeded. Returns the prompt tokens that it computed.
+    pub(crate) fn settle(&mut self, trie: &mut BlockTrie) -> usize {
+        let computed = self.own.scheduled_in(0..self.prompt_len) + self.fusion.as_ref().map_or(0, Fusion::scheduled);
+        self.strands_mut().for_each(|strand| strand.settle(trie));
+        self.reached = self.reached.max(self.own.computed);
+        computed
+    }
+
+    /// Does what a settled step has made possible: copies spans in, chooses a repair, hands over KV.
+    pub(crate) fn follow_up(&mut self, backend: &mut dyn Backend, store: &Arc<KvStore>) {
+        if let Some(fusion) = &mut self.fusion {
+            while let Some(mut span) = fusion.place_next(backend, &self.own) {
+                self.exporter.iter().for_each(|exporter| exporter.span(store, &span));
+                store.trie().release(&mut span.table);
+            }
+            fusion.choose(&mut self.own);
+        }
+        if let Some(exporter) = self.exporter.take_if(|_| self.own.computed >= self.prompt_len) {
+            exporter.prompt(store, &self.own, self.prompt_len);
+        }
+    }
+
+    fn strands_mut(&mut self) -> impl Iterator<Item = &mut Strand> {
+        self.fusion.iter_mut().flat_map(Fusion::strands_mut).chain([&mut self.own])
+    }
+
+    /// Gives up all blocks. Only what is cached by then spares the sequence from starting over.
+    pub(crate) fn take_tables(&mut self) -> Vec<BlockTable> {
+        let tables = self.strands_mut().map(Strand::take_table).collect();
+        self.fusion.iter_mut().for_each(Fusion::abandon);
+        tables
+    }
+
+    pub(crate) fn release(&mut self, trie: &mut BlockTrie) {
+        self.take_tables().iter_mut().for_each(|table| trie.release(table));
     }
 
     /// Reads the logits at `position`. Changes nothing, so rows can be read in parallel.
     pub(crate) fn read(&self, isa: Isa, position: usize, logits: &mut [f32]) -> Reading {
-        if let Some(&next) = self.chain.tokens().get(position + 1) {
+        if let Some(&next) = self.own.chain.tokens().get(position + 1) {
             return Reading::Scored(logprobs(isa, logits, next, self.top_prompt_logprobs.unwrap_or(0)));
         }
         let banned = if self.len() < self.lengths.start { &self.stop_tokens[..] } else { &[] };
@@ -127,13 +185,16 @@ impl Sequence {
             Reading::Sampled(id, logprobs) => (id, logprobs),
         };
         if self.len() == self.prompt_len {
+            let (in_spans, recomputed_tokens) =
+                self.fusion.as_ref().map_or((0, 0), |fusion| fusion.usage(self.cached_tokens));
             emit(Event::Prefilled {
-                cached_tokens: self.cached_tokens,
+                cached_tokens: self.cached_tokens + in_spans,
+                recomputed_tokens,
                 queued: self.queued.unwrap_or_default(),
                 prompt_logprobs: std::mem::take(&mut self.prompt_logprobs),
             });
         }
-        self.chain.push(id);
+        self.own.chain.push(id);
         self.sampler.accept(id);
         let finish = if self.stop_tokens.contains(&id) {
             Some(Finish::Stop)
@@ -153,6 +214,12 @@ fn check(request: &Request, info: &EngineInfo) -> Result<(), SubmitError> {
     }
     if prompt_tokens.saturating_add(max_tokens.unwrap_or(1).max(1)) > max_model_len {
         return Err(SubmitError::TooLong { prompt_tokens, max_tokens, max_model_len });
+    }
+    if let Some(spans) = &request.spans {
+        spans.check(prompt_tokens, info)?;
+        if request.prompt_logprobs.is_some() {
+            return Err(SubmitError::ScoredSpans);
+        }
     }
     let prompt = request.prompt.iter().map(|&id| (id, TokenField::Prompt));
     let biased = request.sampling.logit_bias.iter().map(|&(id, _)| (id, TokenField::LogitBias));

@@ -58,7 +58,7 @@ impl Drop for Hold {
     }
 }
 
-/// The full blocks of a computed prompt. They stay in the pool, unchanged, until this is dropped.
+/// Computed blocks, from the start of a chain. They stay in the pool, unchanged, until this is dropped.
 pub struct Export {
     hold: Hold,
     hashes: Vec<BlockHash>,

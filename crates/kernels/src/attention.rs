@@ -4,14 +4,14 @@
 //! weight sum and weighted values, and these are merged in order. Tokens past a query's position get a weight of
 //! exactly zero, so its result is the same whichever queries share its tile and however far their contexts reach.
 
-use std::f32::consts::LOG2_E;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use crate::kv::{KvCache, PAGE_TOKENS, Slot};
+use crate::pages::{Keys, Values, maximum, put_query};
 use crate::rows::{OperandWriter, Operands, Rows};
-use crate::simd::{EXP2_COARSE, EXP2_FINE, Kernel, LANES, Simd, prefetch};
-use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, operand_offset, product};
+use crate::simd::{EXP2_COARSE, EXP2_FINE, Kernel, LANES, Simd};
+use crate::tile::{GROUP, PANEL, TILE_ROWS, product};
 use crate::{Cpu, MAX_HEAD_DIM};
 
 /// Tokens in a window. Changing it changes the last bits of every result.
@@ -139,18 +139,14 @@ impl Task<'_> {
         (self.first_row + query / self.sharing, head * self.kv.shape().head_dim)
     }
 
-    /// Puts a query in a tile's `slot`, scaled so that scores come out in powers of two.
+    /// Puts a query in a tile's `slot`, with nothing added up yet.
     #[inline(always)]
     fn begin<S: Simd>(&self, s: S, query: usize, tile: &mut Tile, slot: usize) {
         let (dim, width) = (self.kv.shape().head_dim, self.kv.shape().padded_dim());
         let (row, column) = self.place(query);
-        let source = self.rows.row(row)[column..][..dim].as_chunks().0;
-        let scale = s.splat(LOG2_E / (dim as f32).sqrt());
+        // SAFETY: a tile has room for the widest head.
+        unsafe { put_query(s, &self.rows.row(row)[column..][..dim], tile.operands.as_mut_ptr().cast(), slot) };
         for index in 0..width / LANES {
-            let scaled = s.mul(s.load(source.get(index).unwrap_or(&[0.0; LANES])), scale);
-            let operands = tile.operands.as_mut_ptr().cast::<S::Operand>();
-            // SAFETY: a tile has room for the widest head.
-            unsafe { s.store_operands(operands.add(operand_offset(width, slot, index * LANES)), scaled) };
             tile.values[slot * width / LANES + index].write([0.0; LANES]);
         }
         tile.weights[slot].write([0.0; LANES]);
@@ -187,9 +183,7 @@ impl Window {
         let mut pages = [std::ptr::null(); WINDOW / PAGE_TOKENS];
         for (index, page) in pages.iter_mut().enumerate() {
             let position = (tokens.start + index * PAGE_TOKENS).min(tokens.end - 1);
-            let slot =
-                Slot { block: task.sequence.blocks[position / shape.block_size], offset: position % shape.block_size };
-            *page = task.kv.page(task.layer, task.head, slot);
+            *page = task.kv.page(task.layer, task.head, Slot::of(task.sequence.blocks, shape.block_size, position));
         }
         Self { start: tokens.start, pages, width: shape.padded_dim() }
     }
@@ -237,15 +231,6 @@ impl Window {
     }
 }
 
-#[inline(always)]
-fn maximum<S: Simd>(s: S, scores: &[f32]) -> f32 {
-    let mut maxima = [s.splat(f32::NEG_INFINITY); 2];
-    for [low, high] in scores.as_chunks().0.as_chunks().0 {
-        maxima = [s.max(maxima[0], s.load(low)), s.max(maxima[1], s.load(high))];
-    }
-    s.largest(s.max(maxima[0], maxima[1]))
-}
-
 /// Writes `2^(score − maximum)` as one row of a tile of operands, and returns the sums by lane.
 #[inline(always)]
 unsafe fn exponentiate<S: Simd>(s: S, scores: &[f32], maximum: f32, row: *mut S::Operand) -> S::Vector {
@@ -283,63 +268,6 @@ unsafe fn merge<S: Simd>(
             // SAFETY: both tiles have `rows` filled rows.
             let (sum, part) = unsafe { (sum.assume_init_mut(), part.assume_init_ref()) };
             s.store(sum, s.mul_add(s.load(sum), s.splat(old[row]), s.mul(s.load(part), s.splat(new[row]))));
-        }
-    }
-}
-
-/// The keys of two pages: 32 tokens.
-struct Keys {
-    pages: [*const u32; 2],
-    width: usize,
-}
-
-impl Panel for Keys {
-    #[inline(always)]
-    unsafe fn multiply<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        left: *const S::Operand,
-        sums: &mut [[S::Vector; 2]; R],
-    ) {
-        for group in 0..self.width / PANEL {
-            for step in 0..PANEL / 2 {
-                let offset = (group * PANEL / 2 + step) * PAGE_TOKENS;
-                // SAFETY: a page has `width / 2` steps of keys, and as many values after them.
-                unsafe {
-                    let right = [self.pages[0].add(offset), self.pages[1].add(offset)];
-                    prefetch(right[0].add(self.width * PAGE_TOKENS / 2).cast());
-                    prefetch(right[1].add(self.width * PAGE_TOKENS / 2).cast());
-                    s.dot(sums, left.add(group * GROUP + 2 * step), PANEL, right);
-                }
-            }
-        }
-    }
-}
-
-/// 32 dimensions of a window's values.
-struct Values<'a> {
-    pages: &'a [*const u32],
-    /// Where they start in each page.
-    offset: usize,
-}
-
-impl Panel for Values<'_> {
-    #[inline(always)]
-    unsafe fn multiply<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        left: *const S::Operand,
-        sums: &mut [[S::Vector; 2]; R],
-    ) {
-        for (index, page) in self.pages.iter().enumerate() {
-            for step in 0..PAGE_TOKENS / 2 {
-                // SAFETY: the tile has a weight for each token of each page.
-                unsafe {
-                    let right = page.add(self.offset + step * PANEL);
-                    let left = left.add(operand_offset(WINDOW, 0, index * PAGE_TOKENS) + 2 * step);
-                    s.dot(sums, left, PANEL, [right, right.add(LANES)]);
-                }
-            }
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A block is contiguous, so untouched blocks cost no memory: `[layer][head][page][keys, values]`. A page is 16 tokens
 //! of one head, in bf16. Its keys are `[dim / 2][16 tokens][2 dims]`, and its values `[dim / 32][8][32 dims][2 tokens]`.
 
+use std::array::from_fn;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -61,6 +62,14 @@ pub struct Slot {
     pub block: u32,
     /// Tokens before it in its block.
     pub offset: usize,
+}
+
+impl Slot {
+    /// Where `position` is in a sequence that has these blocks.
+    #[inline(always)]
+    pub fn of(blocks: &[u32], block_size: usize, position: usize) -> Self {
+        Self { block: blocks[position / block_size], offset: position % block_size }
+    }
 }
 
 /// Clones share the storage. Threads may use different blocks at once; who owns which is the caller's to arrange.
@@ -127,26 +136,54 @@ impl KvCache {
         self.memory.as_mut_ptr().cast::<u32>().wrapping_add(start)
     }
 
+    /// Stores one token's key and value for one head.
     #[inline(always)]
     pub(crate) fn write(&self, layer: usize, head: usize, slot: Slot, key: &[f32], value: &[f32]) {
+        let token = self.token(layer, head, slot);
+        for (strip, (key, value)) in key.as_chunks().0.iter().zip(value.as_chunks().0).enumerate() {
+            token.keys(strip).into_iter().zip(narrow(key)).for_each(|(stored, bits)| stored.store(bits, Relaxed));
+            token.values(strip).into_iter().zip(narrow(value)).for_each(|(stored, bits)| stored.store(bits, Relaxed));
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn read(&self, layer: usize, head: usize, slot: Slot, key: &mut [f32], value: &mut [f32]) {
+        let token = self.token(layer, head, slot);
+        let widen = |stored: &AtomicU16| f32::from_bits(u32::from(stored.load(Relaxed)) << 16);
+        for (strip, (key, value)) in key.as_chunks_mut().0.iter_mut().zip(value.as_chunks_mut().0).enumerate() {
+            (*key, *value) = (token.keys(strip).map(widen), token.values(strip).map(widen));
+        }
+    }
+
+    #[inline(always)]
+    fn token(&self, layer: usize, head: usize, slot: Slot) -> Token<'_> {
         let len = self.shape.page_len();
         // SAFETY: the page is in the storage. Tokens of one page are written from several threads, hence the atomics,
         // which cost nothing over plain stores.
         let page = unsafe { std::slice::from_raw_parts(self.page(layer, head, slot).cast::<AtomicU16>(), 2 * len) };
         let (keys, values) = page.split_at(len);
-        let token = slot.offset % PAGE_TOKENS;
-        let keys = keys.as_chunks::<2>().0.as_chunks::<PAGE_TOKENS>().0;
-        for (keys, key) in keys.chunks(LANES / 2).zip(key.as_chunks().0) {
-            for (tokens, pair) in keys.iter().zip(narrow(key).as_chunks::<2>().0) {
-                tokens[token][0].store(pair[0], Relaxed);
-                tokens[token][1].store(pair[1], Relaxed);
-            }
-        }
-        let values = values.as_chunks::<2>().0.as_chunks::<LANES>().0;
-        for (index, value) in value.as_chunks().0.iter().enumerate() {
-            let dims = &values[index / 2 * PAGE_TOKENS + token / 2 * 2 + index % 2];
-            dims.iter().zip(narrow(value)).for_each(|(tokens, bits)| tokens[token % 2].store(bits, Relaxed));
-        }
+        Token { keys: keys.as_chunks().0, values: values.as_chunks().0, index: slot.offset % PAGE_TOKENS }
+    }
+}
+
+/// One token's elements in a page, by strips of [`LANES`] dimensions.
+struct Token<'a> {
+    keys: &'a [[AtomicU16; LANES * PAGE_TOKENS]],
+    values: &'a [[AtomicU16; 2 * LANES]],
+    index: usize,
+}
+
+impl<'a> Token<'a> {
+    #[inline(always)]
+    fn keys(&self, strip: usize) -> [&'a AtomicU16; LANES] {
+        let keys = &self.keys[strip];
+        from_fn(|dim| &keys[dim / 2 * 2 * PAGE_TOKENS + 2 * self.index + dim % 2])
+    }
+
+    #[inline(always)]
+    fn values(&self, strip: usize) -> [&'a AtomicU16; LANES] {
+        let values = &self.values[strip / 2 * PAGE_TOKENS + self.index / 2 * 2 + strip % 2];
+        from_fn(|dim| &values[2 * dim + self.index % 2])
     }
 }
 

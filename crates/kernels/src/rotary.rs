@@ -1,10 +1,10 @@
 //! Rotary position embedding, fused with the write to the KV cache.
 
-use crate::Cpu;
 use crate::kv::{KvCache, Slot};
 use crate::rows::Rows;
 use crate::simd::{Kernel, Simd};
 use crate::tile::TILE_ROWS;
+use crate::{Cpu, MAX_HEAD_DIM};
 
 /// The cosines and sines of a batch's positions, computed once for all layers.
 pub struct Rotations {
@@ -46,6 +46,56 @@ impl Cpu {
             isa.run(RotateAndStore { qkv, rotation, kv, layer, slot: slots[row] });
         });
     }
+
+    /// Copies each token's KV from the first slot of its pair to the second, in every layer, turning its keys as if
+    /// the token had moved `shift` positions on.
+    pub fn copy_shifted(&mut self, kv: &mut KvCache, rotations: &Rotations, shift: i64, slots: &[[Slot; 2]]) {
+        let (isa, shape, kv) = (self.isa, kv.shape(), &*kv);
+        let angles = rotations.frequencies.iter().map(|&frequency| shift as f64 * f64::from(frequency));
+        let rotation: Vec<_> = angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect();
+        self.pool.run(shape.layers * shape.heads, &|task| {
+            isa.run(CopyShifted {
+                kv,
+                layer: task / shape.heads,
+                head: task % shape.heads,
+                rotation: &rotation,
+                slots,
+            });
+        });
+    }
+}
+
+/// `rotation` is the cosines and then the sines.
+#[inline(always)]
+fn rotate(head: &mut [f32], rotation: &[f32]) {
+    let ((low, high), (cosines, sines)) =
+        (head.split_at_mut(rotation.len() / 2), rotation.split_at(rotation.len() / 2));
+    for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
+        (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+    }
+}
+
+struct CopyShifted<'a> {
+    kv: &'a KvCache,
+    layer: usize,
+    head: usize,
+    rotation: &'a [f32],
+    slots: &'a [[Slot; 2]],
+}
+
+impl Kernel for CopyShifted<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) {
+        let (mut key, mut value) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
+        let (key, value) = (&mut key[..self.rotation.len()], &mut value[..self.rotation.len()]);
+        for &[from, to] in self.slots {
+            self.kv.read(self.layer, self.head, from, key, value);
+            rotate(key, self.rotation);
+            self.kv.write(self.layer, self.head, to, key, value);
+        }
+    }
 }
 
 struct RotateAndStore<'a> {
@@ -64,12 +114,8 @@ impl Kernel for RotateAndStore<'_> {
     fn run<S: Simd>(self, _: S) {
         let dim = self.rotation.len();
         let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv.shape().heads * dim);
-        let (cosines, sines) = self.rotation.split_at(dim / 2);
         for head in rotated.chunks_exact_mut(dim) {
-            let (low, high) = head.split_at_mut(dim / 2);
-            for ((low, high), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
-                (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
-            }
+            rotate(head, self.rotation);
         }
         let keys = &rotated[rotated.len() - values.len()..];
         for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use kvloom_api::AutoSpans;
 use kvloom_engine::{Engine, EngineConfig, EngineInfo};
 use kvloom_model::{CpuModel, Isa, ModelConfig, Pool};
 use kvloom_prompt::{ModelFiles, PromptFormat};
@@ -58,6 +59,10 @@ pub(crate) struct EngineFlags {
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value_t = EngineConfig::default().max_num_seqs)]
     max_num_seqs: usize,
+    /// Reuse documents' KV at any position, approximately, for clients that mark no spans. Documents are Anthropic
+    /// `document` blocks, and whatever stands between two of SEPARATOR
+    #[arg(long, value_name = "SEPARATOR", num_args = 0..=1, default_missing_value = "")]
+    auto_spans: Option<String>,
     #[command(flatten)]
     kv: KvFlags,
 }
@@ -85,6 +90,7 @@ impl EngineFlags {
             model_names: names.to_vec(),
             max_body_bytes: listen.max_body_size(),
             channel: Some(channel),
+            auto_spans: self.auto_spans(),
             disk: self.kv.disk(&engines[0])?,
         };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
@@ -113,6 +119,12 @@ impl EngineFlags {
             CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, isa, Pool::default_threads())
         });
         Ok((Arc::new(model.await??), Arc::new(prompts.await??)))
+    }
+
+    pub(crate) fn auto_spans(&self) -> Option<AutoSpans> {
+        self.auto_spans
+            .clone()
+            .map(|separator| AutoSpans { separator: Some(separator).filter(|text| !text.is_empty()) })
     }
 
     fn config(&self, workers: usize) -> EngineConfig {

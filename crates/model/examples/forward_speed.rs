@@ -40,8 +40,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let tables = || counting[..CONTEXT / BLOCK].chunks(CONTEXT / BLOCK / sequences);
         let mut run = |start: usize, end: usize| {
             let run = &counting[start..end];
-            let batch: Vec<_> =
-                tables().map(|blocks| Chunk { tokens: run, positions: run, blocks, logit_rows: 1 }).collect();
+            let batch: Vec<_> = tables()
+                .map(|blocks| Chunk { tokens: run, positions: run, blocks, logit_rows: 1, received: None })
+                .collect();
             backend.forward(&batch, &|_, _| {})
         };
         run(0, first.max(1))?;

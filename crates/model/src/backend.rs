@@ -1,6 +1,6 @@
 //! The seam between the scheduler and the hardware.
 
-use kvloom_kernels::{KvCache, NotFinite};
+use kvloom_kernels::{KvCache, NotFinite, Received};
 
 /// Some tokens of one sequence, to be computed in one forward pass.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +13,15 @@ pub struct Chunk<'a> {
     pub blocks: &'a [u32],
     /// How many of the last tokens need logits.
     pub logit_rows: usize,
+    /// Gets the attention that this chunk's tokens after its context pay to that context, in every layer.
+    pub received: Option<&'a Received>,
+}
+
+/// A position in the sequence that has these blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct Place<'a> {
+    pub blocks: &'a [u32],
+    pub position: usize,
 }
 
 /// Names the token whose logits are being delivered.
@@ -37,6 +46,9 @@ pub trait Backend: Send {
     ///
     /// A token's KV and logits depend only on the token, its position and the KV before it, never on the batch.
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError>;
+
+    /// Copies the KV of `tokens` tokens from one sequence to another, turning the keys to their new positions.
+    fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize);
 }
 
 /// A back end's KV blocks as bytes, for any thread at any time. The caller sees to it that a forward pass neither

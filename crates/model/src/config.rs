@@ -25,6 +25,8 @@ pub struct ModelConfig {
     pub norm_epsilon: f32,
     pub rope_theta: f32,
     pub tied_embeddings: bool,
+    /// The token that begins a text.
+    pub start_token: u32,
 }
 
 /// The file's fields. Absent ones take the defaults of transformers' `LlamaConfig`.
@@ -43,6 +45,7 @@ struct File {
     rope_parameters: Option<Rope>,
     rope_scaling: Option<Rope>,
     tie_word_embeddings: Option<bool>,
+    bos_token_id: Option<u32>,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
@@ -118,6 +121,7 @@ impl File {
             norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
             rope_theta: self.ropes().find_map(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(10_000.0),
             tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
+            start_token: self.bos_token_id.unwrap_or(1).min(self.vocab_size.get() - 1),
         }
     }
 

@@ -8,8 +8,8 @@ mod cpu;
 mod digest;
 mod error;
 
-pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink};
+pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
 pub use config::ModelConfig;
 pub use cpu::{CpuBackend, CpuModel};
 pub use error::LoadError;
-pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool};
+pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Received};

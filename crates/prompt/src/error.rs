@@ -42,6 +42,8 @@ pub enum PromptError {
     Template(String),
     #[error("The model's chat template drops the last message, so that it cannot be continued.")]
     CannotContinue,
+    #[error("The model's chat template keeps only a part of a span.")]
+    CutSpan,
     #[error("The text cannot be tokenized: {0}")]
     Tokenize(String),
     #[error("The tokens cannot be turned into text: {0}")]

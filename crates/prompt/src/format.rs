@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::slice;
 
-use kvloom_api::Conversation;
+use kvloom_api::{Conversation, MarkedText};
 use serde_json::{Map, Value};
 
 use crate::files::{read_json, read_settings, read_text};
@@ -37,7 +37,7 @@ impl PromptFormat {
         &self.eos_ids
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<String, PromptError> {
+    pub fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
         self.template.as_ref().ok_or(PromptError::NoTemplate)?.render(conversation)
     }
 }

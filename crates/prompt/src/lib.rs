@@ -8,6 +8,7 @@ mod error;
 mod files;
 mod format;
 mod hub;
+mod marks;
 mod progress;
 mod stop;
 mod template;

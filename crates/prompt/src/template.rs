@@ -1,12 +1,13 @@
 //! A model's Jinja chat template, run as Hugging Face transformers runs it.
 
-use kvloom_api::Conversation;
+use kvloom_api::{Conversation, MarkedText};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
 use crate::PromptError;
+use crate::marks::Mark;
 use crate::tojson::tojson;
 
 const DEFAULT: &str = "default";
@@ -35,8 +36,11 @@ impl ChatTemplate {
         Ok(ChatTemplate { environment, special_tokens })
     }
 
-    pub(crate) fn render(&self, conversation: Conversation) -> Result<String, PromptError> {
-        let Conversation { mut messages, variables, add_generation_prompt, continue_final_message } = conversation;
+    pub(crate) fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
+        let Conversation { mut messages, spans, variables, add_generation_prompt, continue_final_message, .. } =
+            conversation;
+        let mark = Mark::new();
+        mark.insert(&mut messages, &spans);
         let for_tools = variables.get("tools").and_then(|_| self.environment.get_template(TOOL_USE).ok());
         let template = for_tools.or_else(|| self.environment.get_template(DEFAULT).ok());
         let template = template.ok_or(PromptError::NoTemplate)?;
@@ -54,7 +58,7 @@ impl ChatTemplate {
         context.insert("messages".into(), messages.into());
         context.insert("add_generation_prompt".into(), json!(add_generation_prompt));
         let text = template.render(Serde(&context)).map_err(|error| PromptError::Template(error.to_string()))?;
-        if continue_final_message { cut_at_mark(text) } else { Ok(text) }
+        mark.remove(&if continue_final_message { cut_at_mark(text)? } else { text })
     }
 }
 

@@ -1,9 +1,11 @@
 //! The one module that knows the tokenizer library.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use kvloom_api::MarkedText;
 use tokenizers::DecoderWrapper;
 
 use crate::files::read_text;
@@ -50,6 +52,25 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, PromptError> {
         let encoding = self.inner.encode_fast(text, add_special_tokens);
         Ok(encoding.map_err(|error| PromptError::Tokenize(error.to_string()))?.get_ids().to_vec())
+    }
+
+    /// Also gives the tokens of each span that has any. A span is tokenized alone, so that its tokens do not depend on
+    /// its neighbours.
+    pub fn encode_marked(
+        &self,
+        marked: &MarkedText,
+        add_special_tokens: bool,
+    ) -> Result<(Vec<u32>, Vec<Range<usize>>), PromptError> {
+        let (mut ids, mut spans, mut done) = (Vec::new(), Vec::new(), 0);
+        for span in marked.spans.iter().filter(|span| !span.is_empty()) {
+            ids.extend(self.encode(&marked.text[done..span.start], add_special_tokens && done == 0)?);
+            let start = ids.len();
+            ids.extend(self.encode(&marked.text[span.clone()], false)?);
+            spans.extend(Some(start..ids.len()).filter(|tokens| !tokens.is_empty()));
+            done = span.end;
+        }
+        ids.extend(self.encode(&marked.text[done..], add_special_tokens && done == 0)?);
+        Ok((ids, spans))
     }
 
     /// A lower bound on the tokens in `text`, at no cost.

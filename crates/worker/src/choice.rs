@@ -88,9 +88,9 @@ impl Choice {
 
     fn on_event(&mut self, event: Event) -> Option<Result<Output, ApiError>> {
         match event {
-            Event::Prefilled { cached_tokens, queued, prompt_logprobs } => {
-                self.usage.cached_tokens = cached_tokens;
-                self.timeline.prefilled(cached_tokens, queued);
+            Event::Prefilled { cached_tokens, recomputed_tokens, queued, prompt_logprobs } => {
+                self.usage = Usage { cached_tokens, recomputed_tokens, ..self.usage };
+                self.timeline.prefilled(self.usage, queued);
                 if let Some(prompt) = &mut self.prompt {
                     let positions = prompt.token_ids.iter().skip(1).zip(prompt_logprobs);
                     prompt.logprobs = positions.map(|(&id, logprobs)| self.rules.scored(id, logprobs)).collect();

@@ -12,11 +12,14 @@ mod kv;
 mod metrics;
 mod plan;
 mod routes;
+mod submit;
 mod tokens;
+mod warm;
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use kvloom_api::AutoSpans;
 use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
 use tokio::sync::Semaphore;
@@ -34,6 +37,7 @@ pub struct WorkerOptions {
     /// Without one, the worker can pull KV but offers none.
     pub channel: Option<KvChannel>,
     pub disk: Option<Arc<DiskTier>>,
+    pub auto_spans: Option<AutoSpans>,
 }
 
 impl WorkerOptions {
@@ -43,6 +47,7 @@ impl WorkerOptions {
             max_body_bytes: kvloom_api::limits::BODY_BYTES,
             channel: None,
             disk: None,
+            auto_spans: None,
         }
     }
 

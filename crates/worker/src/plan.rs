@@ -1,8 +1,9 @@
 //! Fits a request to the served model: its name, its tokens and its context.
 
 use std::fmt::Display;
+use std::ops::Range;
 
-use kvloom_api::{ApiError, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
 use kvloom_prompt::PromptError;
 
 use crate::State;
@@ -17,6 +18,7 @@ pub(crate) struct Plan {
 pub(crate) struct PlannedPrompt {
     /// Its logprobs are still to come.
     pub(crate) info: PromptInfo,
+    pub(crate) spans: Vec<Range<usize>>,
     /// The client's limit, cut to the context that the prompt leaves, as vLLM cuts it.
     pub(crate) max_tokens: usize,
 }
@@ -58,36 +60,54 @@ pub(crate) fn check_model(state: &State, model: Option<&String>) -> Result<(), A
     model.filter(|model| !served.contains(model)).map_or(Ok(()), |model| Err(ApiError::unknown_model(model, served)))
 }
 
-/// The tokens of a prompt, and its text unless it came as tokens. `admit` sees the text before it is tokenized.
+pub(crate) struct Encoded {
+    pub(crate) ids: Vec<u32>,
+    /// Those found in the text.
+    spans: Vec<Range<usize>>,
+    /// Absent if the prompt came as tokens.
+    text: Option<String>,
+}
+
+/// `admit` sees the text before it is tokenized.
 pub(crate) fn encode(
     state: &State,
     prompt: Prompt,
     param: &str,
     add_special_tokens: bool,
     admit: impl FnOnce(&str) -> Result<(), ApiError>,
-) -> Result<(Vec<u32>, Option<String>), ApiError> {
+) -> Result<Encoded, ApiError> {
     let refused = |error: PromptError| ApiError::bad_value(param, error.to_string());
-    let text = match prompt {
-        Prompt::Tokens(ids) => return Ok((ids, None)),
-        Prompt::Text(text) => text,
-        Prompt::Chat(conversation) => state.prompts.render(conversation).map_err(refused)?,
+    let auto = state.options.auto_spans.as_ref();
+    let marked = match prompt {
+        Prompt::Tokens(ids) => return Ok(Encoded { ids, spans: Vec::new(), text: None }),
+        Prompt::Text(text) => MarkedText { spans: auto.map_or_else(Vec::new, |auto| auto.find(&text)), text },
+        Prompt::Chat(mut conversation) => {
+            auto.inspect(|auto| auto.mark(&mut conversation));
+            state.prompts.render(conversation).map_err(refused)?
+        }
     };
-    admit(&text)?;
-    Ok((state.prompts.tokenizer().encode(&text, add_special_tokens).map_err(refused)?, Some(text)))
+    admit(&marked.text)?;
+    if marked.spans.len() > limits::SPANS {
+        let message = format!("The prompt has {} spans, above the limit of {}.", marked.spans.len(), limits::SPANS);
+        return Err(ApiError::bad_value(param, message));
+    }
+    let (ids, spans) = state.prompts.tokenizer().encode_marked(&marked, add_special_tokens).map_err(refused)?;
+    Ok(Encoded { ids, spans, text: Some(marked.text) })
 }
 
 fn plan_prompt(state: &State, request: &Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
     let admit = |text: &str| check_length(state, text);
-    let (ids, text) = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
+    let Encoded { ids, spans, text } = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
+    let spans = if text.is_some() { spans } else { request.token_spans.clone() };
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
     let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
-    Ok(PlannedPrompt { info, max_tokens })
+    Ok(PlannedPrompt { info, spans, max_tokens })
 }
 
-fn check_length(state: &State, text: &str) -> Result<(), ApiError> {
+pub(crate) fn check_length(state: &State, text: &str) -> Result<(), ApiError> {
     let (tokenizer, context) = (state.prompts.tokenizer(), state.engine.info().max_model_len);
     let fewest = tokenizer.fewest_tokens(text);
     if fewest > context {

@@ -7,10 +7,10 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, count_tokens, metrics_response, model_list};
+use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_list};
 use serde_json::{Value, json};
 
-use crate::{State, generate, inference, tokens};
+use crate::{State, inference, submit, tokens, warm};
 
 pub(crate) fn router(state: Arc<State>) -> Router {
     let mut router = Router::new();
@@ -26,6 +26,7 @@ pub(crate) fn router(state: Arc<State>) -> Router {
         .route(Tokenize::PATH, post(tokens::tokenize))
         .route(Detokenize::PATH, post(tokens::detokenize))
         .route(count_tokens::PATH, post(tokens::count))
+        .route(Warm::PATH, post(warm::warm))
         .route("/kvloom/leases/{id}", delete(release))
         .route("/v1/models", get(models))
         .route("/health", get(health))
@@ -48,7 +49,7 @@ async fn models(With(state): With<Arc<State>>) -> Json<Value> {
 }
 
 async fn health(With(state): With<Arc<State>>) -> Result<(), ApiError> {
-    if state.engine.is_alive() { Ok(()) } else { Err(generate::engine_stopped()) }
+    if state.engine.is_alive() { Ok(()) } else { Err(submit::engine_stopped()) }
 }
 
 async fn metrics(With(state): With<Arc<State>>) -> impl IntoResponse {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State as With};
 use axum::response::Response;
-use kvloom_api::{ApiError, ApiType, Detokenize, Prompt, Render, Tokenize, count_tokens, limits};
+use kvloom_api::{ApiError, ApiType, Detokenize, Prompt, Render, Tokenize, Tokenized, count_tokens, limits};
 
 use crate::State;
 use crate::exchange::{self, GivenId, json_response};
@@ -16,7 +16,14 @@ pub(crate) async fn render(state: Arc<State>, api: ApiType, request: Request) ->
     let response = answer(state, request, move |state, body| {
         let (request, render) = Render::parse(api, body)?;
         let Plan { prompts, request } = Plan::new(state, request)?;
-        let prompts: Vec<_> = prompts.iter().map(|prompt| (&*prompt.info.token_ids, prompt.max_tokens)).collect();
+        let prompts: Vec<_> = prompts
+            .iter()
+            .map(|prompt| Tokenized {
+                token_ids: &prompt.info.token_ids,
+                spans: &prompt.spans,
+                max_tokens: prompt.max_tokens,
+            })
+            .collect();
         Ok(render.write(&given.header(state, &request), &request, &prompts))
     });
     id.echo(response.await.unwrap_or_else(|error| api.error_response(error)))
@@ -72,5 +79,5 @@ fn tokens(state: &State, request: Tokenize) -> Result<Vec<u32>, ApiError> {
         }
         _ => Ok(()),
     };
-    Ok(encode(state, request.prompt, param, request.add_special_tokens, admit)?.0)
+    Ok(encode(state, request.prompt, param, request.add_special_tokens, admit)?.ids)
 }

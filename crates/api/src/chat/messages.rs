@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use crate::conversation::{Message, text_message, texts, turns};
+use crate::conversation::turns;
 use crate::json::{Field, Object};
+use crate::message::{Message, parts};
 use crate::{ApiError, Conversation, limits};
 
 pub(crate) fn conversation(body: &Object) -> Result<Conversation, ApiError> {
@@ -12,17 +13,17 @@ pub(crate) fn conversation(body: &Object) -> Result<Conversation, ApiError> {
 
 fn message(source: &Object) -> Result<Message, ApiError> {
     let role = source.require("role")?.string()?;
-    let mut message = text_message(&role, &source.read("content", texts)?.unwrap_or_default());
+    let mut message = Message::new(&role, source.read("content", parts)?.unwrap_or_default());
     for name in ["name", "tool_call_id", "reasoning", "reasoning_content"] {
         if let Some(text) = source.read(name, Field::string)? {
-            message.insert(name.into(), text.into());
+            message.fields.insert(name.into(), text.into());
         }
     }
     if let Some(calls) = source.get("tool_calls") {
         let calls = calls.list(limits::MESSAGES)?.iter().map(tool_call).collect::<Result<Vec<_>, _>>()?;
         // Templates test for the key, not for its length.
         if !calls.is_empty() {
-            message.insert("tool_calls".into(), calls.into());
+            message.fields.insert("tool_calls".into(), calls.into());
         }
     }
     Ok(message)

@@ -3,7 +3,7 @@
 mod render;
 mod reply;
 
-pub use render::Render;
+pub use render::{Render, Tokenized};
 use reply::GenerateReply;
 
 use crate::json::{Field, Object};
@@ -27,6 +27,8 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
     // Older vLLM reads it only from here, so some proxies write it only here.
     let extra_args = params.read("extra_args", Field::object)?.unwrap_or_default();
     request.kv_transfer_params = request.kv_transfer_params.or(kv_transfer_params(&extra_args)?);
+    request.read_spans(&extra_args)?;
+    request.read_spans(&params)?;
     Ok((request, Box::new(reply)))
 }
 

@@ -1,19 +1,28 @@
 //! Writes a request of another API as the generate requests that give the same tokens.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::reply::to_json;
-use crate::{ApiError, ApiType, Header, Options, Request};
+use crate::spans::Offsets;
+use crate::{ApiError, ApiType, Header, KvReuse, Options, Request};
 
 /// Writes the answer to one request at [`ApiType::render_path`].
 pub struct Render {
     api: ApiType,
     stream_options: Option<Map<String, Value>>,
     priority: i64,
+}
+
+/// One prompt of a request, fitted to the model.
+pub struct Tokenized<'a> {
+    pub token_ids: &'a [u32],
+    pub spans: &'a [Range<usize>],
+    pub max_tokens: usize,
 }
 
 #[derive(Serialize)]
@@ -29,6 +38,10 @@ struct Rendered<'a> {
     cache_salt: Option<&'a str>,
     priority: i64,
     kv_transfer_params: &'a Option<Map<String, Value>>,
+    #[serde(flatten)]
+    offsets: Option<Offsets>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_reuse: Option<KvReuse>,
 }
 
 #[derive(Serialize)]
@@ -64,9 +77,8 @@ impl Render {
         Ok((request, Render { api, stream_options, priority }))
     }
 
-    /// `prompts` holds each prompt's tokens, and how many may be generated after them.
-    pub fn write(&self, header: &Header, request: &Request, prompts: &[(&[u32], usize)]) -> String {
-        let render = |&(token_ids, max_tokens)| Rendered {
+    pub fn write(&self, header: &Header, request: &Request, prompts: &[Tokenized<'_>]) -> String {
+        let render = |&Tokenized { token_ids, spans, max_tokens }| Rendered {
             request_id: header.id(self.api.id_prefix()),
             model: &header.model,
             token_ids,
@@ -78,6 +90,8 @@ impl Render {
             cache_salt: request.options.cache_salt.as_deref(),
             priority: self.priority,
             kv_transfer_params: &request.kv_transfer_params,
+            offsets: (!spans.is_empty()).then(|| Offsets::of(spans)),
+            kv_reuse: (!spans.is_empty()).then_some(request.kv_reuse),
         };
         let rendered: Vec<_> = prompts.iter().map(render).collect();
         match self.api {

@@ -6,8 +6,9 @@ mod reply;
 use reply::MessagesReply;
 pub(crate) use reply::error_response;
 
-use crate::conversation::{Message, text_message, texts, turns};
+use crate::conversation::turns;
 use crate::json::{Field, Object};
+use crate::message::{Message, parts};
 use crate::options::stop_strings;
 use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request, unsupported};
 
@@ -31,7 +32,7 @@ fn conversation(body: &Object) -> Result<Conversation, ApiError> {
     let system = body.read("system", system)?.flatten();
     let turns = turns(&body.require("messages")?, turn)?;
     let messages: Vec<_> = system.into_iter().chain(turns.into_iter().flatten()).collect();
-    let unfinished = messages.last().is_some_and(|last| last["role"] == "assistant");
+    let unfinished = messages.last().is_some_and(|last| last.fields["role"] == "assistant");
     Conversation::read(body, messages, unfinished)
 }
 
@@ -45,11 +46,11 @@ fn refuse(body: &Object) -> Result<(), ApiError> {
 fn turn(turn: &Object) -> Result<Option<Message>, ApiError> {
     let role = turn.require("role")?.one_of(&["user", "assistant", "system"])?;
     let content = turn.require("content")?;
-    if role == "system" { system(&content) } else { Ok(Some(text_message(role, &texts(&content)?))) }
+    if role == "system" { system(&content) } else { Ok(Some(Message::new(role, parts(&content)?))) }
 }
 
 fn system(content: &Field) -> Result<Option<Message>, ApiError> {
-    let mut texts = texts(content)?;
-    texts.retain(|text| !text.is_empty() && (content.is_string() || !text.starts_with(BILLING_BLOCK)));
-    Ok((!texts.is_empty()).then(|| text_message("system", &texts)))
+    let mut parts = parts(content)?;
+    parts.retain(|part| !part.text.is_empty() && (content.is_string() || !part.text.starts_with(BILLING_BLOCK)));
+    Ok((!parts.is_empty()).then(|| Message::new("system", parts)))
 }

@@ -4,8 +4,9 @@ mod reply;
 
 use reply::ResponsesReply;
 
-use crate::conversation::{Message, text_message, texts, turns};
+use crate::conversation::turns;
 use crate::json::{Field, Object};
+use crate::message::{Message, parts};
 use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request, limits, unsupported};
 
 pub(crate) const ID_PREFIX: &str = "resp_";
@@ -38,13 +39,13 @@ fn refuse(body: &Object) -> Result<(), ApiError> {
 fn conversation(body: &Object) -> Result<Conversation, ApiError> {
     let input = body.require("input")?;
     let items = if input.is_string() {
-        vec![Item { message: text_message("user", &[input.string()?]), unfinished: false }]
+        vec![Item { message: Message::plain("user", input.string()?), unfinished: false }]
     } else {
         turns(&input, item)?
     };
     let unfinished = items.last().is_some_and(|item| item.unfinished);
     let instructions = body.read("instructions", Field::string)?.filter(|text| !text.is_empty());
-    let system = instructions.map(|text| text_message("system", &[text]));
+    let system = instructions.map(|text| Message::plain("system", text));
     Conversation::read(body, system.into_iter().chain(items.into_iter().map(|item| item.message)).collect(), unfinished)
 }
 
@@ -63,7 +64,7 @@ fn item(item: &Object) -> Result<Item, ApiError> {
     let role = item.require("role")?.one_of(&["user", "assistant", "system", "developer"])?;
     let status = item.read("status", Field::string)?;
     Ok(Item {
-        message: text_message(role, &texts(&item.require("content")?)?),
+        message: Message::new(role, parts(&item.require("content")?)?),
         unfinished: role == "assistant" && matches!(status.as_deref(), Some("in_progress" | "incomplete")),
     })
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{generated, header, parse};
 
-const USAGE: Usage = Usage { prompt_tokens: 2, cached_tokens: 1, completion_tokens: 1 };
+const USAGE: Usage = Usage { prompt_tokens: 2, cached_tokens: 1, recomputed_tokens: 0, completion_tokens: 1 };
 
 fn candidate(id: u32, bytes: &[u8], logprob: f32) -> Candidate {
     Candidate { id, bytes: bytes.into(), logprob, rank: 1 }

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use kvloom_engine::{
-    Chain, EngineInfo, Event, Export, Generation, Import, KvStore, Request, Sampling, Scheduler, Sequence,
+    Chain, EngineInfo, Event, Export, Exported, Exports, Generation, Import, KvStore, Request, Sampling, Scheduler,
+    Sequence,
 };
-use kvloom_model::{Backend, BlockMemory, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite};
+use kvloom_model::{Backend, BlockMemory, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite, Place};
 
 pub(crate) const VOCAB: usize = 600;
 
@@ -49,7 +50,7 @@ impl BlockMemory for Memory {
 impl Backend for Fake {
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
         let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
-        assert!(batch.len() <= self.info.max_num_seqs);
+        assert!(batch.iter().filter(|chunk| chunk.logit_rows > 0).count() <= self.info.max_num_seqs);
         assert!(batch.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.info.max_num_batched_tokens);
         self.last_batch = batch.iter().map(|chunk| chunk.positions[0]..chunk.positions.last().unwrap() + 1).collect();
         let failing = std::mem::take(&mut self.fail_next);
@@ -63,6 +64,10 @@ impl Backend for Fake {
                 (0..position).for_each(|earlier| slots[slot(earlier)].hash(&mut hasher));
                 (token, failing).hash(&mut hasher);
                 slots[slot(position)] = hasher.finish();
+                if let Some(received) = chunk.received.filter(|received| position as usize >= received.context()) {
+                    let weight = |token: usize| (slots[slot(token as u32)] ^ hasher.finish()) as u32 % 1000;
+                    (0..received.context()).for_each(|token| received.add(token, weight(token)));
+                }
                 if row + chunk.logit_rows >= chunk.tokens.len() {
                     let mut rng = fastrand::Rng::with_seed(hasher.finish());
                     let mut logits = self.fixed.clone().unwrap_or_else(|| (0..8).map(|_| rng.f32() * 4.0).collect());
@@ -72,6 +77,15 @@ impl Backend for Fake {
             }
         }
         if failing { Err(ForwardError("injected".into())) } else { Ok(()) }
+    }
+
+    fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize) {
+        let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
+        let slot = |place: Place<'_>, token: usize| {
+            place.blocks[(place.position + token) / size] as usize * size + (place.position + token) % size
+        };
+        let shift = to.position.wrapping_sub(from.position) as u64;
+        (0..tokens).for_each(|token| slots[slot(to, token)] = slots[slot(from, token)].wrapping_add(shift));
     }
 }
 
@@ -88,6 +102,7 @@ impl Rig {
         let info = EngineInfo {
             max_model_len,
             vocab_size: VOCAB,
+            start_token: 1,
             block_size,
             num_blocks,
             max_num_batched_tokens: budget,
@@ -101,11 +116,13 @@ impl Rig {
 
     /// Computes a prompt and holds its blocks.
     pub(crate) fn export(&mut self, prompt: &[u32]) -> Export {
-        let mut generation = self.add(Request { export: true, ..greedy(prompt.iter().copied(), 1) });
+        let mut generation = self
+            .add(Request { exports: Exports { reusable: false, prompt: true }, ..greedy(prompt.iter().copied(), 1) });
         while !self.scheduler.is_idle() {
             self.step();
         }
-        generation.take_export().unwrap().try_recv().unwrap()
+        let Ok(Exported::Prompt(export)) = generation.take_exports().unwrap().try_recv() else { panic!("no export") };
+        export
     }
 
     pub(crate) fn import(&self, prompt: &[u32]) -> Option<Import> {
@@ -154,6 +171,7 @@ pub(crate) fn greedy(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -
 /// All the events of a generation.
 pub(crate) struct Outcome {
     pub(crate) cached_tokens: usize,
+    pub(crate) recomputed_tokens: usize,
     pub(crate) failed: bool,
     /// The events, less what may differ from run to run.
     pub(crate) visible: Vec<Event>,
@@ -161,9 +179,10 @@ pub(crate) struct Outcome {
 
 impl Outcome {
     pub(crate) fn of(mut generation: Generation) -> Self {
-        let mut outcome = Self { cached_tokens: 0, failed: false, visible: Vec::new() };
+        let mut outcome = Self { cached_tokens: 0, recomputed_tokens: 0, failed: false, visible: Vec::new() };
         while let Some(mut event) = generation.blocking_next() {
-            if let Event::Prefilled { cached_tokens, queued, .. } = &mut event {
+            if let Event::Prefilled { cached_tokens, recomputed_tokens, queued, .. } = &mut event {
+                outcome.recomputed_tokens = std::mem::take(recomputed_tokens);
                 (outcome.cached_tokens, _) = (std::mem::take(cached_tokens), std::mem::take(queued));
             }
             outcome.failed = matches!(event, Event::Failed(_));

@@ -3,4 +3,5 @@ mod fake;
 mod identity;
 mod sampling;
 mod scheduling;
+mod spans;
 mod store;

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use kvloom_kernels::{Cpu, KvCache, Operands, Output, Pool, Queries, Rotations, Rows, Slot};
+use kvloom_kernels::{Cpu, KvCache, Operands, Output, Pool, Queries, Readers, Rotations, Rows, Slot};
 
 use super::weights::CpuModel;
-use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink};
+use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
 
 /// The most tokens in one pass. A larger batch runs as several, which keeps activations in the CPU's caches and makes
 /// their memory independent of the step budget.
@@ -72,6 +72,7 @@ impl CpuBackend {
             self.cpu.matmul(&self.normed, &layer.qkv, Output::Store(&mut self.qkv));
             // The whole pass writes before any of it reads, so a sequence can use blocks that another is filling.
             self.cpu.rotate_and_store(&mut self.qkv, &self.rotations, &slots, &mut self.kv, index);
+            self.add_received(pieces, index);
             if index + 1 == model.layers.len() {
                 rows = self.keep_logit_rows(pieces, &mut queries);
             }
@@ -95,8 +96,21 @@ impl CpuBackend {
         self.residual.for_each(&mut self.cpu.pool, tokens.len(), 4, |row, into| self.model.embed(tokens[row], into));
         self.rotations.set_positions(chunks().flat_map(|chunk| chunk.positions).copied());
         let size = self.kv.shape().block_size;
-        let slot = |chunk: Chunk<'_>, position| Slot { block: chunk.blocks[position / size], offset: position % size };
-        chunks().flat_map(|chunk| chunk.positions.iter().map(move |&position| slot(chunk, position as usize))).collect()
+        let slot = |chunk: Chunk<'_>, position| Slot::of(chunk.blocks, size, position as usize);
+        chunks().flat_map(|chunk| chunk.positions.iter().map(move |&position| slot(chunk, position))).collect()
+    }
+
+    fn add_received(&mut self, pieces: &[Piece<'_>], layer: usize) {
+        let mut end = 0;
+        for Piece { chunk, .. } in pieces {
+            end += chunk.tokens.len();
+            if let Some(received) = chunk.received {
+                let after = chunk.positions.iter().filter(|&&position| position as usize >= received.context()).count();
+                let readers =
+                    Readers { rows: end - after..end, heads: self.model.config().heads, blocks: chunk.blocks };
+                self.cpu.add_received(&self.qkv, &readers, &self.kv, layer, received);
+            }
+        }
     }
 
     /// Once the last layer's KV is stored, only rows that need logits have work left. Moves them to the front.
@@ -130,6 +144,14 @@ impl Backend for CpuBackend {
             self.pass(&pieces, sink);
         }
         Ok(())
+    }
+
+    fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize) {
+        let size = self.kv.shape().block_size;
+        let slots =
+            (0..tokens).map(|token| [from, to].map(|place| Slot::of(place.blocks, size, place.position + token)));
+        let shift = to.position as i64 - from.position as i64;
+        self.cpu.copy_shifted(&mut self.kv, &self.rotations, shift, &slots.collect::<Vec<_>>());
     }
 }
 

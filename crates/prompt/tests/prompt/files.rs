@@ -57,6 +57,6 @@ fn end_tokens_come_from_all_three_files_with_or_without_a_bom() {
         .map(|(name, text)| (name, format!("{bom}{text}")));
         let format = load(&folder(&files.each_ref().map(|(name, text)| (*name, text.as_str())))).unwrap();
         assert_eq!(format.eos_ids(), [1, 2, 4]);
-        assert_eq!(format.render(conversation(json!([]))).unwrap(), "</s>");
+        assert_eq!(format.render(conversation(json!([]))).unwrap().text, "</s>");
     }
 }

@@ -51,7 +51,7 @@ fn the_quick_bound_never_exceeds_the_token_count() {
 #[test]
 fn a_conversation_gets_the_tokens_that_vllm_gives_it() {
     let prompt = SMOL.render(conversation(json!([{"role": "user", "content": "What is the capital of France?"}])));
-    let ids = SMOL.tokenizer().encode(&prompt.unwrap(), false).unwrap();
+    let ids = SMOL.tokenizer().encode(&prompt.unwrap().text, false).unwrap();
     assert_eq!(ids.len(), 37);
     assert_eq!(ids[21..], [1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198, 1, 520, 9531, 198]);
     assert_eq!(SMOL.eos_ids(), [2]);
@@ -68,8 +68,8 @@ fn golden_prompts_tokens_and_texts_match() {
         for line in fs::read_to_string(golden.join(file)).unwrap().lines() {
             let case: Value = serde_json::from_str(line).unwrap();
             let prompt = SMOL.render(conversation(case["messages"].clone())).unwrap();
-            assert_eq!(prompt, case["prompt"], "{}", case["id"]);
-            assert_eq!(json!(SMOL.tokenizer().encode(&prompt, false).unwrap()), case["prompt_token_ids"]);
+            assert_eq!(prompt.text, case["prompt"], "{}", case["id"]);
+            assert_eq!(json!(SMOL.tokenizer().encode(&prompt.text, false).unwrap()), case["prompt_token_ids"]);
             let generated: Vec<u32> = serde_json::from_value(case["greedy_token_ids"].clone()).unwrap();
             assert_eq!(SMOL.tokenizer().decode(&generated, true), case["text"]);
         }

@@ -8,6 +8,7 @@ use kvloom_engine::{BlockHash, Chain, DiskTier, Import};
 use super::pull::Source;
 use crate::State;
 use crate::plan::Plan;
+use crate::submit::engine_request;
 
 /// How long a request waits for room in a full pool before it gives up on fetching, and how often it looks.
 const ROOM_WAIT: Duration = Duration::from_secs(10);
@@ -22,22 +23,25 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
     if request.options.prompt_logprobs.is_some() || (source.is_none() && disk.is_none() && threshold == 0.0) {
         return threshold == 0.0;
     }
-    let (block_size, mut cached, mut total) = (state.engine.info().block_size, 0, 0);
+    let (info, mut cached, mut total) = (state.engine.info(), 0, 0);
     for prompt in &plan.prompts {
-        let salt = request.options.cache_salt.as_deref();
-        let chain = Arc::new(Chain::new(block_size, salt, prompt.info.token_ids.to_vec()));
+        let sequence = engine_request(state, plan, prompt, 0);
         if let Some(source) = &mut source
+            && let chain = Arc::new(sequence.repaired_chain(info).unwrap_or_else(|| sequence.chain(info)))
             && let Some(mut import) = room_for(state, &chain, |_| true).await
         {
             source.pull(state, &mut import).await;
         }
-        if let Some(disk) = disk
-            && let Some(import) = room_for(state, &chain, |first| disk.has(first)).await
-        {
-            load(state, disk.clone(), import).await;
+        for chain in [sequence.chain(info)].into_iter().chain(sequence.span_chains(info)).map(Arc::new) {
+            if let Some(disk) = disk
+                && let Some(import) = room_for(state, &chain, |first| disk.has(first)).await
+            {
+                load(state, disk.clone(), import).await;
+            }
+            cached +=
+                (state.engine.store().matched(&chain) * info.block_size).min(chain.tokens().len().saturating_sub(1));
         }
-        cached += state.engine.store().matched(&chain) * block_size;
-        total += chain.tokens().len();
+        total += sequence.prompt.len();
     }
     cached as f64 >= threshold * total as f64
 }

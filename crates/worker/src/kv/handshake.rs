@@ -1,6 +1,6 @@
 //! `kv_transfer_params`, as an engine reads and writes them under the NIXL handshake.
 
-use kvloom_api::Request;
+use kvloom_api::{Request, Usage};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -18,7 +18,7 @@ pub(super) fn wants_lease(request: &Request, has_disk: bool) -> bool {
 }
 
 /// What a prefill leg's reply says of its lease.
-pub(super) fn offer(grant: Grant, host: String, port: u16, cached_tokens: usize) -> Map<String, Value> {
+pub(super) fn offer(grant: Grant, host: String, port: u16, usage: Usage) -> Map<String, Value> {
     let params = [
         ("do_remote_prefill", json!(true)),
         ("do_remote_decode", json!(false)),
@@ -29,7 +29,8 @@ pub(super) fn offer(grant: Grant, host: String, port: u16, cached_tokens: usize)
         ("remote_port", json!(port)),
         ("tp_size", json!(1)),
         ("remote_num_tokens", json!(grant.tokens)),
-        ("remote_prefill_cached_tokens", json!(cached_tokens)),
+        ("remote_prefill_cached_tokens", json!(usage.cached_tokens)),
+        ("kvloom_recomputed_tokens", json!(usage.recomputed_tokens)),
         ("kvloom_lease", json!(grant.hand_over())),
     ];
     params.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
@@ -42,11 +43,21 @@ pub(crate) struct Offer {
     pub(super) remote_host: String,
     pub(super) remote_port: u16,
     pub(super) kvloom_lease: String,
-    /// What the prefill worker did not compute. The rest is no cache hit, wherever it is found now.
-    pub(crate) remote_prefill_cached_tokens: Option<usize>,
+    remote_prefill_cached_tokens: Option<usize>,
+    #[serde(default)]
+    kvloom_recomputed_tokens: usize,
 }
 
 impl Offer {
+    /// What the prefill worker computed is no cache hit, wherever it is found now.
+    pub(crate) fn amend(&self, usage: Usage) -> Usage {
+        Usage {
+            cached_tokens: usage.cached_tokens.min(self.remote_prefill_cached_tokens.unwrap_or(usize::MAX)),
+            recomputed_tokens: usage.recomputed_tokens.max(self.kvloom_recomputed_tokens).min(usage.prompt_tokens),
+            ..usage
+        }
+    }
+
     pub(crate) fn of(request: &Request) -> Option<Offer> {
         Offer::deserialize(request.kv_transfer_params.as_ref()?).ok().filter(|offer| offer.do_remote_prefill)
     }

@@ -4,15 +4,16 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvloom_engine::{DiskTier, Export};
+use kvloom_api::Usage;
+use kvloom_engine::{DiskTier, Export, Exported, Exports};
 use serde_json::{Map, Value};
-use tokio::sync::oneshot::Receiver;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
 use super::handshake;
 use super::lease::Grant;
 use crate::State;
-use crate::plan::Plan;
+use crate::plan::{Plan, PlannedPrompt};
 
 /// The longest that the end of a reply waits for the disk.
 const DISK_WAIT: Duration = Duration::from_secs(10);
@@ -33,18 +34,22 @@ impl Keeping {
         }
         // The leased prompts of a batch must leave its longest sequence room to run.
         let info = state.engine.info();
-        let lengths = || plan.prompts.iter().map(|prompt| (prompt.info.token_ids.len(), prompt.max_tokens));
-        let longest = lengths().map(|(prompt, output)| prompt + output).max().unwrap_or(0);
+        let longest = plan.prompts.iter().map(most_tokens_held).max().unwrap_or(0);
         let room = info.num_blocks.saturating_sub(longest.div_ceil(info.block_size));
-        let left = lengths()
-            .scan(room, |room, (prompt, _)| room.checked_sub(prompt / info.block_size).map(|left| *room = left));
+        let blocks = plan.prompts.iter().map(|prompt| prompt.info.token_ids.len().div_ceil(info.block_size));
+        let left = blocks.scan(room, |room, blocks| room.checked_sub(blocks).map(|left| *room = left));
         let alone = plan.prompts.len() == 1;
         Self { on_disk, leased: if alone { 1 } else { left.count() } }
     }
 
-    pub(crate) fn covers(self, prompt: usize) -> bool {
-        self.on_disk || prompt < self.leased
+    pub(crate) fn exports(self, prompt: usize) -> Exports {
+        Exports { reusable: self.on_disk, prompt: prompt < self.leased }
     }
+}
+
+/// A span's source is held beside its copy.
+fn most_tokens_held(prompt: &PlannedPrompt) -> usize {
+    prompt.info.token_ids.len() * if prompt.spans.is_empty() { 1 } else { 2 } + prompt.max_tokens
 }
 
 /// The work of keeping, which runs beside the generation. If this is dropped, storing goes on and the lease ends.
@@ -55,45 +60,46 @@ pub(crate) struct Keeper {
 }
 
 impl Keeper {
-    /// `prompts` are those that `keeping` covers, each with its length.
+    /// `prompts` has the exports of each prompt that is kept, and its length.
     pub(crate) fn start(
         state: &Arc<State>,
-        keeping: Keeping,
-        prompts: Vec<(Receiver<Export>, usize)>,
+        prompts: Vec<(UnboundedReceiver<Exported>, usize)>,
         reached_at: Option<IpAddr>,
     ) -> Option<Self> {
         (!prompts.is_empty()).then(|| Self {
             state: state.clone(),
-            task: tokio::spawn(keep(state.clone(), keeping, prompts)),
+            task: tokio::spawn(keep(state.clone(), prompts)),
             reached_at,
         })
     }
 
     /// Waits until the prompts are on disk, so that whoever hears the end of the reply finds them there. Returns the
     /// reply's `kv_transfer_params`.
-    pub(crate) async fn finish(self, cached_tokens: usize) -> Option<Map<String, Value>> {
+    pub(crate) async fn finish(self, usage: Usage) -> Option<Map<String, Value>> {
         let grant = tokio::time::timeout(DISK_WAIT, self.task).await.ok()?.ok()??;
         let channel = self.state.options.channel.as_ref()?;
-        Some(handshake::offer(grant, channel.host(self.reached_at), channel.address.port(), cached_tokens))
+        Some(handshake::offer(grant, channel.host(self.reached_at), channel.address.port(), usage))
     }
 }
 
-async fn keep(state: Arc<State>, keeping: Keeping, prompts: Vec<(Receiver<Export>, usize)>) -> Option<Grant> {
+async fn keep(state: Arc<State>, prompts: Vec<(UnboundedReceiver<Exported>, usize)>) -> Option<Grant> {
     let mut grant = None;
-    for (index, (export, tokens)) in prompts.into_iter().enumerate() {
-        let export = Arc::new(export.await.ok()?);
-        if let Some(channel) = state.options.channel.as_ref().filter(|_| index < keeping.leased) {
-            grant.get_or_insert_with(|| channel.leases.grant(state.clone())).add(export.clone(), tokens);
-        }
-        if let Some(disk) = &state.options.disk {
-            store(&state, disk.clone(), export).await;
+    for (mut exports, tokens) in prompts {
+        while let Some(exported) = exports.recv().await {
+            match exported {
+                Exported::Reusable(export) => store(&state, state.options.disk.clone()?, export).await,
+                Exported::Prompt(export) => {
+                    let leases = &state.options.channel.as_ref()?.leases;
+                    grant.get_or_insert_with(|| leases.grant(state.clone())).add(export, tokens);
+                }
+            }
         }
     }
     grant
 }
 
-async fn store(state: &State, disk: Arc<DiskTier>, prompt: Arc<Export>) {
-    match tokio::task::spawn_blocking(move || disk.save(&prompt)).await.unwrap_or_else(|panic| Err(panic.into())) {
+async fn store(state: &State, disk: Arc<DiskTier>, blocks: Export) {
+    match tokio::task::spawn_blocking(move || disk.save(&blocks)).await.unwrap_or_else(|panic| Err(panic.into())) {
         Ok(blocks) => _ = state.metrics.kv.stored_blocks.inc_by(blocks as u64),
         Err(error) => {
             // A full disk fails every request, so only the 1st, 2nd, 4th… failure is logged.

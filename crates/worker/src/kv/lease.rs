@@ -11,7 +11,7 @@ use crate::State;
 /// One request's prompts. Their blocks stay in the pool for as long as this lives.
 pub(super) struct Lease {
     pub(super) worker: Arc<State>,
-    pub(super) prompts: Vec<Arc<Export>>,
+    pub(super) prompts: Vec<Export>,
 }
 
 impl Drop for Lease {
@@ -66,7 +66,7 @@ pub(super) struct Grant {
 }
 
 impl Grant {
-    pub(super) fn add(&mut self, prompt: Arc<Export>, tokens: usize) {
+    pub(super) fn add(&mut self, prompt: Export, tokens: usize) {
         self.block_ids.extend(prompt.block_ids());
         self.tokens += tokens;
         if let Some(lease) = self.leases.as_ref().map(Leases::lock).as_mut().and_then(|open| open.get_mut(&self.id)) {

@@ -36,6 +36,7 @@ impl Metrics {
             histograms: Histograms::new(engine.info().max_model_len),
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
+            repaired_tokens: Counter::default(),
             outcomes: Default::default(),
             kv: KvMetrics::default(),
             engine,
@@ -64,6 +65,7 @@ pub(crate) struct WorkerMetrics {
     labels: [(&'static str, String); 2],
     prompt_tokens: Counter,
     cached_tokens: Counter,
+    repaired_tokens: Counter,
     /// Indexed by [`Outcome`].
     outcomes: [Counter; Outcome::ALL.len()],
     histograms: Histograms,

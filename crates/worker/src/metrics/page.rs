@@ -27,7 +27,7 @@ const GAUGES: [Series<Read<f64>>; 4] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 14] = [
+const COUNTERS: [Series<Read<u64>>; 15] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
@@ -37,6 +37,7 @@ const COUNTERS: [Series<Read<u64>>; 14] = [
     ("kvloom_prefill_tokens_computed", "Prompt tokens run through the model.", |_, stats| {
         stats.prefill_tokens_computed
     }),
+    ("kvloom_span_tokens_repaired", "Span tokens recomputed in context.", |worker, _| worker.repaired_tokens.get()),
     ("kvloom_kv_leases_expired", "Leases that nobody took or released.", |worker, _| worker.kv.expired_leases.get()),
     ("kvloom_kv_blocks_served", "Blocks sent to decode workers.", |worker, _| worker.kv.served_blocks.get()),
     ("kvloom_kv_blocks_pulled", "Blocks taken from prefill workers.", |worker, _| worker.kv.pulled_blocks.get()),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvloom_api::Usage;
 use prometheus_client::metrics::histogram::Histogram;
 
 use super::WorkerMetrics;
@@ -106,7 +107,9 @@ impl WorkerMetrics {
 }
 
 impl Timeline {
-    pub(crate) fn prefilled(&mut self, cached_tokens: usize, queued: Duration) {
+    pub(crate) fn prefilled(&mut self, usage: Usage, queued: Duration) {
+        let Usage { cached_tokens, recomputed_tokens, .. } = usage;
+        self.metrics.repaired_tokens.inc_by(recomputed_tokens as u64);
         self.scheduled += queued;
         self.metrics.prompt_tokens.inc_by(self.prompt_tokens as u64);
         self.metrics.cached_tokens.inc_by(cached_tokens as u64);

@@ -1,0 +1,127 @@
+//! How much attention each token of a context receives from the tokens that follow it.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::kv::{KvCache, PAGE_TOKENS, Slot};
+use crate::pages::{Keys, maximum, put_query};
+use crate::rows::Rows;
+use crate::simd::{EXP2_FINE, Kernel, LANES, Simd};
+use crate::tile::{PANEL, TILE_ROWS, product};
+use crate::{Cpu, MAX_HEAD_DIM};
+
+/// A weight of 1 in fixed point.
+const ONE: f32 = (1 << 22) as f32;
+/// Adding this to a float below it leaves the nearest integer in the low bits.
+const ROUNDER: f32 = (1 << 23) as f32;
+
+/// For each token of a context, the sum of its softmax weights among that context. The sums are integers, so they do
+/// not depend on the order in which queries, heads and layers are added.
+#[derive(Debug)]
+pub struct Received(Box<[AtomicU64]>);
+
+impl Received {
+    /// For the first `context` tokens of a sequence.
+    pub fn new(context: usize) -> Self {
+        Self((0..context).map(|_| AtomicU64::new(0)).collect())
+    }
+
+    pub fn context(&self) -> usize {
+        self.0.len()
+    }
+
+    /// `weight` is in fixed point.
+    pub fn add(&self, token: usize, weight: u32) {
+        self.0[token].fetch_add(weight.into(), Relaxed);
+    }
+
+    /// Each token's share of all the attention: its mean weight over queries, heads and layers.
+    pub fn shares(&self) -> Vec<f32> {
+        let sums = self.0.iter().map(|sum| sum.load(Relaxed) as f64);
+        let total = sums.clone().sum::<f64>().max(1.0);
+        sums.map(|sum| (sum / total) as f32).collect()
+    }
+}
+
+/// Rows of a batch, each of which starts with `heads` rotated query heads, and the blocks of their sequence.
+#[derive(Clone)]
+pub struct Readers<'a> {
+    pub rows: Range<usize>,
+    pub heads: usize,
+    pub blocks: &'a [u32],
+}
+
+impl Cpu {
+    /// Adds the attention that `readers` pay to the context of `into` in one layer.
+    pub fn add_received(&mut self, rows: &Rows, readers: &Readers<'_>, kv: &KvCache, layer: usize, into: &Received) {
+        let (isa, kv_heads) = (self.isa, kv.shape().heads);
+        let count = if into.context() == 0 { 0 } else { readers.rows.len() * readers.heads / kv_heads };
+        self.pool.run(kv_heads * count.div_ceil(TILE_ROWS), &|task| {
+            let (head, first) = (task % kv_heads, task / kv_heads * TILE_ROWS);
+            isa.run(Task { rows, readers, kv, layer, head, queries: first..count.min(first + TILE_ROWS), into });
+        });
+    }
+}
+
+/// A tile of the queries that read one KV head.
+struct Task<'a> {
+    rows: &'a Rows,
+    readers: &'a Readers<'a>,
+    kv: &'a KvCache,
+    layer: usize,
+    head: usize,
+    queries: Range<usize>,
+    into: &'a Received,
+}
+
+impl Kernel for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (context, padded) = (self.into.context(), self.into.context().next_multiple_of(PANEL));
+        let mut sums = vec![0; padded];
+        for scores in self.scores(s, padded).chunks_mut(padded) {
+            scores[context..].fill(f32::NEG_INFINITY);
+            let (maximum, mut total) = (s.splat(maximum(s, scores)), s.splat(0.0));
+            for scores in scores.as_chunks_mut::<LANES>().0 {
+                let weights = s.exp2(s.sub(s.load(scores), maximum), EXP2_FINE);
+                total = s.add(total, weights);
+                s.store(scores, weights);
+            }
+            let scale = ONE / s.sum(total).max(1.0);
+            for (sum, weight) in sums.iter_mut().zip(scores) {
+                *sum += (*weight * scale + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+            }
+        }
+        sums[..context].iter().enumerate().for_each(|(token, &sum)| self.into.add(token, sum));
+    }
+}
+
+impl Task<'_> {
+    /// A row of `padded` scores for each query.
+    #[inline(always)]
+    fn scores<S: Simd>(&self, s: S, padded: usize) -> Vec<f32> {
+        let (shape, Readers { rows, heads, blocks }) = (self.kv.shape(), self.readers);
+        let (sharing, mut operands) = (heads / shape.heads, [0_f32; TILE_ROWS * MAX_HEAD_DIM]);
+        let tile = operands.as_mut_ptr().cast();
+        for (slot, query) in self.queries.clone().enumerate() {
+            let column = (self.head * sharing + query % sharing) * shape.head_dim;
+            // SAFETY: the tile has room for the widest head.
+            unsafe {
+                put_query(s, &self.rows.row(rows.start + query / sharing)[column..][..shape.head_dim], tile, slot)
+            };
+        }
+        let mut scores = vec![0.0; self.queries.len() * padded];
+        for first in (0..padded).step_by(PANEL) {
+            let slot = |position: usize| Slot::of(blocks, shape.block_size, position.min(self.into.context() - 1));
+            let pages =
+                [first, first + PAGE_TOKENS].map(|position| self.kv.page(self.layer, self.head, slot(position)));
+            let mut keys = Keys { pages, width: shape.padded_dim() };
+            // SAFETY: the tile has a row for each query, and so has `scores`.
+            unsafe { product(s, tile, self.queries.len(), &mut keys, scores.as_mut_ptr().add(first), padded) };
+        }
+        scores
+    }
+}
