@@ -27,7 +27,9 @@ def continuation(model: Any, prompt: list[int]) -> tuple[list[int], list[list[tu
     for _ in range(STEPS):
         with torch.no_grad():
             top = model(torch.tensor([prompt + tokens])).logits[0, -1].log_softmax(-1).topk(5)
-        steps.append([(int(token), round(float(value), 4)) for token, value in zip(top.indices, top.values, strict=True)])
+        steps.append(
+            [(int(token), round(float(value), 4)) for token, value in zip(top.indices, top.values, strict=True)]
+        )
         tokens.append(steps[-1][0][0])
     return tokens, steps
 
@@ -39,7 +41,13 @@ def main() -> None:
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         tokens, steps = continuation(model, prompt)
-        case = {"id": name, "model": MODEL, "prompt_token_ids": prompt, "greedy_token_ids": tokens, "top_logprobs": steps}
+        case = {
+            "id": name,
+            "model": MODEL,
+            "prompt_token_ids": prompt,
+            "greedy_token_ids": tokens,
+            "top_logprobs": steps,
+        }
         print(json.dumps(case, separators=(",", ":")))
 
 

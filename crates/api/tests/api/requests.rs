@@ -84,7 +84,12 @@ fn a_rendered_request_has_the_options_of_its_source() {
     });
     for api in ApiType::ALL.into_iter().filter(|api| api.render_path().is_some()) {
         let (mut source, render) = Render::parse(api, &body(api, fields.clone())).unwrap();
-        let rendered: Value = serde_json::from_str(&render.write(&header(), &source, &[kvloom_api::Tokenized { token_ids: &[5, 6], spans: &[], max_tokens: 7 }])).unwrap();
+        let rendered: Value = serde_json::from_str(&render.write(
+            &header(),
+            &source,
+            &[kvloom_api::Tokenized { token_ids: &[5, 6], spans: &[], max_tokens: 7 }],
+        ))
+        .unwrap();
         let (request, _) = parse(Generate, if api == Completions { rendered[0].clone() } else { rendered });
         source.options.max_tokens.as_mut().unwrap().param = "max_tokens";
         assert_eq!(request.options, source.options, "{api:?}");

@@ -127,7 +127,7 @@ fn random_request(rng: &mut Rng) -> Request {
         2 => Repair::Prophet(Prophet { gap_threshold: rng.usize(..3), max_runs: rng.usize(..3), ..prophet(rng.f64()) }),
         _ => Repair::Auto { ratio: rng.f64() },
     };
-    let request = Request { max_tokens: Some(rng.usize(1..15)), ..request(&pieces.join(" "), repair) };
+    let request = Request { max_tokens: Some(rng.usize(1..30)), ..request(&pieces.join(" "), repair) };
     if rng.u8(..4) == 0 { Request { spans: None, ..request } } else { request }
 }
 
@@ -137,7 +137,7 @@ fn no_traffic_budget_pool_cancellation_or_failure_changes_a_reply_or_leaks_a_blo
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let size = rng.usize(1..6);
-        let mut rig = Rig::new(size, rng.usize(70..120) / size, rng.usize(1..40), rng.usize(1..9));
+        let mut rig = Rig::new(size, rng.usize(80..100) / size, rng.usize(1..40), rng.usize(1..9));
         let mut running = Vec::new();
         while running.len() < 20 {
             match rng.u8(..20) {

@@ -117,3 +117,22 @@ async fn a_folder_carries_kv_across_a_restart_and_meets_a_threshold() {
     assert_eq!(second.metric("kvloom_kv_stores_failed_total").await, 1.0);
     std::fs::remove_file(folder.path()).unwrap();
 }
+
+#[tokio::test]
+async fn spans_are_repaired_by_the_prefill_worker_alone_and_kept_on_disk() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = ["--kv-cache-dir", folder.path().to_str().unwrap()];
+    let (prefill, decode) = (engine(&flags), engine(&[]));
+    let spans = |body| with(with(body, "span_starts", json!([3, 23])), "cross_span_starts", json!([43]));
+    let (prompt, params) = (tokens(0, 46), json!({"do_remote_decode": true, "remote_engine_id": null}));
+    let mut leg = prefill.reply(COMPLETIONS, &spans(with(completion(&prompt, 1), "kv_transfer_params", params))).await;
+    let offer = leg["kv_transfer_params"].take();
+    let split = decode.reply(COMPLETIONS, &spans(with(request(&prompt), "kv_transfer_params", offer))).await;
+    assert_eq!(split["usage"]["prompt_tokens_details"], json!({"cached_tokens": 0, "recomputed_tokens": 8}));
+    assert_eq!(decode.metric(COMPUTED).await, 1.0);
+    holds_nothing(&prefill).await;
+    drop(prefill);
+
+    let whole = engine(&flags).reply(COMPLETIONS, &spans(request(&prompt))).await;
+    assert_eq!((&whole["choices"], cached_tokens(&whole)), (&split["choices"], 32));
+}

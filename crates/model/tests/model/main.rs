@@ -1,5 +1,6 @@
 mod goldens;
 mod loading;
+mod spans;
 mod tiny;
 
 use std::sync::{Arc, Mutex};

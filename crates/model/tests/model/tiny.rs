@@ -135,7 +135,7 @@ impl Saved {
     }
 }
 
-fn tokens(seed: u64, count: usize) -> Vec<u32> {
+pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
     let mut rng = Rng::with_seed(seed);
     (0..count).map(|_| rng.u32(..VOCAB as u32)).collect()
 }

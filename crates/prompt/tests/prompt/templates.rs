@@ -5,7 +5,11 @@ use crate::{conversation, folder, load};
 
 fn render(template: Value, conversation: Conversation) -> Result<String, String> {
     let settings = json!({"chat_template": template, "bos_token": "<s>"}).to_string();
-    load(&folder(&[("tokenizer_config.json", &settings)])).unwrap().render(conversation).map(|marked| marked.text).map_err(|e| e.to_string())
+    load(&folder(&[("tokenizer_config.json", &settings)]))
+        .unwrap()
+        .render(conversation)
+        .map(|marked| marked.text)
+        .map_err(|e| e.to_string())
 }
 
 fn user(content: &str) -> Conversation {

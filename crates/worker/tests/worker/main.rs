@@ -7,6 +7,7 @@ mod messages;
 mod responses;
 mod sampling;
 mod service;
+mod spans;
 mod tokens;
 mod vllm_wire;
 
