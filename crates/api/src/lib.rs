@@ -14,6 +14,7 @@ mod edit;
 mod error;
 mod generate;
 mod json;
+pub mod kv_events;
 pub mod limits;
 mod logprobs;
 mod message;

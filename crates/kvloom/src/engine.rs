@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 
 use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
+use crate::publish::PublishFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -65,6 +66,8 @@ pub(crate) struct EngineFlags {
     auto_spans: Option<String>,
     #[command(flatten)]
     kv: KvFlags,
+    #[command(flatten)]
+    events: PublishFlags,
 }
 
 /// Equal workers over one copy of the weights.
@@ -86,6 +89,7 @@ impl EngineFlags {
         let config = self.config(count);
         let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
         let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
+        self.events.start(&engines).await?;
         let options = WorkerOptions {
             model_names: names.to_vec(),
             max_body_bytes: listen.max_body_size(),

@@ -5,6 +5,7 @@ mod chat;
 mod engine;
 mod kv;
 mod listen;
+mod publish;
 mod route;
 mod serve;
 

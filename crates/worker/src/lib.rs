@@ -5,6 +5,7 @@
 //! before the engine, and `kv` moves KV in before `generate` and out during it.
 
 mod choice;
+mod events;
 mod exchange;
 mod generate;
 mod inference;
@@ -24,6 +25,7 @@ use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
 use tokio::sync::Semaphore;
 
+pub use events::{EventError, EventOptions, publish_events};
 pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
 

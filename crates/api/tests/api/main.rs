@@ -1,5 +1,6 @@
 mod conversations;
 mod errors;
+mod kv_events;
 mod replies;
 mod requests;
 mod split;
