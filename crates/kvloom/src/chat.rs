@@ -3,26 +3,22 @@
 use std::io::{IsTerminal, Write, stdin, stdout};
 use std::time::Instant;
 
-use anyhow::{Context, bail};
-use futures_util::TryStreamExt;
+use anyhow::Context;
 use kvloom_api::ApiType;
+use kvloom_bench::Client;
 use kvloom_gateway::BaseUrl;
-use reqwest::{Client, RequestBuilder, Response};
 use serde_json::{Value, json};
-use sse_stream::SseStream;
 use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::client::{ClientFlags, DEFAULT_URL};
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// The server
-    #[arg(long, default_value = "http://127.0.0.1:8000")]
+    #[arg(long, default_value = DEFAULT_URL)]
     url: BaseUrl,
-    /// The model to ask [default: the first that the server lists]
-    #[arg(long, visible_alias = "model-name")]
-    model: Option<String>,
-    #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true)]
-    /// Sent as a bearer token
-    api_key: Option<String>,
+    #[command(flatten)]
+    client: ClientFlags,
     /// Instructions that open the conversation
     #[arg(long, value_name = "TEXT")]
     system_prompt: Option<String>,
@@ -39,14 +35,7 @@ pub(crate) struct Command {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let client = Client::builder().build()?;
-        let model = match &self.model {
-            Some(model) => model.as_str().into(),
-            None => {
-                let list = self.send(client.get(format!("{}/v1/models", self.url))).await?.json::<Value>().await?;
-                list.pointer("/data/0/id").context("the server lists no model")?.clone()
-            }
-        };
+        let (client, model) = self.client.connect(&self.url).await?;
         let messages = self.system_prompt.iter().map(|text| json!({"role": "system", "content": text})).collect();
         let mut chat = Chat { command: &self, client, model, messages };
         match &self.quick {
@@ -54,26 +43,12 @@ impl Command {
             None => chat.converse().await,
         }
     }
-
-    async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
-        let request = self.api_key.iter().fold(request, RequestBuilder::bearer_auth);
-        let response = request.send().await.map_err(|error| {
-            let cause = anyhow::Error::from(error).root_cause().to_string();
-            anyhow::anyhow!("cannot reach {} ({cause}); `kvloom serve` starts a server", self.url)
-        })?;
-        let status = response.status();
-        if !status.is_success() {
-            let body = response.json::<Value>().await.unwrap_or_default();
-            bail!("the server answered {status}: {}", body["error"]["message"].as_str().unwrap_or("no reason given"));
-        }
-        Ok(response)
-    }
 }
 
 struct Chat<'a> {
     command: &'a Command,
     client: Client,
-    model: Value,
+    model: String,
     messages: Vec<Value>,
 }
 
@@ -101,26 +76,15 @@ impl Chat<'_> {
     async fn turn(&mut self, message: &str) -> anyhow::Result<()> {
         let mut messages = self.messages.clone();
         messages.push(json!({"role": "user", "content": message}));
-        let Command { url, temperature, max_tokens, .. } = self.command;
+        let Command { temperature, max_tokens, .. } = self.command;
         let body = json!({
             "model": self.model, "messages": messages, "temperature": temperature, "max_tokens": max_tokens,
             "stream": true, "stream_options": {"include_usage": true},
         });
         let began = Instant::now();
-        let response =
-            self.command.send(self.client.post(format!("{url}{}", ApiType::Chat.path())).json(&body)).await?;
-        let mut events = SseStream::from_bytes_stream(response.bytes_stream());
+        let mut chunks = self.client.stream(ApiType::Chat.path(), &body).await?;
         let (mut reply, mut usage) = (String::new(), Value::Null);
-        loop {
-            let event = events.try_next().await.ok().flatten().context("the reply was cut off")?;
-            let Some(data) = event.data else { continue };
-            if data == "[DONE]" {
-                break;
-            }
-            let mut chunk: Value = serde_json::from_str(&data).context("the reply is not JSON")?;
-            if let Some(reason) = chunk["error"]["message"].as_str() {
-                bail!("the reply failed: {reason}");
-            }
+        while let Some(mut chunk) = chunks.next().await? {
             let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
             print(text)?;
             reply += text;

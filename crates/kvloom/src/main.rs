@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod client;
+mod compare;
 mod engine;
 mod kv;
 mod listen;
@@ -27,6 +29,8 @@ enum Command {
     Route(route::Command),
     /// Talk to a running server from the terminal
     Chat(chat::Command),
+    /// Measure what reusing documents' KV gains and costs on your own cases
+    Compare(compare::Command),
 }
 
 impl Command {
@@ -36,6 +40,7 @@ impl Command {
             Self::Engine(command) => command.run().await,
             Self::Route(command) => command.run().await,
             Self::Chat(command) => command.run().await,
+            Self::Compare(command) => command.run().await,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod publishing;
+mod compare;
 mod serving;
 mod start_up;
 mod support;

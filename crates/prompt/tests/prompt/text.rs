@@ -1,5 +1,5 @@
 use std::fs;
-use std::path::Path;
+use std::path::PathBuf;
 
 use fastrand::Rng;
 use kvloom_prompt::Detokenizer;
@@ -59,11 +59,9 @@ fn a_conversation_gets_the_tokens_that_vllm_gives_it() {
 
 /// The reference outputs are not part of the repository. Both models have the same tokenizer and template.
 #[test]
+#[ignore = "set KVLOOM_GOLDENS to a folder of smollm2-*.jsonl files"]
 fn golden_prompts_tokens_and_texts_match() {
-    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/golden");
-    if !golden.is_dir() {
-        return eprintln!("skipped: no reference outputs at {}", golden.display());
-    }
+    let golden = PathBuf::from(std::env::var_os("KVLOOM_GOLDENS").expect("KVLOOM_GOLDENS is not set"));
     for file in ["smollm2-135m.jsonl", "smollm2-360m.jsonl"] {
         for line in fs::read_to_string(golden.join(file)).unwrap().lines() {
             let case: Value = serde_json::from_str(line).unwrap();

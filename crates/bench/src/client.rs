@@ -1,0 +1,71 @@
+//! A client of any OpenAI-compatible server.
+
+use anyhow::{Context, anyhow, bail};
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use reqwest::{RequestBuilder, Response};
+use serde_json::Value;
+use sse_stream::{Sse, SseStream};
+
+#[derive(Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    url: String,
+    api_key: Option<String>,
+}
+
+impl Client {
+    /// `url` has no final slash and no `/v1`.
+    pub fn new(url: String, api_key: Option<String>) -> anyhow::Result<Self> {
+        Ok(Self { http: reqwest::Client::builder().build()?, url, api_key })
+    }
+
+    pub async fn first_model(&self) -> anyhow::Result<String> {
+        let list: Value = self.send(self.http.get(format!("{}/v1/models", self.url))).await?.json().await?;
+        Ok(list["data"][0]["id"].as_str().context("the server lists no model")?.to_owned())
+    }
+
+    /// Any status but a success is an error that quotes the server.
+    pub async fn post(&self, path: &str, body: &Value) -> anyhow::Result<Response> {
+        self.send(self.http.post(format!("{}{path}", self.url)).json(body)).await
+    }
+
+    /// For a body that asks for a stream.
+    pub async fn stream(&self, path: &str, body: &Value) -> anyhow::Result<Chunks> {
+        Ok(Chunks(SseStream::from_bytes_stream(self.post(path, body).await?.bytes_stream()).boxed()))
+    }
+
+    async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
+        let request = self.api_key.iter().fold(request, RequestBuilder::bearer_auth);
+        let response = request.send().await.map_err(|error| {
+            anyhow!("cannot reach {} ({}); `kvloom serve` starts a server", self.url, anyhow!(error).root_cause())
+        })?;
+        let status = response.status();
+        if !status.is_success() {
+            let body = response.json::<Value>().await.unwrap_or_default();
+            bail!("the server answered {status}: {}", body["error"]["message"].as_str().unwrap_or("no reason given"));
+        }
+        Ok(response)
+    }
+}
+
+/// The events of a streamed reply.
+pub struct Chunks(BoxStream<'static, Result<Sse, sse_stream::Error>>);
+
+impl Chunks {
+    /// `None` at `[DONE]`. An end without it, or an error event, is an error.
+    pub async fn next(&mut self) -> anyhow::Result<Option<Value>> {
+        loop {
+            let event = self.0.try_next().await.ok().flatten().context("the reply was cut off")?;
+            let Some(data) = event.data else { continue };
+            if data == "[DONE]" {
+                return Ok(None);
+            }
+            let chunk: Value = serde_json::from_str(&data).context("the reply is not JSON")?;
+            if let Some(reason) = chunk["error"]["message"].as_str() {
+                bail!("the reply failed: {reason}");
+            }
+            return Ok(Some(chunk));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What each repair policy gains and costs on a user's own cases.
+
+mod reply;
+mod report;
+
+use std::path::Path;
+
+use anyhow::Context;
+use indicatif::ProgressBar;
+use kvloom_api::{ApiType, ReusePolicy, Warm, limits};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::reply::Reply;
+pub use self::report::Report;
+use self::report::Trial;
+use crate::{Client, json_lines};
+
+#[derive(Deserialize)]
+pub struct Case {
+    system: Option<String>,
+    documents: Vec<String>,
+    question: String,
+    /// A reply is right if it holds one of these, in any case. With none, the case does not count for accuracy.
+    #[serde(default)]
+    answers: Vec<String>,
+}
+
+impl Case {
+    pub fn read_all(path: &Path) -> anyhow::Result<Vec<Case>> {
+        json_lines::read(path)
+    }
+
+    fn spans(&self) -> Vec<String> {
+        self.documents.iter().map(|document| format!("{document}\n\n")).collect()
+    }
+
+    fn messages(&self) -> Vec<Value> {
+        let spans = self.spans().into_iter().map(|text| json!({"type": "text", "text": text, "span": true}));
+        let parts: Vec<_> =
+            spans.chain([json!({"type": "text", "text": format!("Question: {}", self.question)})]).collect();
+        let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
+        system.chain([json!({"role": "user", "content": parts})]).collect()
+    }
+
+    fn is_right(&self, reply: &str) -> Option<bool> {
+        let found = self.answers.iter().any(|answer| reply.to_lowercase().contains(&answer.to_lowercase()));
+        (!self.answers.is_empty()).then_some(found)
+    }
+}
+
+pub struct Comparison {
+    pub client: Client,
+    pub model: String,
+    /// Each is compared with `exact`, which need not be listed.
+    pub policies: Vec<ReusePolicy>,
+    pub ratio: f64,
+    pub max_tokens: u32,
+}
+
+impl Comparison {
+    /// Sends one request at a time, each case's documents warm.
+    pub async fn run(&self, cases: &[Case]) -> anyhow::Result<Report> {
+        let others = ReusePolicy::ALL.into_iter().filter(|policy| *policy != ReusePolicy::Exact);
+        let policies: Vec<_> =
+            [ReusePolicy::Exact].into_iter().chain(others.filter(|policy| self.policies.contains(policy))).collect();
+        let (mut trials, progress) = (Vec::new(), ProgressBar::new(cases.len() as u64));
+        for (index, case) in cases.iter().enumerate() {
+            trials.extend(self.try_case(case, &policies).await.with_context(|| format!("case {}", index + 1))?);
+            progress.inc(1);
+        }
+        progress.finish_and_clear();
+        Ok(Report::new(&policies, &trials))
+    }
+
+    async fn try_case(&self, case: &Case, policies: &[ReusePolicy]) -> anyhow::Result<Vec<Trial>> {
+        // With a salt of its own, `exact` finds no prefix that an earlier case or run left.
+        let salt = format!("{:032x}", fastrand::u128(..));
+        if !case.documents.is_empty() {
+            self.client
+                .post(Warm::PATH, &json!({"model": self.model, "spans": case.spans(), "cache_salt": salt}))
+                .await?;
+        }
+        let mut replies = Vec::new();
+        for policy in policies {
+            let body = json!({
+                "model": self.model, "messages": case.messages(), "cache_salt": salt,
+                "kv_reuse": {"policy": policy, "ratio": self.ratio},
+                "temperature": 0, "max_tokens": self.max_tokens, "logprobs": true, "top_logprobs": limits::TOP_LOGPROBS,
+                "stream": true, "stream_options": {"include_usage": true},
+            });
+            replies.push(Reply::fetch(&self.client, ApiType::Chat.path(), &body).await?);
+        }
+        let trial = |(&policy, reply): (&ReusePolicy, &Reply)| Trial {
+            policy,
+            right: case.is_right(&reply.text),
+            same: reply.text == replies[0].text,
+            divergence: reply.divergence_from(&replies[0]),
+            repaired: reply.repaired,
+            first_token: reply.first_token,
+        };
+        Ok(policies.iter().zip(&replies).map(trial).collect())
+    }
+}

@@ -1,0 +1,26 @@
+use serde_json::{Value, json};
+
+use crate::support::{MODEL, Server, failure, kvloom};
+
+#[test]
+fn policies_are_compared_with_exact_and_a_bad_case_is_named_by_its_line() {
+    let server = Server::start(&["serve", MODEL]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let compare = |cases: String| {
+        std::fs::write(file.path(), cases).unwrap();
+        let flags = ["--policies", "none,auto", "--ratio", "1", "--max-tokens", "8", "--json", "--url", &server.url];
+        kvloom(&["compare", file.path().to_str().unwrap()]).args(flags).output().unwrap()
+    };
+    let documents = ["Paris is the capital of France.", "Rome is the capital of Italy."];
+    let case =
+        |answers| json!({"documents": documents, "question": "What is the capital of Italy?", "answers": answers});
+    let output = compare(format!("\u{feff}{}\r\n\r\n{}\r\n", case(["rome"]), case(["Oslo"])));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let [exact, auto, none] = &report["policies"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert_eq!([&exact["correct"], &auto["correct"], &auto["same_as_exact"]], [1, 1, 2]);
+    assert!(auto["mean_kl"] == 0.0 && auto["repaired_share"].as_f64() > Some(0.2), "{auto}");
+    assert!(none["mean_kl"].as_f64() > Some(0.0) && none["repaired_share"] == 0.0, "{none}");
+
+    let message = failure(compare(format!("{}\n\n{{\"documents\": []}}\n", case(["Rome"]))));
+    assert!(message.contains("`question` at line 3"), "{message}");
+}
