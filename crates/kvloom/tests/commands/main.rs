@@ -1,8 +1,8 @@
 //! The built binary, driven as a user would drive it, with a real model.
 
 mod chat;
-mod publishing;
 mod compare;
+mod publishing;
 mod serving;
 mod start_up;
 mod support;
