@@ -12,6 +12,14 @@ pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
+/// Removes `kv_transfer_params` from each place where a worker might look for them.
+pub fn remove_transfer_params(body: &mut JsonObject) {
+    let remove = |holder: &mut JsonObject| holder.remove(TRANSFER_PARAMS);
+    remove(body);
+    body.edit_existing("vllm_xargs", remove);
+    body.edit_existing("sampling_params", |sampling| sampling.edit_existing("extra_args", remove));
+}
+
 /// An inference request. A clone shares the body's bytes.
 #[derive(Clone, Debug)]
 pub struct Call {

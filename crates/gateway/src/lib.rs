@@ -4,22 +4,15 @@
 #![forbid(unsafe_code)]
 
 mod base_url;
-mod body;
-mod config;
-mod fleet;
 mod headers;
-mod health;
-mod metrics;
-mod prompt;
-mod proxy;
+mod router;
 mod server;
 mod tls;
 mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
-pub use config::GatewayConfig;
 pub use headers::WORKER_HEADER;
-pub use proxy::Gateway;
+pub use router::{ApiKey, ApiKeyError, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
 pub use server::{Timeouts, serve, serve_with};
 pub use tls::{ServerTls, TlsError, Trust};
 pub use upstream::{Dialer, TlsRootsError, Upstream};

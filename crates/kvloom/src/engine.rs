@@ -126,9 +126,7 @@ impl EngineFlags {
     }
 
     pub(crate) fn auto_spans(&self) -> Option<AutoSpans> {
-        self.auto_spans
-            .clone()
-            .map(|separator| AutoSpans { separator: Some(separator).filter(|text| !text.is_empty()) })
+        self.auto_spans.as_deref().map(AutoSpans::new)
     }
 
     fn config(&self, workers: usize) -> EngineConfig {

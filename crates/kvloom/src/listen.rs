@@ -1,9 +1,12 @@
 //! The port of `serve`, `engine` and `route`.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use anyhow::Context;
 use bytesize::ByteSize;
 use kvloom_api::limits;
-use kvloom_gateway::Timeouts;
+use kvloom_gateway::{ServerTls, Timeouts};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -19,6 +22,12 @@ pub(crate) struct ListenFlags {
     /// Larger requests get 413
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
     max_body_size: ByteSize,
+    /// Serve HTTPS, with the tls.crt and tls.key in this folder. They may be replaced while the server runs
+    #[arg(long, value_name = "FOLDER")]
+    cert_path: Option<PathBuf>,
+    /// How long requests in flight may go on after SIGTERM or SIGINT
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    shutdown_timeout: u32,
 }
 
 impl ListenFlags {
@@ -32,10 +41,12 @@ impl ListenFlags {
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port)).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port} of {host}"))?;
+        let tls = self.cert_path.as_deref().map(ServerTls::from_folder).transpose()?;
         let app = start.await?;
         let stop = stop_signal()?;
-        tracing::info!("listening on http://{}", listener.local_addr()?);
-        kvloom_gateway::serve(listener, app, Timeouts::default(), stop).await;
+        tracing::info!("listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
+        let timeouts = Timeouts { shutdown: Duration::from_secs(self.shutdown_timeout.into()), ..Timeouts::default() };
+        kvloom_gateway::serve_with(listener, tls, app, timeouts, stop).await;
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 mod chat;
 mod client;
 mod compare;
+mod config_file;
 mod engine;
 mod kv;
 mod listen;
@@ -14,7 +15,7 @@ mod serve;
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tracing_subscriber::EnvFilter;
 
 /// An LLM serving stack that never computes the same token twice.
@@ -46,12 +47,12 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
     let filter = EnvFilter::try_from_env("KVLOOM_LOG").unwrap_or_else(|_| EnvFilter::new("warn,kvloom=info"));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     log.with_ansi(stderr().is_terminal()).with_writer(stderr).init();
 
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let outcome = config_file::arguments(Command::command()).map(Command::parse_from).and_then(|command| {
+        let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(command.run());
         // A download or a read from the terminal cannot be interrupted, and must not hold up the exit.
         runtime.shutdown_background();

@@ -1,15 +1,34 @@
 //! `kvloom route`, and the router's flags.
 
-use kvloom_gateway::{BaseUrl, Gateway, GatewayConfig, Upstream};
-use kvloom_route::Policy;
+use std::num::NonZeroU64;
+use std::time::Duration;
 
+use anyhow::ensure;
+use bytesize::ByteSize;
+use kvloom_api::AutoSpans;
+use kvloom_disagg::Connector;
+use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, Upstream, WorkerSpec};
+use kvloom_route::{Policy, QueueSize, Role, RouterConfig};
+
+use crate::config_file::ConfigFlag;
 use crate::listen::ListenFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// The workers, such as http://10.0.0.5:8000
-    #[arg(value_name = "URL", required = true)]
+    #[arg(value_name = "URL")]
     workers: Vec<BaseUrl>,
+    /// A worker that only computes prompts, for the others to decode. Repeat it for more
+    #[arg(long, value_name = "URL")]
+    prefill: Vec<BaseUrl>,
+    /// Sent to the workers as a bearer token
+    #[arg(long, value_name = "KEY", env = "KVLOOM_WORKER_API_KEY", hide_env_values = true)]
+    worker_api_key: Option<ApiKey>,
+    /// The workers' own --auto-spans, so that the router counts the same documents
+    #[arg(long, value_name = "SEPARATOR", num_args = 0..=1, default_missing_value = "")]
+    auto_spans: Option<String>,
+    #[command(flatten)]
+    config: ConfigFlag,
     #[command(flatten)]
     router: RouterFlags,
     #[command(flatten)]
@@ -18,24 +37,82 @@ pub(crate) struct Command {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let start = async {
-            let gateway = Gateway::start(self.router.config(&self.listen), Upstream::network(&self.workers)?).await;
-            Ok(gateway.into_app(Default::default()))
-        };
-        self.listen.serve(start).await
+        self.listen.serve(self.start()).await
+    }
+
+    async fn start(&self) -> anyhow::Result<axum::Router> {
+        let auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
+        let config =
+            GatewayConfig { auto_spans, worker_key: self.worker_api_key.clone(), ..self.router.config(&self.listen) };
+        ensure!(
+            !self.workers.is_empty() || config.admin_key.is_some(),
+            "give the URL of a worker, or --admin-key to add workers later"
+        );
+        let mut workers = Vec::new();
+        for (urls, role) in [(&self.workers, Role::Decode), (&self.prefill, Role::Prefill)] {
+            workers.extend(Upstream::network(urls)?.into_iter().map(|upstream| WorkerSpec {
+                upstream,
+                role,
+                cache: None,
+            }));
+        }
+        Ok(Gateway::start(config, workers).await.into_app(Default::default()))
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Router")]
 pub(crate) struct RouterFlags {
-    /// How a worker is chosen: cost or round-robin
+    /// How a worker is chosen: cost, round-robin, least-load, weighted or lmetric
     #[arg(long, default_value_t)]
     policy: Policy,
+    /// How KV gets from a prefill worker to a decode worker: nixlv2, shared-storage, mooncake, offloading or sglang
+    #[arg(long, value_name = "NAME", default_value_t)]
+    kv_connector: Connector,
+    /// With prefill workers, this many uncached tokens split a request
+    #[arg(long, value_name = "TOKENS", default_value_t = RouterConfig::default().min_split_tokens)]
+    min_split_tokens: u64,
+    /// The most requests that one worker is given at a time [default: no limit]
+    #[arg(long, value_name = "N")]
+    max_in_flight: Option<NonZeroU64>,
+    /// The most requests that wait in the router. More get 429
+    #[arg(long, value_name = "N", default_value_t = RouterConfig::default().queue_limit.requests)]
+    max_queue_requests: usize,
+    /// The most memory that their bodies may take
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(RouterConfig::default().queue_limit.bytes))]
+    max_queue_bytes: ByteSize,
+    /// How many more workers a request may try after one has failed it
+    #[arg(long, value_name = "N", default_value_t = GatewayConfig::default().retries)]
+    retries: u32,
+    /// The pause between health checks of a worker
+    #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(default_value_t = GatewayConfig::default().health_interval.as_millis() as u32)]
+    health_interval_ms: u32,
+    /// A key that clients must show. Repeat it to give each tenant its own
+    #[arg(long, value_name = "KEY", env = "KVLOOM_API_KEY", hide_env_values = true)]
+    api_key: Vec<ApiKey>,
+    /// The key to the routes that add and drain workers, which are off without one
+    #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
+    admin_key: Option<ApiKey>,
 }
 
 impl RouterFlags {
     pub(crate) fn config(&self, listen: &ListenFlags) -> GatewayConfig {
-        GatewayConfig { policy: self.policy, max_body_size: listen.max_body_size(), ..GatewayConfig::default() }
+        GatewayConfig {
+            router: RouterConfig {
+                policy: self.policy,
+                queue_limit: QueueSize { requests: self.max_queue_requests, bytes: self.max_queue_bytes.as_u64() },
+                max_in_flight: self.max_in_flight.map(NonZeroU64::get),
+                min_split_tokens: self.min_split_tokens,
+            },
+            disagg: kvloom_disagg::Config { connector: self.kv_connector, ..Default::default() },
+            auto_spans: None,
+            max_body_size: listen.max_body_size(),
+            health_interval: Duration::from_millis(self.health_interval_ms.into()),
+            retries: self.retries,
+            api_keys: self.api_key.clone(),
+            admin_key: self.admin_key.clone(),
+            worker_key: None,
+        }
     }
 }

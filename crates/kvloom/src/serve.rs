@@ -1,7 +1,10 @@
 //! `kvloom serve`: the router of `route` before the workers of `engine`, with no sockets between them.
 
-use kvloom_gateway::{Gateway, GatewayConfig, Upstream};
+use clap::builder::RangedI64ValueParser;
+use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
+use kvloom_route::{CacheSize, Role};
 
+use crate::config_file::ConfigFlag;
 use crate::engine::{EngineFlags, Started};
 use crate::listen::ListenFlags;
 use crate::route::RouterFlags;
@@ -10,9 +13,14 @@ const MAX_WORKERS: i64 = 256;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
-    /// Engines to run. Each has its own KV cache, and all share one copy of the weights
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=MAX_WORKERS))]
+    /// Engines that answer requests. Each has its own KV cache, and all share one copy of the weights
+    #[arg(long, visible_alias = "decode", value_name = "N", default_value_t = 1, value_parser = count(1))]
     workers: u16,
+    /// More engines, which only compute long prompts for those
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0))]
+    prefill: u16,
+    #[command(flatten)]
+    config: ConfigFlag,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
@@ -21,16 +29,26 @@ pub(crate) struct Command {
     listen: ListenFlags,
 }
 
+fn count(least: i64) -> RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(least..=MAX_WORKERS)
+}
+
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         self.listen.serve(self.start()).await
     }
 
     async fn start(&self) -> anyhow::Result<axum::Router> {
-        let Started { workers, metrics, info } = self.engine.start(self.workers.into(), &self.listen).await?;
-        let upstreams = workers.iter().enumerate().map(|(index, worker)| Upstream::in_process(index, worker.router()));
-        let cache_tokens = (info.num_blocks * info.block_size) as u64;
-        let config = GatewayConfig { cache_tokens, ..self.router.config(&self.listen) };
-        Ok(Gateway::start(config, upstreams.collect()).await.into_app(metrics.registry()))
+        let count = (self.workers + self.prefill).into();
+        let Started { workers, metrics, info } = self.engine.start(count, &self.listen).await?;
+        let cache =
+            CacheSize { tokens: (info.num_blocks * info.block_size) as u64, block_tokens: info.block_size as u64 };
+        let specs = workers.iter().enumerate().map(|(index, worker)| WorkerSpec {
+            upstream: Upstream::in_process(index, worker.router()),
+            role: if index < self.workers.into() { Role::Decode } else { Role::Prefill },
+            cache: Some(cache),
+        });
+        let config = GatewayConfig { auto_spans: self.engine.auto_spans(), ..self.router.config(&self.listen) };
+        Ok(Gateway::start(config, specs.collect()).await.into_app(metrics.registry()))
     }
 }

@@ -1,21 +1,37 @@
-//! Every placement decision, free of I/O, so that a proxy and a simulator can drive the same code.
+//! Every placement decision, free of I/O and of any clock, so that a proxy and a simulator can drive the same code.
 //!
-//! A caller turns a request into a [`Prompt`] and hands it to [`Router::place`]. The prefix index publishes one
-//! [`PrefixMatch`] for each endpoint, the [`Policy`] picks among them, and the [`InFlight`] in the answer counts
-//! the request against its endpoint until it is dropped.
+//! A driver turns a request into a [`Demand`] and hands it to [`Router::submit`]. [`Router::poll`] answers with a
+//! [`Verdict`], at once or when a worker has room. The driver then reports what it sees of the request, its first
+//! token and its end, and from those the router learns each worker's speed and the size of its cache.
 #![forbid(unsafe_code)]
 
+mod backlog;
+mod breaker;
+mod cost;
+mod endpoint;
+mod fit;
+mod fleet;
 mod index;
-mod load;
+mod miss;
+mod pace;
 mod policy;
 mod prompt;
+mod queue;
+mod recency;
+mod request;
 mod router;
 
-pub use index::PrefixMatch;
-pub use load::{InFlight, Load};
+pub use endpoint::{EndpointId, Load, Role, Status};
+pub use index::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
+pub use miss::{Miss, MissReason};
 pub use policy::{Policy, UnknownPolicy};
 pub use prompt::{Prompt, PromptBuilder, PromptKind};
-pub use router::{EndpointId, Placement, Router};
+pub use queue::QueueSize;
+pub use request::{Demand, Ending, Explanation, Placement, Quote, Refusal, RequestId, Usage, Verdict};
+pub use router::{Router, RouterConfig};
 
 /// A count of tokens. Text that was not tokenized counts as one token for every four bytes.
 pub type Tokens = u64;
+
+/// A length of time, or a moment on the driver's clock, which may start anywhere but never runs backwards.
+pub type Seconds = f64;

@@ -1,111 +1,85 @@
-//! What each endpoint would cost a request, in tokens of prefill. The cheapest wins.
+//! The ways of choosing an endpoint. Each gives every candidate a cost, and the lowest wins.
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Load, PrefixMatch, PromptKind, Tokens};
-
-/// New prefill also delays the requests that come after it, so it weighs more than waiting does.
-const OWN_PREFILL_WEIGHT: u64 = 4;
-/// Times the square of a worker's lead in requests: a small lead barely counts, a large one outweighs any cache.
-const CROWDING: Tokens = 16;
-/// The price of taking a conversation from its worker, which also holds the reply that the index never saw.
-/// Without it, short conversations would wander at every ripple of load.
-const MOVING: Tokens = 512;
+use crate::{EndpointId, Load, PrefixMatch, PromptKind, Seconds, Tokens, cost};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
-    /// Weighs what each worker has cached against what it has to do.
+    /// Prices each worker in seconds, and holds a request until the best can start on it.
     #[default]
     Cost,
     /// Takes the workers in turn.
     RoundRobin,
+    /// The fewest requests in flight.
+    LeastLoad,
+    /// llm-d's default scores: prefix × 3, queue × 2, free KV cache × 2.
+    Weighted,
+    /// Prefill tokens times batch size.
+    LMetric,
 }
 
 /// Everything that a policy may know of one endpoint.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
+    pub id: EndpointId,
     pub prefix: PrefixMatch,
     pub load: Load,
+    pub capacity: Tokens,
+    /// For its unfinished prefill, and for the held requests that will go there first.
+    pub wait: Seconds,
+    /// Unknown until it has been timed often enough, and lately.
+    pub per_token: Option<Seconds>,
+    /// Set by the policy.
+    pub cost: f64,
 }
 
 impl Policy {
-    pub const ALL: [Self; 2] = [Self::Cost, Self::RoundRobin];
+    pub const ALL: [Self; 5] = [Self::Cost, Self::RoundRobin, Self::LeastLoad, Self::Weighted, Self::LMetric];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Cost => "cost",
             Self::RoundRobin => "round-robin",
+            Self::LeastLoad => "least-load",
+            Self::Weighted => "weighted",
+            Self::LMetric => "lmetric",
         }
     }
 
-    /// Whether the prompt can affect the choice. If not, a caller need not read the request.
-    pub fn reads_prompts(self) -> bool {
-        match self {
-            Self::Cost => true,
-            Self::RoundRobin => false,
-        }
+    pub(crate) fn binds_late(self) -> bool {
+        self == Self::Cost
     }
 
-    pub(crate) fn costs(self, kind: PromptKind, candidates: &[Candidate]) -> Vec<Tokens> {
+    /// `per_token` is the typical endpoint's.
+    pub(crate) fn price(self, kind: PromptKind, per_token: Seconds, candidates: &mut [Candidate]) {
         match self {
-            Self::Cost => {
-                let affinity = Affinity::of(kind, candidates);
-                let fewest = candidates.iter().map(|candidate| candidate.load.requests).min().unwrap_or(0);
-                let cost = |Candidate { prefix, load }: &Candidate| {
-                    load.queued_prefill + affinity.price(*prefix) + CROWDING * (load.requests - fewest).pow(2)
-                };
-                candidates.iter().map(cost).collect()
-            }
-            Self::RoundRobin => vec![0; candidates.len()],
+            Self::Cost => cost::price(kind, per_token, candidates),
+            Self::RoundRobin => price_each(candidates, |_| 0.0),
+            Self::LeastLoad => price_each(candidates, |candidate| candidate.load.requests as f64),
+            Self::Weighted => price_by_scores(candidates),
+            Self::LMetric => price_each(candidates, |Candidate { prefix, load, .. }| {
+                (load.queued_prefill + prefix.uncached()) as f64 * (load.requests + 1) as f64
+            }),
         }
     }
 }
 
-/// What the fleet's longest match says about a request.
-#[derive(Clone, Copy)]
-enum Affinity {
-    /// It continues an earlier prompt, of which the fleet holds this many tokens.
-    Continuation(Tokens),
-    /// It shares a prefix that so many others share that one more copy pays for itself. Were a missing copy
-    /// charged to the request, every conversation under one system prompt would settle on one worker.
-    Popular,
-    /// It repeats a prompt, shares a prefix with a few others, or matches nothing.
-    Plain,
+pub(crate) fn price_each(candidates: &mut [Candidate], cost: impl Fn(&Candidate) -> f64) {
+    candidates.iter_mut().for_each(|candidate| candidate.cost = cost(candidate));
 }
 
-impl Affinity {
-    fn of(kind: PromptKind, candidates: &[Candidate]) -> Self {
-        let matches = candidates.iter().map(|candidate| candidate.prefix);
-        let longest = matches.clone().max_by_key(|prefix| prefix.matched).unwrap_or_default();
-        if longest.matched == 0 || longest.uncached() == 0 {
-            return Self::Plain;
-        }
-        let holders = matches.filter(|prefix| prefix.matched == longest.matched);
-        let copied: Tokens = holders.clone().map(|prefix| prefix.matched).sum();
-        match holders.map(|prefix| u64::from(prefix.branches)).sum() {
-            0 => Self::Continuation(longest.matched),
-            branches if branches * branch_worth(kind) >= copied => Self::Popular,
-            _ => Self::Plain,
-        }
-    }
-
-    fn price(self, prefix: PrefixMatch) -> Tokens {
-        let own = OWN_PREFILL_WEIGHT * prefix.uncached();
-        match self {
-            Self::Continuation(longest) if prefix.matched < longest => own + MOVING,
-            Self::Continuation(_) | Self::Plain => own,
-            Self::Popular => 0,
-        }
-    }
-}
-
-/// The tokens of copying that one branch pays for. A conversation ties its later turns to the worker too.
-fn branch_worth(kind: PromptKind) -> Tokens {
-    match kind {
-        PromptKind::Completion => 64,
-        PromptKind::Conversation => 512,
-    }
+/// The cost is what a candidate falls short of the full score.
+fn price_by_scores(candidates: &mut [Candidate]) {
+    let queues = candidates.iter().map(|candidate| candidate.load.prefilling);
+    let (shortest, longest) = (queues.clone().min().unwrap_or(0), queues.max().unwrap_or(0));
+    let share = |part: u64, whole: u64| (part as f64 / whole.max(1) as f64).min(1.0);
+    price_each(candidates, |Candidate { prefix, load, capacity, .. }| {
+        3.0 * share(prefix.uncached(), prefix.total)
+            + 2.0 * share(load.prefilling - shortest, longest - shortest)
+            + 2.0 * share(load.context, *capacity)
+    });
 }
 
 impl fmt::Display for Policy {

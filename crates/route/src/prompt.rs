@@ -12,6 +12,7 @@ const MIN_BLOCK_TOKENS: Tokens = 4;
 const MAX_BLOCK_TOKENS: Tokens = 64;
 /// Bounds the time and memory that one request can cost the index. What follows is counted, but never matches.
 const MAX_BLOCKS: usize = 1 << 15;
+const MAX_SPANS: usize = 1024;
 /// A stand-in for an image or a sound, whose size in bytes says little about its size in tokens.
 const ATTACHMENT_TOKENS: Tokens = 256;
 
@@ -27,7 +28,6 @@ pub enum PromptKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
     pub key: u64,
-    pub tokens: Tokens,
     pub end: Tokens,
 }
 
@@ -38,12 +38,30 @@ pub struct Prompt {
     pub(crate) blocks: Vec<Block>,
     /// How many of `blocks` a longer prompt would have too: all but a partial last one.
     pub(crate) whole_blocks: usize,
+    /// Documents that a worker caches on their own. Each is a chain of one block.
+    pub(crate) spans: Vec<Block>,
     tokens: Tokens,
 }
 
 impl Prompt {
+    /// A prompt that is already hashed: one key for every `block_tokens`, each covering all that precedes it.
+    pub fn from_keys(kind: PromptKind, keys: impl IntoIterator<Item = u64>, block_tokens: Tokens) -> Self {
+        let blocks: Vec<_> = (1..).zip(keys).map(|(count, key)| Block { key, end: count * block_tokens }).collect();
+        Self {
+            kind,
+            whole_blocks: blocks.len(),
+            tokens: blocks.len() as Tokens * block_tokens,
+            blocks,
+            spans: Vec::new(),
+        }
+    }
+
     pub fn tokens(&self) -> Tokens {
         self.tokens
+    }
+
+    pub fn has_spans(&self) -> bool {
+        !self.spans.is_empty()
     }
 }
 
@@ -51,6 +69,7 @@ impl Prompt {
 #[derive(Debug)]
 pub struct PromptBuilder {
     prompt: Prompt,
+    root: u64,
     last_key: u64,
     pending: Vec<u8>,
 }
@@ -58,10 +77,12 @@ pub struct PromptBuilder {
 impl PromptBuilder {
     /// Prompts with different models or salts share no key, as they share no KV.
     pub fn new(kind: PromptKind, model: &str, cache_salt: &str) -> Self {
+        let root = xxh3_64_with_seed(cache_salt.as_bytes(), xxh3_64(model.as_bytes()));
         Self {
-            prompt: Prompt { kind, ..Prompt::default() },
-            last_key: xxh3_64_with_seed(cache_salt.as_bytes(), xxh3_64(model.as_bytes())),
-            pending: Vec::new(),
+            prompt: Prompt { kind, blocks: Vec::with_capacity(32), ..Prompt::default() },
+            root,
+            last_key: root,
+            pending: Vec::with_capacity(MAX_BLOCK_TOKENS as usize * TOKEN_BYTES),
         }
     }
 
@@ -77,6 +98,17 @@ impl PromptBuilder {
     pub fn attachment(&mut self, content: &[u8]) {
         self.end_message();
         self.push_block(content, ATTACHMENT_TOKENS);
+    }
+
+    /// Adds a document that matches at any position. What follows it is counted, but only further spans can match:
+    /// workers share no KV that has seen a span.
+    pub fn span(&mut self, content: &[u8]) {
+        self.end_message();
+        let tokens = content.len().div_ceil(TOKEN_BYTES) as Tokens;
+        self.prompt.tokens += tokens;
+        if tokens > 0 && self.prompt.spans.len() < MAX_SPANS {
+            self.prompt.spans.push(Block { key: link(!self.root, content, tokens), end: tokens });
+        }
     }
 
     /// Ends the current block early, so that the next turn of a conversation matches all of this one.
@@ -102,17 +134,27 @@ impl PromptBuilder {
             let Some((head, rest)) = bytes.split_at_checked(missing) else {
                 return self.pending.extend_from_slice(bytes);
             };
-            self.pending.extend_from_slice(head);
-            self.end_message();
+            if self.pending.is_empty() {
+                self.push_block(head, block_tokens);
+            } else {
+                self.pending.extend_from_slice(head);
+                self.end_message();
+            }
             bytes = rest;
         }
     }
 
     fn push_block(&mut self, content: &[u8], tokens: Tokens) {
         self.prompt.tokens += tokens;
-        if self.prompt.blocks.len() < MAX_BLOCKS {
-            self.last_key = xxh3_64_with_seed(content, self.last_key);
-            self.prompt.blocks.push(Block { key: self.last_key, tokens, end: self.prompt.tokens });
+        if self.prompt.blocks.len() < MAX_BLOCKS && !self.prompt.has_spans() {
+            self.last_key = link(self.last_key, content, tokens);
+            self.prompt.blocks.push(Block { key: self.last_key, end: self.prompt.tokens });
         }
     }
+}
+
+/// Seeding the hash of a long input is slow, so the chain runs through a second, short one.
+fn link(previous: u64, content: &[u8], tokens: Tokens) -> u64 {
+    let digest = u128::from(xxh3_64(content)) << 64 | u128::from(tokens);
+    xxh3_64_with_seed(&digest.to_le_bytes(), previous)
 }

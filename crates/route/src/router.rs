@@ -1,101 +1,249 @@
-//! The fleet's state, and the one step that reads it, chooses and records the choice.
+//! A request's life: submitted, perhaps held, placed, answered, finished.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::index::PrefixIndex;
-use crate::load::LoadCounters;
-use crate::policy::Candidate;
-use crate::{InFlight, Load, Policy, PrefixMatch, Prompt, Tokens};
+use hashbrown::HashMap;
 
-/// An endpoint's number in the [`Router`] that issued it. They count from 0, in order of addition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct EndpointId(usize);
+use crate::endpoint::{Endpoint, Flight};
+use crate::fleet::{Choice, Fleet, Plan};
+use crate::queue::Queue;
+use crate::request::Search;
+use crate::{
+    CacheSize, Demand, Ending, EndpointId, Explanation, Miss, Policy, QueueSize, Refusal, RequestId, Role, Seconds,
+    Status, Tokens, Verdict,
+};
 
-impl EndpointId {
-    pub fn index(self) -> usize {
-        self.0
+#[derive(Clone, Copy, Debug)]
+pub struct RouterConfig {
+    pub policy: Policy,
+    /// Beyond this, held requests are shed.
+    pub queue_limit: QueueSize,
+    /// The most requests that one endpoint is given at a time.
+    pub max_in_flight: Option<u64>,
+    /// With prefill endpoints, a request is split if its decode endpoint lacks this many of its tokens.
+    pub min_split_tokens: Tokens,
+}
+
+impl Default for RouterConfig {
+    fn default() -> Self {
+        let queue_limit = QueueSize { requests: 4096, bytes: 1 << 30 };
+        Self { policy: Policy::default(), queue_limit, max_in_flight: None, min_split_tokens: 256 }
     }
 }
 
-#[derive(Debug)]
-pub struct Placement {
-    pub endpoint: EndpointId,
-    /// What the endpoint held before this request.
-    pub prefix: PrefixMatch,
-    pub in_flight: InFlight,
-}
-
-#[derive(Debug)]
-struct Endpoint {
-    up: bool,
-    index: PrefixIndex,
-    load: Arc<LoadCounters>,
-}
-
+/// After any call that changes it, and at [`Self::next_wake`], a driver calls [`Self::poll`] until that has nothing
+/// more to say. Every request that was submitted must be finished, once. Unknown ids are ignored.
 #[derive(Debug)]
 pub struct Router {
-    policy: Policy,
-    endpoints: Vec<Endpoint>,
-    /// Where the search for the cheapest starts. Only ties move it, so that the turns of old conversations do
-    /// not decide where new ones go.
-    turn: usize,
+    fleet: Fleet,
+    queue: Queue,
+    flights: HashMap<RequestId, Flight>,
+    verdicts: VecDeque<(RequestId, Verdict)>,
+    endpoints_added: usize,
+    requests_submitted: u64,
 }
 
+/// The fleet.
 impl Router {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, endpoints: Vec::new(), turn: 0 }
+    pub fn new(config: RouterConfig) -> Self {
+        Self {
+            fleet: Fleet::new(config),
+            queue: Queue::default(),
+            flights: HashMap::new(),
+            verdicts: VecDeque::new(),
+            endpoints_added: 0,
+            requests_submitted: 0,
+        }
     }
 
-    /// Adds an endpoint that caches about `capacity` tokens. It is down until [`Self::set_up`] says otherwise.
-    pub fn add(&mut self, capacity: Tokens) -> EndpointId {
-        self.endpoints.push(Endpoint { up: false, index: PrefixIndex::new(capacity), load: Arc::default() });
-        EndpointId(self.endpoints.len() - 1)
+    /// The endpoint is down until [`Self::set_up`] says otherwise.
+    pub fn add(&mut self, role: Role) -> EndpointId {
+        let id = EndpointId(self.endpoints_added);
+        self.endpoints_added += 1;
+        self.fleet.endpoints.push(Endpoint::new(id, role));
+        id
+    }
+
+    pub fn remove(&mut self, now: Seconds, id: EndpointId) {
+        self.fleet.endpoints.retain(|endpoint| endpoint.id != id);
+        self.refuse_stranded(now);
     }
 
     /// Returns whether that was news. An endpoint that goes down is assumed to lose its cache. Its load stands,
     /// since its requests have yet to end.
-    pub fn set_up(&mut self, id: EndpointId, up: bool) -> bool {
-        let endpoint = &mut self.endpoints[id.0];
-        if !up {
-            endpoint.index.clear();
+    pub fn set_up(&mut self, now: Seconds, id: EndpointId, up: bool) -> bool {
+        let news = self.fleet.get_mut(id).is_some_and(|endpoint| std::mem::replace(&mut endpoint.up, up) != up);
+        if news && !up {
+            self.clear_cache(id);
+            self.refuse_stranded(now);
         }
-        std::mem::replace(&mut endpoint.up, up) != up
+        news
     }
 
-    pub fn is_up(&self, id: EndpointId) -> bool {
-        self.endpoints[id.0].up
+    /// A draining endpoint is given no more requests.
+    pub fn set_draining(&mut self, now: Seconds, id: EndpointId, draining: bool) {
+        self.change(id, |endpoint| endpoint.draining = draining);
+        self.refuse_stranded(now);
     }
 
-    pub fn load(&self, id: EndpointId) -> Load {
-        self.endpoints[id.0].load.read()
-    }
-
-    pub fn indexed_tokens(&self, id: EndpointId) -> Tokens {
-        self.endpoints[id.0].index.tokens()
-    }
-
-    /// How much of `prompt` an endpoint holds. Changes nothing.
-    pub fn prefix_match(&self, id: EndpointId, prompt: &Prompt) -> PrefixMatch {
-        self.endpoints[id.0].index.lookup(prompt)
-    }
-
-    /// Chooses an endpoint, unless all are down. The choice counts at once, in both load and index, so each
-    /// request of a burst sees those before it.
-    pub fn place(&mut self, prompt: &Prompt) -> Option<Placement> {
-        let in_turn = (self.turn..self.endpoints.len()).chain(0..self.turn).map(EndpointId);
-        let ids: Vec<_> = in_turn.filter(|&id| self.is_up(id)).collect();
-        let candidates: Vec<_> =
-            ids.iter().map(|&id| Candidate { prefix: self.prefix_match(id, prompt), load: self.load(id) }).collect();
-
-        let costs = self.policy.costs(prompt.kind, &candidates);
-        let (winner, lowest) = costs.iter().enumerate().min_by_key(|&(_, cost)| cost)?;
-        let (id, prefix) = (ids[winner], candidates[winner].prefix);
-        if costs[winner + 1..].contains(lowest) {
-            self.turn = id.0 + 1;
+    pub fn set_models(&mut self, now: Seconds, id: EndpointId, models: Vec<String>) {
+        if self.fleet.get(id).is_some_and(|endpoint| endpoint.models != models) {
+            self.change(id, |endpoint| endpoint.models = models);
+            self.refuse_stranded(now);
         }
+    }
 
-        let endpoint = &mut self.endpoints[id.0];
-        endpoint.index.insert(prompt);
-        Some(Placement { endpoint: id, prefix, in_flight: InFlight::new(endpoint.load.clone(), prefix.uncached()) })
+    /// Without this, the size of an endpoint's cache is learned from its usage.
+    pub fn set_cache_size(&mut self, id: EndpointId, size: CacheSize) {
+        self.change(id, |endpoint| endpoint.index.set_size(size));
+    }
+
+    /// The endpoint has restarted, or its cache was reset.
+    pub fn clear_cache(&mut self, id: EndpointId) {
+        self.change(id, |endpoint| endpoint.index.clear());
+    }
+
+    pub fn status(&self, now: Seconds, id: EndpointId) -> Option<Status> {
+        self.fleet.get(id).map(|endpoint| endpoint.status(now))
+    }
+
+    pub fn queue_size(&self) -> QueueSize {
+        self.queue.size()
+    }
+
+    fn change(&mut self, id: EndpointId, change: impl FnOnce(&mut Endpoint)) {
+        if let Some(endpoint) = self.fleet.get_mut(id) {
+            change(endpoint);
+        }
+    }
+}
+
+/// Requests.
+impl Router {
+    /// Asks for an endpoint in `role` that is none of `avoid`.
+    pub fn submit(&mut self, now: Seconds, demand: Arc<Demand>, role: Role, avoid: &[EndpointId]) -> RequestId {
+        self.requests_submitted += 1;
+        let id = RequestId(self.requests_submitted);
+        let search = Search { demand, role, avoid: avoid.to_vec() };
+        self.expire(now);
+        match self.fleet.choose(now, &search, &Plan::new()) {
+            Err(refusal) => self.verdicts.push_back((id, Err(refusal))),
+            Ok(choice) if self.queue.is_empty() && self.can_start(now, &choice) => {
+                self.start(now, id, &search, &choice)
+            }
+            Ok(choice) => {
+                let uncached = choice.winner().prefix.uncached();
+                self.queue.push(now, id, search, uncached, choice.per_token * uncached as f64);
+            }
+        }
+        id
+    }
+
+    /// The next request to have been placed or refused.
+    pub fn poll(&mut self, now: Seconds) -> Option<(RequestId, Verdict)> {
+        if self.verdicts.is_empty() && !self.queue.is_empty() {
+            self.expire(now);
+            if let Some((id, choice)) = self.next_release(now)
+                && let Some(search) = self.queue.serve(id)
+            {
+                self.start(now, id, &search, &choice);
+            } else if let Some(id) = self.queue.excess(self.fleet.config.queue_limit) {
+                let retry_after = self.queue.work() / self.fleet.endpoints.len() as f64;
+                self.refuse(id, Refusal::QueueFull { retry_after });
+            }
+        }
+        self.verdicts.pop_front()
+    }
+
+    /// When the passing of time alone may release a held request.
+    pub fn next_wake(&self, now: Seconds) -> Option<Seconds> {
+        if self.queue.is_empty() {
+            return None;
+        }
+        let changes = |endpoint: &Endpoint| [Some(endpoint.fed_until()), endpoint.breaker.resting_until];
+        self.fleet.endpoints.iter().flat_map(changes).flatten().filter(|&time| time > now).min_by(Seconds::total_cmp)
+    }
+
+    /// A request that was to be split will be computed whole by its decode endpoint.
+    pub fn unsplit(&mut self, now: Seconds, id: RequestId) {
+        self.with_flight(id, |endpoint, flight| endpoint.start_prefill(now, flight));
+    }
+
+    pub fn first_token(&mut self, now: Seconds, id: RequestId) {
+        self.with_flight(id, |endpoint, flight| endpoint.first_token(now, flight));
+    }
+
+    /// Ends a request, held or placed. Returns why it missed the cache, if the worker's usage tells.
+    pub fn finish(&mut self, now: Seconds, id: RequestId, ending: Ending) -> Option<Miss> {
+        let Some(flight) = self.flights.remove(&id) else {
+            self.queue.remove(id);
+            return None;
+        };
+        self.fleet.get_mut(flight.placement.endpoint)?.finish(now, &flight, ending)
+    }
+
+    /// Where a request would go if none were held. Changes nothing.
+    pub fn explain(&self, now: Seconds, demand: Arc<Demand>, role: Role) -> Result<Explanation, Refusal> {
+        let choice = self.fleet.choose(now, &Search { demand, role, avoid: Vec::new() }, &Plan::new())?;
+        Ok(self.fleet.explain(&choice))
+    }
+
+    /// The first held request whose best endpoint has room. Those before it count as queued at theirs, so a request
+    /// turns to an idle endpoint once the line for a busy one is too long.
+    fn next_release(&self, now: Seconds) -> Option<(RequestId, Choice)> {
+        let has_room = |endpoint: &Endpoint| self.fleet.has_room(now, endpoint);
+        if !self.fleet.endpoints.iter().any(has_room) {
+            return None;
+        }
+        let mut plan = Plan::new();
+        for (id, search) in self.queue.iter() {
+            if self.fleet.eligible(now, search).is_ok_and(|mut eligible| eligible.any(has_room)) {
+                let choice = self.fleet.choose(now, search, &plan).ok()?;
+                if self.can_start(now, &choice) {
+                    return Some((id, choice));
+                }
+                let winner = choice.winner();
+                *plan.entry(winner.id).or_default() += choice.per_token * winner.prefix.uncached() as f64;
+            }
+        }
+        None
+    }
+
+    fn can_start(&self, now: Seconds, choice: &Choice) -> bool {
+        self.fleet.get(choice.winner().id).is_some_and(|endpoint| self.fleet.has_room(now, endpoint))
+    }
+
+    fn start(&mut self, now: Seconds, id: RequestId, search: &Search, choice: &Choice) {
+        let placement = self.fleet.placement(choice);
+        self.fleet.commit(id, search.role, choice);
+        let endpoint = self.fleet.get_mut(placement.endpoint).expect("it has just been chosen");
+        self.flights.insert(id, endpoint.start(now, id, search, placement));
+        self.verdicts.push_back((id, Ok(placement)));
+    }
+
+    fn refuse(&mut self, id: RequestId, refusal: Refusal) {
+        self.queue.remove(id);
+        self.verdicts.push_back((id, Err(refusal)));
+    }
+
+    /// Refuses the held requests that no endpoint is left for.
+    fn refuse_stranded(&mut self, now: Seconds) {
+        let refusal = |(id, search)| Some((id, self.fleet.eligible(now, search).err()?));
+        for (id, refusal) in self.queue.iter().filter_map(refusal).collect::<Vec<_>>() {
+            self.refuse(id, refusal);
+        }
+    }
+
+    fn expire(&mut self, now: Seconds) {
+        self.fleet.endpoints.iter_mut().for_each(|endpoint| endpoint.backlog.expire(now));
+    }
+
+    fn with_flight(&mut self, id: RequestId, act: impl FnOnce(&mut Endpoint, &mut Flight)) {
+        if let Some(flight) = self.flights.get_mut(&id)
+            && let Some(endpoint) = self.fleet.get_mut(flight.placement.endpoint)
+        {
+            act(endpoint, flight);
+        }
     }
 }

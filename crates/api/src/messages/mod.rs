@@ -15,7 +15,7 @@ use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request, 
 pub(crate) const ID_PREFIX: &str = "msg_";
 
 /// Starts a system block that some clients change in every request, which would make every prefix miss the cache.
-const BILLING_BLOCK: &str = "x-anthropic-billing-header";
+pub const BILLING_BLOCK: &str = "x-anthropic-billing-header";
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
     let prompt = Prompt::Chat(conversation(body)?);

@@ -13,6 +13,11 @@ pub struct AutoSpans {
 }
 
 impl AutoSpans {
+    /// An empty separator is none.
+    pub fn new(separator: &str) -> Self {
+        Self { separator: (!separator.is_empty()).then(|| separator.to_owned()) }
+    }
+
     /// What lies between two separators is a document. Its span takes in the separator that follows it.
     pub fn find(&self, text: &str) -> Vec<Range<usize>> {
         let separators = self.separator.iter().flat_map(|separator| text.match_indices(separator));

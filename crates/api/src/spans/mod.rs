@@ -8,7 +8,7 @@ mod warm;
 use std::ops::Range;
 
 pub use auto::AutoSpans;
-pub(crate) use offsets::Offsets;
+pub use offsets::Offsets;
 pub use reuse::{KvReuse, ReusePolicy};
 pub use warm::Warm;
 

@@ -12,10 +12,10 @@ const CROSS_STARTS: &str = "cross_span_starts";
 
 /// A span runs from its start to the next offset of either kind, or to the end of the prompt.
 #[derive(Default, Serialize)]
-pub(crate) struct Offsets {
-    span_starts: Vec<usize>,
+pub struct Offsets {
+    pub span_starts: Vec<usize>,
     /// Where text that depends on its context resumes.
-    cross_span_starts: Vec<usize>,
+    pub cross_span_starts: Vec<usize>,
 }
 
 impl Offsets {
@@ -36,7 +36,8 @@ impl Offsets {
         }
     }
 
-    fn spans(&self, len: usize) -> Result<Vec<Range<usize>>, ApiError> {
+    /// In a prompt of `len` tokens.
+    pub fn spans(&self, len: usize) -> Result<Vec<Range<usize>>, ApiError> {
         let fault =
             |param, offset, fault: &str| ApiError::bad_value(param, format!("`{param}` has {offset}, {fault}."));
         let outside = format!("which is outside the prompt of {len} tokens");

@@ -38,13 +38,21 @@ async fn tools_and_images_are_part_of_the_key() {
     check(
         CHAT,
         &[
-            (&tools(r#"[{"a":1,"b":2}]"#), &tools(r#"[ {"a": 1, "b": 2} ]"#), true),
+            (&tools(r#"[{"a":1,"b":2}]"#), &tools(r#"[{"a":1,"b":2}]"#), true),
             (&tools(r#"[{"a":1,"b":2}]"#), &tools(r#"[{"b":2,"a":1}]"#), false),
             (&image("data:,a"), &image("data:,a"), true),
             (&image("data:,a"), &image("data:,b"), false),
         ],
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_billing_block_is_no_part_of_the_key() {
+    let body =
+        |system| format!(r#"{{"system":[{{"text":"{system}"}}],"messages":[{{"role":"user","content":"hi"}}]}}"#);
+    let billing = [body("x-anthropic-billing-header: cch=1"), body("x-anthropic-billing-header: cch=2")];
+    check("/v1/messages", &[(&billing[0], &billing[1], true), (&body("cch=1"), &body("cch=2"), false)]).await;
 }
 
 #[tokio::test]

@@ -34,12 +34,13 @@ async fn a_refused_connection_is_retried_until_no_worker_is_left() {
 }
 
 #[tokio::test]
-async fn a_request_that_a_worker_has_seen_is_not_sent_again() {
-    let fleet = Fleet::new(2).await;
-    let response = fleet.router.post("/v1/completions?crash", BODY).await;
-    check_error(response, 502, &fleet.servers[0].address.to_string()).await;
-    assert_eq!([0, 1].map(|worker| fleet.workers[worker].received.lock().unwrap().len()), [1, 0]);
-    assert_eq!(fleet.metric("requests_in_flight", 0), 0);
+async fn a_request_that_fails_before_its_first_byte_tries_so_many_other_workers() {
+    for (retries, received) in [(0, [1, 0, 0]), (1, [1, 1, 0]), (5, [1, 1, 1])] {
+        let fleet = Fleet::with(Transport::Network, 3, GatewayConfig { retries, ..GatewayConfig::default() }).await;
+        check_error(fleet.router.post("/v1/completions?crash", BODY).await, 502, "failed before it replied").await;
+        assert_eq!([0, 1, 2].map(|worker| fleet.workers[worker].received.lock().unwrap().len()), received);
+        assert_eq!([0, 1, 2].map(|worker| fleet.metric("requests_in_flight", worker)), [0; 3]);
+    }
 }
 
 #[tokio::test]

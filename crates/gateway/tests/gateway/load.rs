@@ -6,7 +6,7 @@ use kvloom_gateway::GatewayConfig;
 
 use crate::support::*;
 
-const BODY: &str = r#"{"prompt":[1,2,3,4,5]}"#;
+const BODY: &str = r#"{"prompt":[1,2,3,4,5],"stream":true}"#;
 
 fn load(fleet: &Fleet) -> [u64; 2] {
     ["requests_in_flight", "queued_prefill_tokens"].map(|name| fleet.metric(name, 0))

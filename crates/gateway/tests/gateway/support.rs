@@ -15,7 +15,8 @@ use futures_util::{StreamExt, stream};
 use http::{Request, StatusCode};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
-use kvloom_gateway::{Gateway, GatewayConfig, Timeouts, Upstream, WORKER_HEADER, serve};
+use kvloom_gateway::{Gateway, GatewayConfig, Timeouts, Upstream, WORKER_HEADER, WorkerSpec, serve};
+use kvloom_route::Role;
 use prometheus_client::registry::Registry;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -94,6 +95,9 @@ pub(crate) struct Worker {
     pub received: Mutex<Vec<Request<Bytes>>>,
     pub health_status: AtomicU16,
     pub health_checks: AtomicU16,
+    pub metrics: Mutex<String>,
+    /// The body of its `/v1/models`.
+    pub models: Mutex<String>,
     /// Each stalled request holds a clone.
     stalled: Arc<()>,
 }
@@ -108,7 +112,12 @@ impl Worker {
     }
 
     pub(crate) fn app(self: &Arc<Self>) -> axum::Router {
-        axum::Router::new().route("/health", get(health)).fallback(answer).with_state(self.clone())
+        axum::Router::new()
+            .route("/health", get(health))
+            .route("/metrics", get(async |State(worker): State<Arc<Self>>| worker.metrics.lock().unwrap().clone()))
+            .route("/v1/models", get(async |State(worker): State<Arc<Self>>| worker.models.lock().unwrap().clone()))
+            .fallback(answer)
+            .with_state(self.clone())
     }
 }
 
@@ -180,7 +189,8 @@ impl Fleet {
             }
         }
         let names = upstreams.iter().map(|upstream| upstream.name().to_owned()).collect();
-        let app = Gateway::start(config, upstreams).await.into_app(Registry::default());
+        let specs = upstreams.into_iter().map(|upstream| WorkerSpec { upstream, role: Role::Decode, cache: None });
+        let app = Gateway::start(config, specs.collect()).await.into_app(Registry::default());
         Self { router: Server::start(app.clone(), Timeouts::default()).await, workers, servers, names, app }
     }
 

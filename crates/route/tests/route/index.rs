@@ -1,6 +1,6 @@
 use kvloom_route::{Policy, Prompt, PromptBuilder, PromptKind, Tokens};
 
-use crate::{ROOMY, chat, completion, fleet};
+use crate::{Fleet, ROOMY, chat, completion};
 
 /// Each letter is a message of one token.
 fn letters(text: &str) -> Prompt {
@@ -9,11 +9,11 @@ fn letters(text: &str) -> Prompt {
 
 #[track_caller]
 fn check(capacity: Tokens, sent: &[&str], expected: &[(&str, Tokens)]) {
-    let (mut router, ids) = fleet(Policy::Cost, 1, capacity);
+    let mut fleet = Fleet::new(Policy::Cost, 1, capacity);
     for prompt in sent {
-        router.place(&letters(prompt));
+        fleet.run(&letters(prompt));
     }
-    let matched = |&(prompt, _)| (prompt, router.prefix_match(ids[0], &letters(prompt)).matched);
+    let matched = |&(prompt, _)| (prompt, fleet.prefix_match(0, &letters(prompt)).matched);
     assert_eq!(expected.iter().map(matched).collect::<Vec<_>>(), expected);
 }
 
@@ -44,34 +44,34 @@ fn models_and_salts_share_nothing() {
         builder.text("the same sixteen");
         builder.finish()
     };
-    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
-    router.place(&prompt("ab", "c"));
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    fleet.run(&prompt("ab", "c"));
     for (model, salt, matched) in [("ab", "c", 4), ("ab", "", 0), ("x", "c", 0), ("a", "bc", 0)] {
-        assert_eq!(router.prefix_match(ids[0], &prompt(model, salt)).matched, matched, "{model} {salt}");
+        assert_eq!(fleet.prefix_match(0, &prompt(model, salt)).matched, matched, "{model} {salt}");
     }
 }
 
 #[test]
 fn a_worker_that_went_down_holds_nothing() {
-    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
-    router.place(&letters("A B"));
-    router.set_up(ids[0], true);
-    assert_eq!(router.prefix_match(ids[0], &letters("A B")).matched, 2);
-    router.set_up(ids[0], false);
-    router.set_up(ids[0], true);
-    assert_eq!(router.prefix_match(ids[0], &letters("A B")).matched, 0);
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    fleet.run(&letters("A B"));
+    fleet.set_up(0, true);
+    assert_eq!(fleet.prefix_match(0, &letters("A B")).matched, 2);
+    fleet.set_up(0, false);
+    fleet.set_up(0, true);
+    assert_eq!(fleet.prefix_match(0, &letters("A B")).matched, 0);
 }
 
 #[test]
 fn a_prompt_of_countless_messages_is_counted_but_only_partly_indexed() {
-    let (mut router, ids) = fleet(Policy::Cost, 1, ROOMY);
-    assert_eq!(router.place(&chat(&["a"; 100_000])).unwrap().prefix.total, 100_000);
-    assert!((1..50_000).contains(&router.indexed_tokens(ids[0])));
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    assert_eq!(fleet.run(&chat(&["a"; 100_000])).prefix.total, 100_000);
+    assert!((1..50_000).contains(&fleet.status(0).indexed_tokens));
 }
 
 #[test]
 fn a_partial_last_block_matches_a_repeat() {
-    let (mut router, _) = fleet(Policy::Cost, 1, ROOMY);
-    let matched = [(); 2].map(|()| router.place(&completion([5, 6, 7])).unwrap().prefix.matched);
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    let matched = [(); 2].map(|()| fleet.run(&completion([5, 6, 7])).prefix.matched);
     assert_eq!(matched, [0, 3]);
 }

@@ -1,22 +1,22 @@
-use kvloom_route::{Load, Placement, Policy, Prompt, Router};
+use kvloom_route::{Placement, Policy, Prompt, RequestId};
 
-use crate::{ROOMY, chat, completion, fleet};
+use crate::{Fleet, ROOMY, chat, completion};
 
-fn router(workers: usize) -> Router {
-    fleet(Policy::Cost, workers, ROOMY).0
+fn fleet(workers: usize) -> Fleet {
+    Fleet::new(Policy::Cost, workers, ROOMY)
 }
 
 /// The workers chosen when each request ends before the next begins.
-fn one_by_one(router: &mut Router, prompts: impl IntoIterator<Item = Prompt>) -> Vec<usize> {
-    prompts.into_iter().map(|prompt| router.place(&prompt).unwrap().endpoint.index()).collect()
+fn one_by_one(fleet: &mut Fleet, prompts: impl IntoIterator<Item = Prompt>) -> Vec<usize> {
+    prompts.into_iter().map(|prompt| fleet.run(&prompt).endpoint.index()).collect()
 }
 
-fn together(router: &mut Router, prompts: impl IntoIterator<Item = Prompt>) -> Vec<Placement> {
-    prompts.into_iter().map(|prompt| router.place(&prompt).unwrap()).collect()
+fn together(fleet: &mut Fleet, prompts: impl IntoIterator<Item = Prompt>) -> Vec<(RequestId, Placement)> {
+    prompts.into_iter().map(|prompt| fleet.start(&prompt)).collect()
 }
 
-fn workers(placements: &[Placement]) -> Vec<usize> {
-    placements.iter().map(|placement| placement.endpoint.index()).collect()
+fn workers(running: &[(RequestId, Placement)]) -> Vec<usize> {
+    running.iter().map(|(_, placement)| placement.endpoint.index()).collect()
 }
 
 fn shares<const N: usize>(chosen: &[usize]) -> [usize; N] {
@@ -41,30 +41,30 @@ fn shared_then_own(shared: u32, own: u32, request: u32) -> Prompt {
 fn unrelated_conversations_spread_over_an_idle_fleet() {
     for (system_tokens, expected) in [(0, [8, 8]), (30, [8, 8]), (500, [8, 8]), (2000, [10, 6])] {
         let prompts = (0..16).map(|conversation| turn(&system(system_tokens), conversation, 0));
-        assert_eq!(shares(&one_by_one(&mut router(2), prompts)), expected, "{system_tokens} shared tokens");
+        assert_eq!(shares(&one_by_one(&mut fleet(2), prompts)), expected, "{system_tokens} shared tokens");
     }
 }
 
 #[test]
 fn completions_behind_one_template_spread() {
     let prompts = (0..16).map(|request| shared_then_own(30, 20, request));
-    assert_eq!(shares(&one_by_one(&mut router(4), prompts)), [4, 4, 4, 4]);
+    assert_eq!(shares(&one_by_one(&mut fleet(4), prompts)), [4, 4, 4, 4]);
 }
 
 #[test]
 fn a_few_questions_about_a_long_document_do_not_copy_it() {
     let prompts = (0..10).map(|question| turn(&system(20_000), question, 0));
-    assert_eq!(shares(&one_by_one(&mut router(2), prompts)), [10, 0]);
+    assert_eq!(shares(&one_by_one(&mut fleet(2), prompts)), [10, 0]);
 }
 
 #[test]
 fn turns_return_to_their_worker_under_a_shared_system_prompt() {
     for system_tokens in [0, 30, 2000] {
-        let (mut router, system) = (router(3), system(system_tokens));
-        let homes = one_by_one(&mut router, (0..12).map(|conversation| turn(&system, conversation, 0)));
+        let (mut fleet, system) = (fleet(3), system(system_tokens));
+        let homes = one_by_one(&mut fleet, (0..12).map(|conversation| turn(&system, conversation, 0)));
         assert!(!shares::<3>(&homes).contains(&0), "{homes:?}");
         for number in 1..5 {
-            let mut chosen = one_by_one(&mut router, (0..12).rev().map(|id| turn(&system, id, number)));
+            let mut chosen = one_by_one(&mut fleet, (0..12).rev().map(|id| turn(&system, id, number)));
             chosen.reverse();
             assert_eq!(chosen, homes);
         }
@@ -74,47 +74,47 @@ fn turns_return_to_their_worker_under_a_shared_system_prompt() {
 #[test]
 fn growing_token_arrays_return_to_their_worker() {
     let prompts = [5, 14, 31, 90, 700, 5000].map(|length| completion(0..length));
-    assert_eq!(one_by_one(&mut router(2), prompts), [0; 6]);
+    assert_eq!(one_by_one(&mut fleet(2), prompts), [0; 6]);
 }
 
 #[test]
 fn a_repeated_prompt_returns_to_its_worker() {
     let prompts = [0, 1, 0, 0].map(|number| turn("", 0, number));
-    assert_eq!(one_by_one(&mut router(2), prompts), [0; 4]);
+    assert_eq!(one_by_one(&mut fleet(2), prompts), [0; 4]);
 }
 
 #[test]
 fn old_conversations_do_not_steer_new_ones() {
     let prompts = (0..4).flat_map(|number| [turn("", 0, number), turn("", number + 1, 0)]);
-    assert_eq!(one_by_one(&mut router(2), prompts), [0, 1, 0, 0, 0, 1, 0, 0]);
+    assert_eq!(one_by_one(&mut fleet(2), prompts), [0, 1, 0, 0, 0, 1, 0, 0]);
 }
 
 #[test]
 fn a_short_conversation_leaves_only_a_crowded_worker() {
     for (others, expected) in [(1, 0), (4, 0), (10, 1)] {
-        let (mut router, ids) = fleet(Policy::Cost, 2, ROOMY);
-        router.set_up(ids[1], false);
-        one_by_one(&mut router, [turn("", 0, 0)]);
-        let _running = together(&mut router, (1..=others).map(|conversation| turn("", conversation, 0)));
-        router.set_up(ids[1], true);
-        assert_eq!(one_by_one(&mut router, [turn("", 0, 1)]), [expected], "beside {others} others");
+        let mut fleet = Fleet::new(Policy::Cost, 2, ROOMY);
+        fleet.set_up(1, false);
+        one_by_one(&mut fleet, [turn("", 0, 0)]);
+        let _running = together(&mut fleet, (1..=others).map(|conversation| turn("", conversation, 0)));
+        fleet.set_up(1, true);
+        assert_eq!(one_by_one(&mut fleet, [turn("", 0, 1)]), [expected], "beside {others} others");
     }
 }
 
 #[test]
 fn queued_prefill_counts_until_the_first_token() {
-    let mut router = router(2);
-    let mut running = together(&mut router, [completion(0..4000), turn("", 0, 0), turn("", 1, 0)]);
+    let mut fleet = fleet(2);
+    let running = together(&mut fleet, [completion(0..4000), turn("", 0, 0), turn("", 1, 0)]);
     assert_eq!(workers(&running), [0, 1, 1]);
-    assert_eq!(one_by_one(&mut router, [turn("", 2, 0)]), [1]);
-    running[0].in_flight.prefilled();
-    assert_eq!(one_by_one(&mut router, [turn("", 3, 0)]), [0]);
+    assert_eq!(one_by_one(&mut fleet, [turn("", 2, 0)]), [1]);
+    fleet.router.first_token(0.0, running[0].0);
+    assert_eq!(one_by_one(&mut fleet, [turn("", 3, 0)]), [0]);
 }
 
 #[test]
 fn concurrent_chats_under_one_system_prompt_load_every_worker() {
     for system_tokens in [100, 2000, 6000] {
-        let running = together(&mut router(4), (0..64).map(|id| turn(&system(system_tokens), id, 0)));
+        let running = together(&mut fleet(4), (0..64).map(|id| turn(&system(system_tokens), id, 0)));
         let shares = shares::<4>(&workers(&running));
         assert!(shares.iter().all(|&share| share >= 12), "{system_tokens} shared tokens: {shares:?}");
     }
@@ -122,14 +122,14 @@ fn concurrent_chats_under_one_system_prompt_load_every_worker() {
 
 #[test]
 fn a_small_burst_computes_its_long_prefix_once() {
-    let running = together(&mut router(2), (0..8).map(|request| shared_then_own(1600, 11, request)));
+    let running = together(&mut fleet(2), (0..8).map(|request| shared_then_own(1600, 11, request)));
     assert_eq!(shares(&workers(&running)), [8, 0]);
 }
 
 #[test]
 fn a_large_burst_spreads_even_if_its_prompts_are_identical() {
     for own in [0, 11] {
-        let running = together(&mut router(4), (0..64).map(|request| shared_then_own(1600, own, request)));
+        let running = together(&mut fleet(4), (0..64).map(|request| shared_then_own(1600, own, request)));
         let shares = shares::<4>(&workers(&running));
         assert!(shares.iter().all(|&share| share >= 8), "{own} own tokens: {shares:?}");
     }
@@ -137,20 +137,20 @@ fn a_large_burst_spreads_even_if_its_prompts_are_identical() {
 
 #[test]
 fn health_reports_leave_load_alone() {
-    let (mut router, ids) = fleet(Policy::Cost, 2, ROOMY);
-    router.set_up(ids[1], false);
-    let _running = together(&mut router, vec![Prompt::default(); 10]);
+    let mut fleet = Fleet::new(Policy::Cost, 2, ROOMY);
+    fleet.set_up(1, false);
+    let _running = together(&mut fleet, vec![Prompt::default(); 10]);
     for up in [true, false, true] {
-        ids.iter().for_each(|&id| _ = router.set_up(id, up));
+        (0..2).for_each(|worker| fleet.set_up(worker, up));
     }
-    assert_eq!(router.load(ids[0]), Load { requests: 10, queued_prefill: 0 });
-    assert_eq!(one_by_one(&mut router, vec![Prompt::default(); 3]), [1; 3]);
+    assert_eq!(fleet.status(0).load.requests, 10);
+    assert_eq!(one_by_one(&mut fleet, vec![Prompt::default(); 3]), [1; 3]);
 }
 
 #[test]
 fn round_robin_ignores_caches_and_skips_workers_that_are_down() {
-    let (mut router, ids) = fleet(Policy::RoundRobin, 3, ROOMY);
-    assert_eq!(one_by_one(&mut router, vec![completion(0..100); 4]), [0, 1, 2, 0]);
-    router.set_up(ids[1], false);
-    assert_eq!(one_by_one(&mut router, vec![completion(0..100); 4]), [2, 0, 2, 0]);
+    let mut fleet = Fleet::new(Policy::RoundRobin, 3, ROOMY);
+    assert_eq!(one_by_one(&mut fleet, vec![completion(0..100); 4]), [0, 1, 2, 0]);
+    fleet.set_up(1, false);
+    assert_eq!(one_by_one(&mut fleet, vec![completion(0..100); 4]), [2, 0, 2, 0]);
 }

@@ -1,0 +1,76 @@
+//! The routes that list, add and drain workers.
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::routing::{get, post};
+use http::StatusCode;
+use kvloom_api::{ApiError, read_body};
+use kvloom_route::Role;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::scrape::model_ids;
+use crate::{BaseUrl, Gateway, Upstream, WorkerSpec};
+
+const MAX_BODY_BYTES: usize = 16 << 10;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Named {
+    url: String,
+    #[serde(default)]
+    prefill: bool,
+}
+
+pub(crate) fn routes() -> axum::Router<Gateway> {
+    axum::Router::new().route("/kvloom/workers", get(list).post(add)).route("/kvloom/workers/drain", post(drain))
+}
+
+async fn list(State(gateway): State<Gateway>) -> Json<Value> {
+    let workers = gateway.fleet.members().into_iter().map(|(member, status)| {
+        json!({
+            "url": member.name(),
+            "prefill": member.role == Role::Prefill,
+            "up": status.up,
+            "draining": status.draining,
+            "breaker_open": status.breaker_open,
+            "requests_in_flight": status.load.requests,
+            "models": model_ids(&member.models.borrow()),
+        })
+    });
+    Json(json!({"workers": workers.collect::<Vec<_>>()}))
+}
+
+/// Adding a worker that is draining calls the drain off.
+async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Value>, ApiError> {
+    let Named { url, prefill } = read(request).await?;
+    let url: BaseUrl = url.parse().map_err(|error| ApiError::bad_value("url", format!("In `url`: {error}.")))?;
+    let role = if prefill { Role::Prefill } else { Role::Decode };
+    let upstream = Upstream::network(&[url]).map_err(|error| ApiError::internal(error.to_string()))?.remove(0);
+    match gateway.fleet.add(WorkerSpec { upstream, role, cache: None }) {
+        // In a task of its own, so that a caller who hangs up leaves no worker unwatched.
+        Ok(member) => _ = tokio::spawn(gateway.watch(member)).await,
+        Err(known) if known.role == role => {
+            gateway.fleet.update(|router, now| router.set_draining(now, known.id, false))
+        }
+        Err(known) => {
+            return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has the other role.", known.name())));
+        }
+    }
+    Ok(list(State(gateway)).await)
+}
+
+/// The worker gets no more requests, and leaves the list when it has finished those that it has.
+async fn drain(State(gateway): State<Gateway>, request: Request) -> Result<Json<Value>, ApiError> {
+    let Named { url, .. } = read(request).await?;
+    let name = url.parse::<BaseUrl>().map_or(url, |url| url.to_string());
+    let found = gateway.fleet.members().into_iter().find(|(member, _)| member.name() == name);
+    let (member, _) = found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "There is no such worker."))?;
+    gateway.fleet.update(|router, now| router.set_draining(now, member.id, true));
+    Ok(list(State(gateway)).await)
+}
+
+async fn read(request: Request) -> Result<Named, ApiError> {
+    let body = read_body(request.into_body(), MAX_BODY_BYTES).await?;
+    serde_json::from_slice(&body).map_err(|error| ApiError::schema("body", format!("Cannot read the body: {error}.")))
+}

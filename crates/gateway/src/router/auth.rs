@@ -1,0 +1,93 @@
+//! Who may ask, and under which key a worker is asked.
+
+use std::fmt;
+use std::str::FromStr;
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use kvloom_api::{ApiError, ApiType};
+use subtle::ConstantTimeEq;
+
+use crate::{Gateway, GatewayConfig};
+
+/// Where Anthropic's clients put their key.
+const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+const BEARER: &str = "Bearer ";
+
+/// Kept as the value of an `Authorization` header.
+#[derive(Clone)]
+pub struct ApiKey(HeaderValue);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a key must be printable ASCII with no spaces, and not empty")]
+pub struct ApiKeyError;
+
+impl FromStr for ApiKey {
+    type Err = ApiKeyError;
+
+    fn from_str(key: &str) -> Result<Self, ApiKeyError> {
+        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(ApiKeyError);
+        }
+        [BEARER, key].concat().try_into().map(Self).map_err(|_| ApiKeyError)
+    }
+}
+
+impl fmt::Debug for ApiKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ApiKey")
+    }
+}
+
+impl ApiKey {
+    fn is_in(&self, headers: &HeaderMap) -> bool {
+        let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(BEARER.len()));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(BEARER.as_bytes())).map(|(_, key)| key);
+        let mut shown = bearer.into_iter().chain(headers.get(X_API_KEY).map(HeaderValue::as_bytes));
+        shown.any(|key| key.ct_eq(&self.0.as_bytes()[BEARER.len()..]).into())
+    }
+}
+
+/// Which of several keys a request came with. Unlike a header, a client cannot make one up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KeyHolder(pub u64);
+
+pub(crate) async fn require_api_key(State(gateway): State<Gateway>, mut request: Request, next: Next) -> Response {
+    let keys = &gateway.config.api_keys;
+    let Some(number) = keys.iter().position(|key| key.is_in(request.headers())) else {
+        return unauthorized(&request, "A valid API key is required, as a bearer token or in `x-api-key`.");
+    };
+    if keys.len() > 1 {
+        request.extensions_mut().insert(KeyHolder(number as u64));
+    }
+    next.run(request).await
+}
+
+pub(crate) async fn require_admin_key(State(gateway): State<Gateway>, request: Request, next: Next) -> Response {
+    match &gateway.config.admin_key {
+        Some(key) if key.is_in(request.headers()) => next.run(request).await,
+        None if gateway.config.api_keys.is_empty() => {
+            ApiError::new(StatusCode::FORBIDDEN, "This route is off; --admin-key turns it on.").into_response()
+        }
+        _ => unauthorized(&request, "This route needs the key that was given as --admin-key."),
+    }
+}
+
+fn unauthorized(request: &Request, message: &str) -> Response {
+    let error = ApiError::new(StatusCode::UNAUTHORIZED, message);
+    ([(WWW_AUTHENTICATE, "Bearer")], ApiType::detect(request.uri().path()).error_response(error)).into_response()
+}
+
+/// A client's key goes on to a worker only if the router has no keys of its own.
+pub(crate) fn authorize_for_worker(config: &GatewayConfig, headers: &mut HeaderMap) {
+    if !config.api_keys.is_empty() || config.worker_key.is_some() {
+        headers.remove(AUTHORIZATION);
+        headers.remove(X_API_KEY);
+    }
+    if let Some(ApiKey(value)) = &config.worker_key {
+        headers.insert(AUTHORIZATION, value.clone());
+    }
+}

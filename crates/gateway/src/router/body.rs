@@ -1,0 +1,130 @@
+//! A reply's body, which streams through while the router looks on.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use axum::body::Body;
+use axum::response::Response;
+use bytes::Bytes;
+use http::StatusCode;
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+use kvloom_api::ApiType;
+use kvloom_route::Ending;
+use memchr::memmem;
+
+use super::ticket::Ticket;
+use super::usage::last_usage;
+use crate::upstream::SendError;
+
+/// How far from a reply's end its usage is looked for.
+const TAIL_BYTES: usize = 2048;
+
+/// How a reply shows that its prompt has been computed.
+#[derive(Clone, Copy)]
+pub(crate) enum FirstToken {
+    InStream(ApiType),
+    /// The reply has only the one token.
+    WithReply,
+    Unseen,
+}
+
+impl FirstToken {
+    /// The text to wait for. Two of the APIs open their streams before the prompt is computed.
+    fn sign(self) -> Option<&'static str> {
+        match self {
+            Self::InStream(ApiType::Chat | ApiType::Completions | ApiType::Generate) => Some("data:"),
+            Self::InStream(ApiType::Responses) => Some("response.output_item"),
+            Self::InStream(ApiType::Messages) => Some("content_block"),
+            Self::WithReply => Some(""),
+            Self::Unseen => None,
+        }
+    }
+}
+
+/// Tells `ticket` how a request went, and hands it to the body of a good reply. That waits for the first bytes: until
+/// they have come, the client has seen nothing and another worker can be tried.
+pub(crate) async fn watch(
+    sent: Result<Response, SendError>,
+    mut ticket: Ticket,
+    first_token: FirstToken,
+) -> Result<Response, SendError> {
+    let (head, rest) = sent.inspect_err(|error| ticket.not_answered(error))?.into_parts();
+    if !head.status.is_success() {
+        if is_workers_fault(head.status) {
+            ticket.set_ending(Ending::Failed);
+        }
+        return Ok(Response::from_parts(head, rest));
+    }
+    let awaited = first_token.sign();
+    let mut body = WatchedBody { first: None, rest, ticket, tail: Vec::new(), awaited, failed: false };
+    let first = body.frame().await.transpose().map_err(|error| SendError::Failed(error.to_string()))?;
+    body.first = first.and_then(|frame| frame.into_data().ok());
+    Ok(Response::from_parts(head, Body::new(body)))
+}
+
+/// 501 refuses a feature, as every worker would.
+pub(crate) fn is_workers_fault(status: StatusCode) -> bool {
+    status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED
+}
+
+/// It owns the request's ticket, so a client that hangs up mid-stream gives that back too.
+struct WatchedBody {
+    first: Option<Bytes>,
+    rest: Body,
+    ticket: Ticket,
+    tail: Vec<u8>,
+    /// The text that will show the first token, until it has.
+    awaited: Option<&'static str>,
+    failed: bool,
+}
+
+impl WatchedBody {
+    fn look_at(&mut self, data: &[u8]) {
+        let skipped = if self.awaited.is_some() { 0 } else { data.len().saturating_sub(TAIL_BYTES) };
+        self.tail.extend_from_slice(&data[skipped..]);
+        if self.awaited.take_if(|sign| memmem::find(&self.tail, sign.as_bytes()).is_some()).is_some() {
+            self.ticket.first_token();
+        }
+        if self.tail.len() > 2 * TAIL_BYTES {
+            self.tail.drain(..self.tail.len() - TAIL_BYTES);
+        }
+    }
+}
+
+impl http_body::Body for WatchedBody {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if let Some(first) = self.first.take() {
+            return Poll::Ready(Some(Ok(Frame::data(first))));
+        }
+        let frame = ready!(Pin::new(&mut self.rest).poll_frame(cx));
+        match &frame {
+            Some(Ok(frame)) => self.look_at(frame.data_ref().map_or(&[], |data| data)),
+            Some(Err(_)) => self.failed = true,
+            None => {}
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.first.is_none() && self.rest.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let first = self.first.as_ref().map_or(0, |first| first.len() as u64);
+        self.rest.size_hint().exact().map(|rest| SizeHint::with_exact(first + rest)).unwrap_or_default()
+    }
+}
+
+impl Drop for WatchedBody {
+    fn drop(&mut self) {
+        if self.failed {
+            self.ticket.set_ending(Ending::Failed);
+        } else if self.awaited.is_none() && !self.tail.is_empty() {
+            self.ticket.set_ending(Ending::Served(last_usage(&self.tail)));
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! A client's request, read and made ready for workers.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
+use kvloom_api::{ApiError, ApiType, JsonObject, Warm, read_body};
+use kvloom_disagg::remove_transfer_params;
+use kvloom_route::Demand;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::auth::{KeyHolder, authorize_for_worker};
+use super::prompt::Fields;
+use crate::{GatewayConfig, headers};
+
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_REQUEST_ID_BYTES: usize = 128;
+/// llm-d's name, and its older one.
+static TENANT: [HeaderName; 2] = [
+    HeaderName::from_static("x-llm-d-inference-fairness-id"),
+    HeaderName::from_static("x-gateway-inference-fairness-id"),
+];
+
+#[derive(Debug)]
+pub(crate) struct Call {
+    /// `None` on a route that generates nothing, such as `/tokenize`.
+    pub api: Option<ApiType>,
+    pub request: Request<Bytes>,
+    pub demand: Arc<Demand>,
+}
+
+impl Call {
+    pub(crate) async fn read(
+        config: &GatewayConfig,
+        api: Option<ApiType>,
+        request: Request<Body>,
+    ) -> Result<Self, ApiError> {
+        let (mut head, body) = request.into_parts();
+        let mut body = read_body(body, config.max_body_size).await?;
+        let mut demand = Demand::default();
+        if api.is_some() || !body.is_empty() && !is_form(&head.headers) {
+            let fields = Fields::read(&body)?;
+            demand = match &fields {
+                Some(fields) if head.uri.path() == Warm::PATH => fields.warming_demand(),
+                Some(fields) => fields.demand(api, config.auto_spans.as_ref()),
+                None => demand,
+            };
+            if fields.is_none_or(|fields| fields.may_hold_transfer_params()) {
+                body = without_transfer_params(body)?;
+                head.headers.remove(CONTENT_LENGTH);
+            }
+        }
+        let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
+        Ok(Self { api, request: for_worker(config, head, body), demand })
+    }
+}
+
+fn is_form(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/"))
+}
+
+/// With them, a client could have a worker dial any host, or pin its blocks.
+fn without_transfer_params(body: Bytes) -> Result<Bytes, ApiError> {
+    let mut object =
+        JsonObject::parse(body).map_err(|error| ApiError::schema("body", format!("The body is {error}.")))?;
+    remove_transfer_params(&mut object);
+    Ok(object.to_bytes())
+}
+
+/// Keeps the client's id if it is fit for a log line, and otherwise gives the request one.
+pub(crate) fn assign_id(headers: &mut HeaderMap) -> HeaderValue {
+    let fit = |id: &&HeaderValue| {
+        (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
+    };
+    let fresh = || format!("{:032x}", fastrand::u128(..)).try_into().expect("hex digits are a header value");
+    let id = headers.get(REQUEST_ID).filter(fit).cloned().unwrap_or_else(fresh);
+    headers.insert(REQUEST_ID, id.clone());
+    id
+}
+
+fn tenant(head: &Parts) -> u64 {
+    let named = || TENANT.iter().find_map(|name| head.headers.get(name)).map_or(0, |name| xxh3_64(name.as_bytes()));
+    head.extensions.get().map_or_else(named, |&KeyHolder(number)| number)
+}
+
+fn for_worker(config: &GatewayConfig, mut head: Parts, body: Bytes) -> Request<Bytes> {
+    headers::strip_for_worker(&mut head.headers);
+    authorize_for_worker(config, &mut head.headers);
+    head.version = Version::HTTP_11;
+    head.extensions = Default::default();
+    Request::from_parts(head, body)
+}

@@ -1,0 +1,51 @@
+use std::time::Duration;
+
+use kvloom_api::AutoSpans;
+use kvloom_route::{CacheSize, Role, RouterConfig};
+
+use crate::{ApiKey, Upstream};
+
+#[derive(Clone, Debug)]
+pub struct GatewayConfig {
+    pub router: RouterConfig,
+    /// How a request is split, if there are prefill workers.
+    pub disagg: kvloom_disagg::Config,
+    /// How the workers find documents in prompts that mark none.
+    pub auto_spans: Option<AutoSpans>,
+    /// In bytes. A larger request gets 413.
+    pub max_body_size: usize,
+    /// The pause between health checks of one worker.
+    pub health_interval: Duration,
+    /// How many more workers a request may try after one has failed it.
+    pub retries: u32,
+    /// If there are any, a client must show one.
+    pub api_keys: Vec<ApiKey>,
+    /// Opens the routes that change the fleet.
+    pub admin_key: Option<ApiKey>,
+    /// Sent to workers in place of the client's.
+    pub worker_key: Option<ApiKey>,
+}
+
+impl Default for GatewayConfig {
+    fn default() -> Self {
+        Self {
+            router: RouterConfig::default(),
+            disagg: kvloom_disagg::Config::default(),
+            auto_spans: None,
+            max_body_size: kvloom_api::limits::BODY_BYTES,
+            health_interval: Duration::from_secs(1),
+            retries: 2,
+            api_keys: Vec::new(),
+            admin_key: None,
+            worker_key: None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct WorkerSpec {
+    pub upstream: Upstream,
+    pub role: Role,
+    /// If it is not given, the worker's metrics are asked.
+    pub cache: Option<CacheSize>,
+}

@@ -1,0 +1,182 @@
+//! The workers, and the lock and the clock around the router that chooses among them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use http::HeaderValue;
+use kvloom_route::{Demand, EndpointId, Placement, Refusal, RequestId, Role, Router, RouterConfig, Seconds, Status};
+use serde_json::Value;
+use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
+
+use super::metrics::{Counters, Metrics};
+use super::ticket::{Claim, Ticket};
+use crate::{Upstream, WorkerSpec};
+
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub id: EndpointId,
+    pub role: Role,
+    pub upstream: Arc<Upstream>,
+    /// Its name, ready for a response.
+    pub header: HeaderValue,
+    /// Whether its metrics are read.
+    pub scraped: bool,
+    /// The entries of its `/v1/models`.
+    pub models: watch::Sender<Vec<Value>>,
+    pub counters: Counters,
+}
+
+impl Member {
+    pub(crate) fn name(&self) -> &str {
+        self.upstream.name()
+    }
+}
+
+type Answer = Result<(Placement, Arc<Member>), Refusal>;
+
+/// Invariant: `members` has the router's endpoints.
+#[derive(Debug)]
+struct State {
+    router: Router,
+    members: BTreeMap<EndpointId, Arc<Member>>,
+    waiters: BTreeMap<RequestId, oneshot::Sender<Answer>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fleet {
+    epoch: Instant,
+    state: Mutex<State>,
+    /// When the router next wants to be polled.
+    alarm: watch::Sender<Option<Seconds>>,
+    pub metrics: Metrics,
+}
+
+impl Fleet {
+    pub(crate) fn start(config: RouterConfig) -> Arc<Self> {
+        let state = State { router: Router::new(config), members: BTreeMap::new(), waiters: BTreeMap::new() };
+        let (alarm, alarms) = watch::channel(None);
+        let epoch = Instant::now();
+        let fleet = Arc::new(Self { epoch, state: Mutex::new(state), alarm, metrics: Metrics::default() });
+        tokio::spawn(keep_time(Arc::downgrade(&fleet), epoch, alarms));
+        fleet
+    }
+
+    /// Waits until a worker in `role`, and none of `avoid`, should be sent the request.
+    pub(crate) async fn place(
+        self: &Arc<Self>,
+        demand: &Arc<Demand>,
+        role: Role,
+        avoid: &[EndpointId],
+    ) -> Result<Ticket, Refusal> {
+        let (waiter, answer) = oneshot::channel();
+        let claim = self.change(|state, now| {
+            let id = state.router.submit(now, demand.clone(), role, avoid);
+            state.waiters.insert(id, waiter);
+            Claim::new(self.clone(), id, now)
+        });
+        let (placement, member) = answer.await.unwrap_or(Err(Refusal::NoEndpoint))?;
+        Ok(Ticket::new(claim, placement, member))
+    }
+
+    /// Tells the router something, and acts on what it then decides.
+    pub(crate) fn update<T>(&self, update: impl FnOnce(&mut Router, Seconds) -> T) -> T {
+        self.change(|state, now| update(&mut state.router, now))
+    }
+
+    /// As [`Self::update`], for a request that may have stopped waiting.
+    pub(crate) fn withdraw<T>(&self, id: RequestId, update: impl FnOnce(&mut Router, Seconds) -> T) -> T {
+        self.change(|state, now| {
+            state.waiters.remove(&id);
+            update(&mut state.router, now)
+        })
+    }
+
+    /// The new member is down until it is checked. A worker of that name, even a draining one, is kept instead.
+    pub(crate) fn add(&self, WorkerSpec { upstream, role, cache }: WorkerSpec) -> Result<Arc<Member>, Arc<Member>> {
+        self.change(|state, _| {
+            if let Some(known) = state.members.values().find(|member| member.name() == upstream.name()) {
+                return Err(known.clone());
+            }
+            let id = state.router.add(role);
+            cache.inspect(|&size| state.router.set_cache_size(id, size));
+            let header = upstream.name().try_into().expect("a worker's name is fit for a header");
+            let (upstream, (models, counters)) = (Arc::new(upstream), Default::default());
+            let member = Arc::new(Member { id, role, upstream, header, scraped: cache.is_none(), models, counters });
+            state.members.insert(id, member.clone());
+            Ok(member)
+        })
+    }
+
+    /// Returns whether the member was draining and idle, and so has left.
+    pub(crate) fn remove_if_drained(&self, id: EndpointId) -> bool {
+        self.change(|State { router, members, .. }, now| {
+            let drained = router.status(now, id).is_some_and(|status| status.draining && status.load.requests == 0);
+            if drained {
+                router.remove(now, id);
+                members.remove(&id);
+            }
+            drained
+        })
+    }
+
+    /// In order of addition.
+    pub(crate) fn members(&self) -> Vec<(Arc<Member>, Status)> {
+        let (state, now) = (self.lock(), self.now());
+        let with_status = |member: &Arc<Member>| Some((member.clone(), state.router.status(now, member.id)?));
+        state.members.values().filter_map(with_status).collect()
+    }
+
+    /// The members that could answer a client now.
+    pub(crate) fn serving(&self) -> impl Iterator<Item = Arc<Member>> + use<> {
+        let serves =
+            |(member, status): &(Arc<Member>, Status)| member.role == Role::Decode && status.up && !status.draining;
+        self.members().into_iter().filter(serves).map(|(member, _)| member)
+    }
+
+    pub(crate) fn mark_down(&self, member: &Member, cause: &dyn Display) {
+        if self.update(|router, now| router.set_up(now, member.id, false)) {
+            tracing::warn!("{} is down: {cause}", member.name());
+        }
+    }
+
+    pub(crate) fn now(&self) -> Seconds {
+        self.epoch.elapsed().as_secs_f64()
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State, Seconds) -> T) -> T {
+        let state = &mut *self.lock();
+        let now = self.now();
+        let outcome = change(state, now);
+        while let Some((id, verdict)) = state.router.poll(now) {
+            let answer = verdict.map(|placement| (placement, state.members[&placement.endpoint].clone()));
+            // A waiter that is gone has a claim that is about to end the request.
+            _ = state.waiters.remove(&id).map(|waiter| waiter.send(answer));
+        }
+        let wake = state.router.next_wake(now);
+        self.alarm.send_if_modified(|alarm| std::mem::replace(alarm, wake) != wake);
+        outcome
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        // The router's state is only advice, so whatever a panic left of it beats refusing every request.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Ends with the fleet.
+async fn keep_time(fleet: Weak<Fleet>, epoch: Instant, mut alarms: watch::Receiver<Option<Seconds>>) {
+    loop {
+        let delay = alarms.borrow_and_update().and_then(|time| Duration::try_from_secs_f64(time).ok());
+        let changed = match delay.and_then(|delay| epoch.checked_add(delay)) {
+            Some(deadline) => tokio::time::timeout_at(deadline, alarms.changed()).await,
+            None => Ok(alarms.changed().await),
+        };
+        let Some(fleet) = fleet.upgrade() else { return };
+        if changed.is_err() {
+            fleet.update(|_, _| ());
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Getting a request answered: place it, send it, and try elsewhere while the client has seen nothing.
+
+use axum::response::Response;
+use http::{HeaderName, HeaderValue, StatusCode, Version};
+use kvloom_api::ApiError;
+use kvloom_route::{EndpointId, Miss, Role};
+
+use super::body::{FirstToken, is_workers_fault, watch};
+use super::call::Call;
+use super::fleet::Member;
+use super::refusal::{error_response, refuse};
+use super::ticket::Ticket;
+use crate::upstream::SendError;
+use crate::{Gateway, WORKER_HEADER, headers};
+
+/// Why the router expects a request's uncached tokens to be uncached.
+pub const MISS_HEADER: HeaderName = HeaderName::from_static("x-kvloom-miss");
+
+impl Gateway {
+    /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
+    /// body, cancels the request.
+    pub(super) async fn forward(&self, call: &Call, mut avoid: Vec<EndpointId>) -> Response {
+        let (mut retries, mut last_failure) = (self.config.retries, None);
+        loop {
+            let ticket = match self.fleet.place(&call.demand, Role::Decode, &avoid).await {
+                Ok(ticket) => ticket,
+                Err(refusal) => {
+                    return last_failure.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.demand, refusal));
+                }
+            };
+            let member = ticket.member.clone();
+            let failure = match self.attempt(call, ticket).await {
+                Ok(response) if !is_worth_retrying(response.status()) => return label(response, &member),
+                Ok(response) => Some(label(response, &member)),
+                // The worker saw nothing of the request and is now known to be down, so this try is free.
+                Err(SendError::Unreachable(_)) => None,
+                Err(SendError::Failed(cause)) => {
+                    let message = format!("Worker {} failed before it replied: {cause}.", member.name());
+                    Some(error_response(call.api, ApiError::bad_gateway(message)))
+                }
+            };
+            match failure {
+                Some(failure) if retries == 0 => return failure,
+                Some(failure) => (retries, last_failure) = (retries - 1, Some(failure)),
+                None => {}
+            }
+            avoid.push(member.id);
+        }
+    }
+
+    async fn attempt(&self, call: &Call, ticket: Ticket) -> Result<Response, SendError> {
+        let first_token = call.api.filter(|_| call.demand.streamed).map_or(FirstToken::Unseen, FirstToken::InStream);
+        if ticket.placement.split {
+            // Boxed, so that requests that are not split do not carry its state.
+            match Box::pin(self.split(call, &ticket)).await {
+                Some(sent) => return watch(sent, ticket, first_token).await,
+                None => ticket.unsplit(),
+            }
+        }
+        let mut sent = ticket.member.upstream.send(call.request.clone()).await;
+        if let (Some(_), Ok(response)) = (call.api, &mut sent) {
+            label_miss(response, ticket.placement.miss);
+        }
+        watch(sent, ticket, first_token).await
+    }
+}
+
+pub(super) fn is_worth_retrying(status: StatusCode) -> bool {
+    is_workers_fault(status) || status == StatusCode::TOO_MANY_REQUESTS
+}
+
+/// Makes a worker's response the router's.
+pub(super) fn label(mut response: Response, member: &Member) -> Response {
+    *response.version_mut() = Version::HTTP_11;
+    headers::strip_hop_by_hop(response.headers_mut());
+    response.headers_mut().insert(WORKER_HEADER, member.header.clone());
+    response
+}
+
+pub(super) fn label_miss(response: &mut Response, miss: Miss) {
+    response.headers_mut().insert(MISS_HEADER, HeaderValue::from_static(miss.name()));
+}

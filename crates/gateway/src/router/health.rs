@@ -1,0 +1,109 @@
+//! Keeps the router's picture of a worker fresh: whether it is up, what it serves, and what its cache is like.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, StatusCode, Uri};
+
+use super::auth::authorize_for_worker;
+use super::fleet::{Fleet, Member};
+use super::scrape::{Scrape, model_entries, model_ids};
+use crate::upstream::SendError;
+use crate::{Gateway, GatewayConfig};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A worker that is only slow keeps its place and its index entries through a bad moment.
+const STRIKES: u32 = 3;
+/// A longer page is not read.
+const MAX_PAGE_BYTES: usize = 8 << 20;
+
+struct Watcher {
+    config: Arc<GatewayConfig>,
+    member: Arc<Member>,
+    strikes: u32,
+    last_scrape: Scrape,
+}
+
+impl Gateway {
+    /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
+    pub(super) fn watch(&self, member: Arc<Member>) -> impl Future<Output = ()> + use<> {
+        let mut watcher = Watcher { config: self.config.clone(), member, strikes: 0, last_scrape: Scrape::default() };
+        let fleet = self.fleet.clone();
+        async move {
+            if let Err(cause) = watcher.check(&fleet).await {
+                tracing::warn!("{} is not up yet: {cause}", watcher.member.name());
+            }
+            tokio::spawn(watcher.run(Arc::downgrade(&fleet)));
+        }
+    }
+}
+
+impl Watcher {
+    async fn run(mut self, fleet: Weak<Fleet>) {
+        loop {
+            tokio::time::sleep(self.config.health_interval).await;
+            let Some(fleet) = fleet.upgrade() else { return };
+            if fleet.remove_if_drained(self.member.id) {
+                return tracing::info!("{} has drained", self.member.name());
+            }
+            match self.check(&fleet).await {
+                Ok(true) => tracing::info!("{} is up", self.member.name()),
+                Ok(false) => {}
+                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES => self.strikes += 1,
+                Err(cause) => fleet.mark_down(&self.member, &cause),
+            }
+        }
+    }
+
+    /// Returns whether the worker had been down. Any answer but a server error will do: not every OpenAI-compatible
+    /// server has `/health`, or leaves it open.
+    async fn check(&mut self, fleet: &Fleet) -> Result<bool, SendError> {
+        let (status, _) = self.get("/health").await?;
+        if status.is_server_error() {
+            return Err(SendError::Failed(format!("/health answered {status}")));
+        }
+        self.strikes = 0;
+        self.read_models(fleet).await;
+        if self.member.scraped {
+            self.read_metrics(fleet).await;
+        }
+        Ok(fleet.update(|router, now| router.set_up(now, self.member.id, true)))
+    }
+
+    /// A page that cannot be had or read leaves what was known.
+    async fn read_models(&self, fleet: &Fleet) {
+        if let Ok((StatusCode::OK, page)) = self.get("/v1/models").await
+            && let Some(entries) = model_entries(&page)
+        {
+            let ids = model_ids(&entries);
+            self.member.models.send_replace(entries);
+            fleet.update(|router, now| router.set_models(now, self.member.id, ids));
+        }
+    }
+
+    async fn read_metrics(&mut self, fleet: &Fleet) {
+        let Ok((StatusCode::OK, page)) = self.get("/metrics").await else { return };
+        let scrape = Scrape::read(&String::from_utf8_lossy(&page));
+        if scrape.restarted_since(&self.last_scrape) {
+            tracing::info!("{} has restarted", self.member.name());
+            fleet.update(|router, _| router.clear_cache(self.member.id));
+        }
+        if let Some(size) = scrape.cache {
+            fleet.update(|router, _| router.set_cache_size(self.member.id, size));
+        }
+        self.last_scrape = scrape;
+    }
+
+    async fn get(&self, path: &'static str) -> Result<(StatusCode, Bytes), SendError> {
+        let mut request = Request::new(Bytes::new());
+        *request.uri_mut() = Uri::from_static(path);
+        authorize_for_worker(&self.config, request.headers_mut());
+        let exchange = async {
+            let (head, body) = self.member.upstream.send(request).await?.into_parts();
+            Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.unwrap_or_default()))
+        };
+        let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));
+        tokio::time::timeout(PROBE_TIMEOUT, exchange).await.map_err(timed_out)?
+    }
+}

@@ -1,0 +1,29 @@
+//! The router as an HTTP proxy.
+//!
+//! A request is read into a `Call`, gets a `Ticket` from the `Fleet` once a worker has room for it, and is sent by
+//! `forward`. The reply's body owns the ticket, and tells it of the first token and of the usage.
+
+mod admin;
+mod auth;
+mod body;
+mod call;
+mod config;
+mod explain;
+mod fleet;
+mod forward;
+mod health;
+mod metrics;
+mod prompt;
+mod proxy;
+mod refusal;
+mod scrape;
+mod spans;
+mod split;
+mod ticket;
+mod usage;
+
+pub use auth::{ApiKey, ApiKeyError};
+pub use config::{GatewayConfig, WorkerSpec};
+pub use forward::MISS_HEADER;
+pub use proxy::Gateway;
+pub use split::PREFILL_HEADER;

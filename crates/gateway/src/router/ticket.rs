@@ -1,0 +1,79 @@
+//! A request's place in the router's accounts, which is given back however the request ends.
+
+use std::sync::Arc;
+
+use kvloom_route::{Ending, Placement, RequestId, Role, Seconds};
+
+use super::fleet::{Fleet, Member};
+use crate::upstream::SendError;
+
+/// A request that the router knows of, held or placed.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    fleet: Arc<Fleet>,
+    id: RequestId,
+    submitted: Seconds,
+    ending: Ending,
+}
+
+impl Claim {
+    pub(crate) fn new(fleet: Arc<Fleet>, id: RequestId, submitted: Seconds) -> Self {
+        Self { fleet, id, submitted, ending: Ending::Abandoned }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(miss) = self.fleet.withdraw(self.id, |router, now| router.finish(now, self.id, self.ending)) {
+            self.fleet.metrics.missed(miss);
+        }
+    }
+}
+
+/// Counts a request against its worker until it is dropped.
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Ticket {
+    claim: Claim,
+    pub placement: Placement,
+    pub member: Arc<Member>,
+}
+
+impl Ticket {
+    pub(crate) fn new(claim: Claim, placement: Placement, member: Arc<Member>) -> Self {
+        claim.fleet.metrics.queue_time.observe(claim.fleet.now() - claim.submitted);
+        member.counters.placed(placement.prefix);
+        Self { claim, placement, member }
+    }
+
+    pub(crate) fn first_token(&self) {
+        let Claim { fleet, id, submitted, .. } = &self.claim;
+        let now = fleet.update(|router, now| {
+            router.first_token(now, *id);
+            now
+        });
+        if self.member.role == Role::Decode {
+            fleet.metrics.first_token_time.observe(now - submitted);
+        }
+    }
+
+    /// The worker will compute the prompt itself after all.
+    pub(crate) fn unsplit(&self) {
+        self.claim.fleet.update(|router, now| router.unsplit(now, self.claim.id));
+    }
+
+    pub(crate) fn not_answered(&mut self, error: &SendError) {
+        self.set_ending(Ending::Failed);
+        if let SendError::Unreachable(cause) = error {
+            self.claim.fleet.mark_down(&self.member, cause);
+        }
+    }
+
+    /// What the router will be told when the ticket is dropped. Until this is called, the request was abandoned.
+    pub(crate) fn set_ending(&mut self, ending: Ending) {
+        if ending == Ending::Failed {
+            self.member.counters.failures.inc();
+        }
+        self.claim.ending = ending;
+    }
+}

@@ -1,0 +1,75 @@
+//! Why a request's tokens were not cached where it ran.
+
+use crate::{PrefixMatch, Tokens};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MissReason {
+    /// No worker is known to have seen them.
+    New,
+    /// A worker had them, and has dropped them since.
+    Evicted,
+    /// Another worker holds them.
+    RoutedAway,
+    /// The index said that this worker held them, and the worker says otherwise.
+    StaleIndex,
+}
+
+impl MissReason {
+    pub const ALL: [Self; 4] = [Self::New, Self::Evicted, Self::RoutedAway, Self::StaleIndex];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::New => "new",
+            Self::Evicted => "evicted",
+            Self::RoutedAway => "routed-away",
+            Self::StaleIndex => "stale-index",
+        }
+    }
+}
+
+/// A prompt cut into stretches, by why each was missed. The fields are where the stretches end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Miss {
+    cached: Tokens,
+    expected: Tokens,
+    held_anywhere: Tokens,
+    seen_anywhere: Tokens,
+    total: Tokens,
+}
+
+impl Miss {
+    /// `fleet` includes `chosen`.
+    pub(crate) fn predict(chosen: PrefixMatch, fleet: impl Iterator<Item = PrefixMatch>) -> Self {
+        let mut miss =
+            Self { cached: chosen.matched, expected: chosen.matched, total: chosen.total, ..Self::default() };
+        for prefix in fleet {
+            miss.held_anywhere = miss.held_anywhere.max(prefix.matched);
+            miss.seen_anywhere = miss.seen_anywhere.max(prefix.matched + prefix.evicted);
+        }
+        miss
+    }
+
+    pub(crate) fn confirmed(self, cached: Tokens) -> Self {
+        Self { cached, ..self }
+    }
+
+    pub fn tokens(self, reason: MissReason) -> Tokens {
+        let (start, end) = match reason {
+            MissReason::StaleIndex => (0, self.expected),
+            MissReason::RoutedAway => (self.expected, self.held_anywhere),
+            MissReason::Evicted => (self.held_anywhere, self.seen_anywhere),
+            MissReason::New => (self.seen_anywhere, self.total),
+        };
+        end.saturating_sub(start.max(self.cached))
+    }
+
+    /// That of [`Self::reason`], or `none`.
+    pub fn name(self) -> &'static str {
+        self.reason().map_or("none", MissReason::name)
+    }
+
+    /// The reason for the most tokens, unless all were cached.
+    pub fn reason(self) -> Option<MissReason> {
+        MissReason::ALL.into_iter().filter(|&reason| self.tokens(reason) > 0).max_by_key(|&reason| self.tokens(reason))
+    }
+}

@@ -1,0 +1,88 @@
+//! What a driver tells the router about a request, and what it is told.
+
+use std::sync::Arc;
+
+use crate::{EndpointId, Miss, PrefixMatch, Prompt, Role, Seconds, Tokens};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(crate) u64);
+
+/// All that the router knows of a request.
+#[derive(Clone, Debug, Default)]
+pub struct Demand {
+    pub prompt: Prompt,
+    /// With none, any worker will do.
+    pub model: Option<String>,
+    /// Whether the driver will report the first token. If not, the router predicts it.
+    pub streamed: bool,
+    /// Lower goes first, as in vLLM.
+    pub priority: i64,
+    /// Tenants of one priority share the fleet equally.
+    pub tenant: u64,
+    /// The memory that the driver spends on holding the request.
+    pub bytes: u64,
+}
+
+pub type Verdict = Result<Placement, Refusal>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub endpoint: EndpointId,
+    /// What the endpoint held before this request.
+    pub prefix: PrefixMatch,
+    pub miss: Miss,
+    /// Whether an endpoint in the [`Role::Prefill`] should compute the prompt.
+    pub split: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    UnknownModel,
+    /// Every endpoint that could take the request is down, draining or to be avoided.
+    NoEndpoint,
+    QueueFull {
+        retry_after: Seconds,
+    },
+}
+
+/// A worker's count of a request, in its own tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt: Tokens,
+    pub cached: Option<Tokens>,
+    pub output: Tokens,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Served(Option<Usage>),
+    /// The client left, or the worker found fault with the request. Neither says anything of the worker.
+    Abandoned,
+    /// By the worker's fault.
+    Failed,
+}
+
+/// How the router would place a request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Explanation {
+    pub quotes: Vec<Quote>,
+    pub choice: Placement,
+}
+
+/// One endpoint that could take a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quote {
+    pub endpoint: EndpointId,
+    pub prefix: PrefixMatch,
+    pub first_token: Seconds,
+    /// In the policy's own unit. The lowest wins.
+    pub cost: f64,
+}
+
+/// A request that looks for an endpoint.
+#[derive(Debug)]
+pub(crate) struct Search {
+    pub demand: Arc<Demand>,
+    pub role: Role,
+    pub avoid: Vec<EndpointId>,
+}
