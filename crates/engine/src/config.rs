@@ -4,6 +4,8 @@ use std::io;
 
 use kvloom_model::{CpuModel, PAGE_TOKENS, Pool};
 
+use crate::lookup::Lookup;
+
 const MAX_BLOCK_SIZE: usize = 1024;
 const MAX_THREADS: usize = 1024;
 
@@ -18,6 +20,7 @@ pub struct EngineConfig {
     /// The step budget. A step's length is what a long prompt adds to other streams' gap between tokens.
     pub max_num_batched_tokens: usize,
     pub max_num_seqs: usize,
+    pub lookup: Option<Lookup>,
 }
 
 impl Default for EngineConfig {
@@ -29,6 +32,7 @@ impl Default for EngineConfig {
             kv_cache_memory: 2 << 30,
             max_num_batched_tokens: 512,
             max_num_seqs: 128,
+            lookup: None,
         }
     }
 }
@@ -44,6 +48,7 @@ pub struct EngineInfo {
     pub num_blocks: usize,
     pub max_num_batched_tokens: usize,
     pub max_num_seqs: usize,
+    pub lookup: Option<Lookup>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +102,7 @@ impl EngineConfig {
             num_blocks,
             max_num_batched_tokens,
             max_num_seqs,
+            lookup: self.lookup,
         })
     }
 }

@@ -9,13 +9,14 @@ use kvloom_model::CpuModel;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KvFormat {
     pub model: u64,
+    /// Of the weights. KV is always stored as bf16, but its values depend on this.
     pub dtype: &'static str,
     pub block_size: usize,
 }
 
 impl KvFormat {
     pub(crate) fn of(model: &CpuModel, block_size: usize) -> Self {
-        Self { model: model.digest(), dtype: "bf16", block_size }
+        Self { model: model.digest(), dtype: model.precision().name(), block_size }
     }
 }
 

@@ -13,6 +13,7 @@ use kvloom_model::{Backend, ForwardError, Isa};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::config::EngineInfo;
+use crate::lookup::SPARE_ROWS;
 use crate::request::Event;
 use crate::sequence::{Reading, Sequence};
 use crate::store::KvStore;
@@ -32,6 +33,8 @@ pub struct Stats {
     pub prefix_cache_hits: u64,
     pub preemptions: u64,
     pub generated_tokens: u64,
+    pub guessed_tokens: u64,
+    pub right_guesses: u64,
     pub steps: u64,
 }
 
@@ -73,7 +76,9 @@ impl Scheduler {
     /// False if nothing could run: there is no work, or imports and exports hold the blocks that it needs.
     pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) -> bool {
         self.waiting.retain(|sequence| !sequence.is_cancelled());
-        self.retire(Sequence::is_cancelled);
+        for mut sequence in self.running.extract_if(.., |sequence| sequence.is_cancelled()) {
+            sequence.release(&mut self.store.trie());
+        }
         let turns = self.plan(now);
         if turns == 0 {
             return false;
@@ -99,6 +104,12 @@ impl Scheduler {
         while budget > 0 && self.seat(trie, turns, now) {
             budget -= self.running[turns].schedule(trie, budget);
             turns += 1;
+        }
+        let mut spare = budget.min(SPARE_ROWS.saturating_sub(self.info.max_num_batched_tokens - budget));
+        for sequence in &mut self.running[..turns] {
+            let guesses = sequence.guess(trie, spare);
+            spare -= guesses;
+            self.totals.guessed_tokens += guesses as u64;
         }
         turns
     }
@@ -151,17 +162,21 @@ impl Scheduler {
         for (turn, reading) in readings {
             let sequence = &mut self.running[turn];
             let (sender, prompt_len) = (sequence.events.clone(), sequence.prompt_len);
-            sequence.accept(reading, |event| {
+            let guessed = matches!(reading, Reading::Guessed(_));
+            sequence.accept(self.isa, reading, |event| {
                 if let Event::Prefilled { cached_tokens, .. } = event {
                     totals.prefix_cache_queries += prompt_len as u64;
                     totals.prefix_cache_hits += cached_tokens as u64;
                 } else {
                     totals.generated_tokens += 1;
+                    totals.right_guesses += u64::from(guessed);
                 }
                 self.outbox.push((sender.clone(), event));
             });
         }
-        self.retire(|sequence| sequence.finished);
+        for mut sequence in self.running.extract_if(.., |sequence| sequence.finished) {
+            sequence.finish(&mut self.store.trie());
+        }
     }
 
     /// Ends the sequences of a failed step, and unpublishes the blocks that it did not fill.
@@ -173,11 +188,5 @@ impl Scheduler {
             self.outbox.push((sequence.events, Event::Failed(format!("the forward pass failed: {error}"))));
         }
         self.store.trie().withdraw(tables);
-    }
-
-    fn retire(&mut self, ended: impl Fn(&Sequence) -> bool) {
-        for mut sequence in self.running.extract_if(.., |sequence| ended(sequence)) {
-            sequence.release(&mut self.store.trie());
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! One request's progress, from its prompt to its last token.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::config::EngineInfo;
 use crate::export::Exporter;
+use crate::lookup::Guesser;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
 use crate::spans::Fusion;
@@ -31,6 +33,9 @@ pub struct Sequence {
     lengths: Range<usize>,
     stop_tokens: Vec<u32>,
     sampler: Sampler,
+    guesser: Option<Guesser>,
+    /// Those of the current step that have yet to be checked.
+    guesses: VecDeque<u32>,
     top_logprobs: Option<usize>,
     top_prompt_logprobs: Option<usize>,
     prompt_logprobs: Vec<Logprobs>,
@@ -47,6 +52,8 @@ pub(crate) enum Reading {
     /// The logprobs of the next prompt token.
     Scored(Logprobs),
     Sampled(u32, Option<Logprobs>),
+    /// The logits after a guess. They count, and can be sampled, only once it has proved right.
+    Guessed(Vec<f32>),
 }
 
 impl Sequence {
@@ -58,6 +65,8 @@ impl Sequence {
         let longest = request.max_tokens.map_or(info.max_model_len, |tokens| prompt_len + tokens);
         let sequence = Self {
             sampler: Sampler::new(&request),
+            guesser: info.lookup.map(Guesser::new),
+            guesses: VecDeque::new(),
             own: Strand::new(request.chain(info)),
             fusion: Fusion::new(&request, info),
             prompt_len,
@@ -123,6 +132,17 @@ impl Sequence {
         }
     }
 
+    /// Adds up to `most` guesses to the current step, if the sequence is decoding in it. Returns how many.
+    pub(crate) fn guess(&mut self, trie: &mut BlockTrie, most: usize) -> usize {
+        let len = self.len();
+        let decoding = len > self.prompt_len && self.own.end() == len;
+        if let Some(guesser) = self.guesser.as_mut().filter(|_| decoding) {
+            let guesses = guesser.guess(self.own.chain.tokens(), most.min(self.lengths.end - len - 1));
+            self.guesses = if self.own.schedule_guesses(trie, &guesses) { guesses.into() } else { VecDeque::new() };
+        }
+        self.guesses.len()
+    }
+
     pub(crate) fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
         let received = self.fusion.as_ref().and_then(Fusion::received);
         let own = self.own.chunk(if received.is_some() { usize::MAX } else { self.first_logits() });
@@ -152,6 +172,12 @@ impl Sequence {
         }
     }
 
+    /// After its last reading.
+    pub(crate) fn finish(&mut self, trie: &mut BlockTrie) {
+        self.own.publish_computed(trie);
+        self.release(trie);
+    }
+
     fn strands_mut(&mut self) -> impl Iterator<Item = &mut Strand> {
         self.fusion.iter_mut().flat_map(Fusion::strands_mut).chain([&mut self.own])
     }
@@ -172,6 +198,10 @@ impl Sequence {
         if let Some(&next) = self.own.chain.tokens().get(position + 1) {
             return Reading::Scored(logprobs(isa, logits, next, self.top_prompt_logprobs.unwrap_or(0)));
         }
+        if position < self.len() { self.sample(isa, logits) } else { Reading::Guessed(logits.to_vec()) }
+    }
+
+    fn sample(&self, isa: Isa, logits: &mut [f32]) -> Reading {
         let banned = if self.len() < self.lengths.start { &self.stop_tokens[..] } else { &[] };
         let raw = self.top_logprobs.map(|top| (logits.to_vec(), top));
         let token = self.sampler.choose(isa, logits, banned);
@@ -179,10 +209,17 @@ impl Sequence {
     }
 
     /// Takes a reading, which must come in order of position, and passes on the events that follow from it.
-    pub(crate) fn accept(&mut self, reading: Reading, mut emit: impl FnMut(Event)) {
+    pub(crate) fn accept(&mut self, isa: Isa, reading: Reading, mut emit: impl FnMut(Event)) {
         let (id, logprobs) = match reading {
             Reading::Scored(logprobs) => return self.prompt_logprobs.push(logprobs),
             Reading::Sampled(id, logprobs) => (id, logprobs),
+            Reading::Guessed(mut logits) => {
+                if self.guesses.pop_front().as_ref() != self.own.chain.tokens().last() || self.finished {
+                    return self.guesses.clear();
+                }
+                self.own.computed += 1;
+                return self.accept(isa, self.sample(isa, &mut logits), emit);
+            }
         };
         if self.len() == self.prompt_len {
             let (in_spans, recomputed_tokens) =

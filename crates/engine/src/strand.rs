@@ -15,11 +15,13 @@ pub(crate) struct Strand {
     /// What the current step computes, ascending, and the tokens there.
     positions: Vec<u32>,
     tokens: Vec<u32>,
+    /// How many of the last of those are guesses, past the end of the chain.
+    guesses: usize,
 }
 
 impl Strand {
     pub(crate) fn new(chain: Chain) -> Self {
-        Self { chain, table: BlockTable::default(), computed: 0, positions: Vec::new(), tokens: Vec::new() }
+        Self { chain, table: BlockTable::default(), computed: 0, positions: Vec::new(), tokens: Vec::new(), guesses: 0 }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -45,9 +47,27 @@ impl Strand {
         self.positions.len()
     }
 
+    /// Adds tokens that may follow the chain to a step that reaches its end. False if the pool is short.
+    pub(crate) fn schedule_guesses(&mut self, trie: &mut BlockTrie, guesses: &[u32]) -> bool {
+        let positions = self.len()..self.len() + guesses.len();
+        let reserved = trie.reserve(&mut self.table, &[], positions.end.div_ceil(self.chain.block_size())).is_some();
+        if reserved {
+            self.positions.extend(positions.map(|position| position as u32));
+            self.tokens.extend(guesses);
+            self.guesses = guesses.len();
+        }
+        reserved
+    }
+
+    /// Publishes the blocks that right guesses have completed.
+    pub(crate) fn publish_computed(&mut self, trie: &mut BlockTrie) {
+        self.schedule(trie, std::iter::empty());
+        self.settle(trie);
+    }
+
     /// What `computed` will be after the current step.
     pub(crate) fn end(&self) -> usize {
-        self.positions.last().map_or(self.computed, |&last| last as usize + 1)
+        self.positions.iter().nth_back(self.guesses).map_or(self.computed, |&last| last as usize + 1)
     }
 
     /// The current step's work, if there is any, with logits from position `first_logits` on.
@@ -67,6 +87,7 @@ impl Strand {
         self.computed = self.end();
         self.positions.clear();
         self.tokens.clear();
+        self.guesses = 0;
     }
 
     pub(crate) fn place(&self, position: usize) -> Place<'_> {

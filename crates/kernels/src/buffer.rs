@@ -47,6 +47,10 @@ pub(crate) struct Shared(*mut u8);
 unsafe impl Sync for Shared {}
 
 impl Shared {
+    pub(crate) fn of<T>(slice: &mut [T]) -> Self {
+        Self(slice.as_mut_ptr().cast())
+    }
+
     /// The address of element `index`, with the buffer seen as an array of `T`.
     #[inline(always)]
     pub(crate) fn at<T>(self, index: usize) -> *mut T {

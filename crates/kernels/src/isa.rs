@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
 use crate::simd::{Kernel, Portable};
@@ -19,6 +21,8 @@ enum Path {
     Avx512(Avx512<f32>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable,
 }
 
@@ -32,6 +36,8 @@ impl Isa {
             Avx512::<f32>::detect().map(Path::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Path::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Path::Neon),
             Some(Path::Portable),
         ];
         paths.into_iter().flatten().map(Self).collect()
@@ -49,6 +55,8 @@ impl Isa {
             Path::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Path::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Path::Neon(_) => "neon",
             Path::Portable => "portable",
         }
     }
@@ -62,6 +70,27 @@ impl Isa {
             Path::Avx512(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Path::Avx2(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Path::Neon(simd) => simd.run(kernel),
+            Path::Portable => Portable.run(kernel),
+        }
+    }
+
+    /// For a kernel that multiplies bytes.
+    #[inline]
+    pub(crate) fn run_on_bytes<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512Bf16(simd) => simd.run(kernel),
+            // The two paths have the same operands.
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512(simd) => simd
+                .run_on_bytes(kernel)
+                .unwrap_or_else(|kernel| Avx2::detect().expect("AVX-512 implies AVX2").run(kernel)),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Path::Neon(simd) => simd.run(kernel),
             Path::Portable => Portable.run(kernel),
         }
     }

@@ -7,6 +7,7 @@
 
 mod attention;
 mod buffer;
+mod int8;
 mod isa;
 mod kv;
 mod logits;
@@ -27,10 +28,10 @@ pub use half::bf16;
 pub use isa::{Isa, IsaError};
 pub use kv::{KvCache, KvShape, NotFinite, PAGE_TOKENS, Slot};
 pub use matmul::Output;
-pub use matrix::{Matrix, STRIP_ROWS};
+pub use matrix::{Matrix, Precision, STRIP_ROWS};
 pub use pool::Pool;
 pub use received::{Readers, Received};
-pub use rotary::Rotations;
+pub use rotary::{HeadNorm, HeadTuning, Rotations};
 pub use rows::{Operands, Rows};
 pub use simd::LANES;
 
@@ -41,4 +42,11 @@ pub const MAX_HEAD_DIM: usize = 256;
 pub struct Cpu {
     pub isa: Isa,
     pub pool: Pool,
+    bytes: int8::Bytes,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
+        Ok(Self { isa, pool: Pool::new(threads)?, bytes: int8::Bytes::default() })
+    }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use crate::Cpu;
 use crate::buffer::Shared;
-use crate::matrix::Matrix;
+use crate::int8::BytePanel;
+use crate::matrix::{Matrix, Precision};
 use crate::rows::{OperandWriter, Operands, Rows};
 use crate::simd::{EXP2_COARSE, Kernel, LANES, Simd, prefetch, prefetch_near};
 use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, product};
@@ -14,8 +15,6 @@ use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, product};
 const BAND_OPERANDS: usize = 192 << 10;
 /// How far ahead of itself a product that reads each weight once asks for them, in bytes.
 const STREAM_AHEAD: usize = 4096;
-/// Bytes of weights in one step of a product.
-const STEP_BYTES: usize = PANEL * size_of::<u32>();
 
 /// Where a product goes.
 pub enum Output<'a> {
@@ -54,44 +53,71 @@ impl Cpu {
         assert_eq!(input.columns.div_ceil(LANES), weights.columns.div_ceil(LANES), "the operands have another shape");
         let sink = output.into_sink(input.rows, weights.rows);
         let (tiles, panels) = (input.rows.div_ceil(TILE_ROWS), weights.rows.div_ceil(PANEL));
-        let bands = (input.rows * input.columns).div_ceil(BAND_OPERANDS).min(tiles);
-        let isa = self.isa;
+        let (isa, rows, bytes) = (self.isa, input.rows, &mut self.bytes);
+        let band_operands = match weights.precision {
+            Precision::Bf16 => BAND_OPERANDS,
+            Precision::Int8 => {
+                bytes.fill(isa, &mut self.pool, input);
+                2 * BAND_OPERANDS
+            }
+        };
+        let bands = (rows * input.columns).div_ceil(band_operands).min(tiles);
         self.pool.run(bands * panels, &|task| {
             let (band, panel) = (task / panels, task % panels);
             let tiles = band * tiles / bands..(band + 1) * tiles / bands;
-            isa.run(BandByPanel { input, tiles, weights: weights.panel(panel), panel, sink });
+            match weights.precision {
+                Precision::Bf16 => {
+                    let product = FloatPanel { left: input, right: weights.panel(panel) };
+                    isa.run(BandByPanel { product, rows, tiles, panel, sink });
+                }
+                Precision::Int8 => {
+                    let product = BytePanel { left: bytes, right: weights.panel(panel) };
+                    isa.run_on_bytes(BandByPanel { product, rows, tiles, panel, sink });
+                }
+            }
         });
     }
 }
 
-struct BandByPanel<'a> {
-    input: &'a Operands,
+/// A whole left side and one panel of weights, in some precision.
+pub(crate) trait TileProduct {
+    /// Bytes of weights between two calls of [`Lookahead::step`].
+    const STEP_BYTES: usize;
+
+    fn weights(&self) -> &[u8];
+
+    /// # Safety
+    /// The left side must have `rows` rows in that tile, and be as wide as the weights.
+    unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums);
+}
+
+struct BandByPanel<P> {
+    product: P,
+    /// Of the whole left side.
+    rows: usize,
     tiles: Range<usize>,
-    weights: &'a [u32],
     panel: usize,
     sink: Sink,
 }
 
 #[repr(align(64))]
-struct Sums([[[f32; LANES]; 2]; TILE_ROWS]);
+pub(crate) struct Sums(pub(crate) [[[f32; LANES]; 2]; TILE_ROWS]);
 
-impl Kernel for BandByPanel<'_> {
+impl<P: TileProduct> Kernel for BandByPanel<P> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let width = self.input.columns.next_multiple_of(PANEL);
-        let rows = self.input.rows.min(self.tiles.end * TILE_ROWS) - self.tiles.start * TILE_ROWS;
-        let mut weights = Weights::new(self.weights, rows.div_ceil(S::ROWS));
+        let rows = self.rows.min(self.tiles.end * TILE_ROWS) - self.tiles.start * TILE_ROWS;
+        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, rows.div_ceil(S::ROWS));
         let mut sums = Sums([[[0.0; LANES]; 2]; TILE_ROWS]);
         for tile in self.tiles {
             let first = tile * TILE_ROWS;
-            let rows = TILE_ROWS.min(self.input.rows - first);
+            let rows = TILE_ROWS.min(self.rows - first);
             self.sink.prepare(first..first + rows, self.panel);
             // SAFETY: `matmul` checked the shapes, and this task alone owns these rows of this panel's outputs.
             unsafe {
-                let left = self.input.buffer.as_slice::<u8>().as_ptr().cast::<S::Operand>().add(first * width);
-                product(s, left, rows, &mut weights, sums.0.as_mut_ptr().cast(), PANEL);
+                self.product.multiply(s, tile, rows, &mut ahead, &mut sums);
                 for (row, sums) in (first..).zip(&sums.0[..rows]) {
                     self.sink.put(s, row, self.panel, [s.load(&sums[0]), s.load(&sums[1])]);
                 }
@@ -133,20 +159,55 @@ impl Sink {
     }
 }
 
-/// A panel of weights, which fetches those that come after it while it is being multiplied.
-struct Weights<'a> {
-    pairs: &'a [u32],
-    ahead: *const u8,
-    /// Bytes that `ahead` moves in each step, so that it covers one panel in all the passes together.
+/// Fetches the weights that come after a panel while it is being multiplied.
+pub(crate) struct Lookahead {
+    at: *const u8,
+    /// Bytes that it moves in each step, so that it covers one panel in all the passes together.
     pace: usize,
 }
 
-impl<'a> Weights<'a> {
+impl Lookahead {
     #[inline(always)]
-    fn new(pairs: &'a [u32], passes: usize) -> Self {
-        let lead = if passes == 1 { STREAM_AHEAD } else { size_of_val(pairs) };
-        Self { pairs, ahead: pairs.as_ptr().cast::<u8>().wrapping_add(lead), pace: STEP_BYTES.div_ceil(passes) }
+    fn new(panel: &[u8], step_bytes: usize, passes: usize) -> Self {
+        let lead = if passes == 1 { STREAM_AHEAD } else { panel.len() };
+        Self { at: panel.as_ptr().wrapping_add(lead), pace: step_bytes.div_ceil(passes) }
     }
+
+    #[inline(always)]
+    pub(crate) fn step(&mut self) {
+        prefetch(self.at);
+        prefetch(self.at.wrapping_add(64));
+        self.at = self.at.wrapping_add(self.pace);
+    }
+}
+
+struct FloatPanel<'a> {
+    left: &'a Operands,
+    right: &'a [u32],
+}
+
+impl TileProduct for FloatPanel<'_> {
+    const STEP_BYTES: usize = PANEL * size_of::<u32>();
+
+    #[inline(always)]
+    fn weights(&self) -> &[u8] {
+        bytemuck::cast_slice(self.right)
+    }
+
+    #[inline(always)]
+    unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums) {
+        let start = tile * TILE_ROWS * self.left.columns.next_multiple_of(PANEL);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let left = self.left.buffer.as_slice::<u8>().as_ptr().cast::<S::Operand>().add(start);
+            product(s, left, rows, &mut Weights { pairs: self.right, ahead }, out.0.as_mut_ptr().cast(), PANEL);
+        }
+    }
+}
+
+struct Weights<'a> {
+    pairs: &'a [u32],
+    ahead: &'a mut Lookahead,
 }
 
 impl Panel for Weights<'_> {
@@ -160,9 +221,7 @@ impl Panel for Weights<'_> {
         let (groups, _) = self.pairs.as_chunks::<{ PANEL / 2 * PANEL }>();
         for (group, pairs) in groups.iter().enumerate() {
             for step in 0..PANEL / 2 {
-                prefetch(self.ahead);
-                prefetch(self.ahead.wrapping_add(64));
-                self.ahead = self.ahead.wrapping_add(self.pace);
+                self.ahead.step();
                 if R == TILE_ROWS {
                     // A group's first step reads from all its rows at once, which no hardware prefetcher foresees.
                     let next = left.wrapping_add((group + 1) * GROUP + step * GROUP / (PANEL / 2)).cast::<u8>();

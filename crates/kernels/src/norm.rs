@@ -34,15 +34,20 @@ impl Kernel for Normalise<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (input, gain) = (self.input.as_chunks().0, self.gain.as_chunks().0);
-        let mut squares = s.splat(0.0);
-        for x in input {
-            squares = s.mul_add(s.load(x), s.load(x), squares);
-        }
-        let scale = s.splat((s.sum(squares) / self.input.len() as f32 + self.epsilon).sqrt().recip());
+        let scale = s.splat(inverse_rms(s, self.input, self.epsilon));
         for (index, (x, gain)) in input.iter().zip(gain).enumerate() {
             let normalised = s.mul(s.mul(s.load(x), scale), s.load(gain));
             // SAFETY: `rms_norm` checked the shape, and this task alone writes this row.
             unsafe { s.store_operands(self.out.at(self.row, index * LANES), normalised) }
         }
     }
+}
+
+#[inline(always)]
+pub(crate) fn inverse_rms<S: Simd>(s: S, values: &[f32], epsilon: f32) -> f32 {
+    let mut squares = s.splat(0.0);
+    for x in values.as_chunks().0 {
+        squares = s.mul_add(s.load(x), s.load(x), squares);
+    }
+    (s.sum(squares) / values.len() as f32 + epsilon).sqrt().recip()
 }

@@ -1,6 +1,7 @@
 //! Rotary position embedding, fused with the write to the KV cache.
 
 use crate::kv::{KvCache, Slot};
+use crate::norm::inverse_rms;
 use crate::rows::Rows;
 use crate::simd::{Kernel, Simd};
 use crate::tile::TILE_ROWS;
@@ -28,12 +29,28 @@ impl Rotations {
     }
 }
 
+/// What some models do to a token's queries, keys and values before the rotation.
+#[derive(Default)]
+pub struct HeadTuning {
+    /// Added to the whole row.
+    pub bias: Option<Vec<f32>>,
+    pub norm: Option<HeadNorm>,
+}
+
+/// RMS normalisation of each query head and key head, with these gains.
+pub struct HeadNorm {
+    pub queries: Vec<f32>,
+    pub keys: Vec<f32>,
+    pub epsilon: f32,
+}
+
 impl Cpu {
     /// Each row of `qkv` holds a token's query heads, key heads and value heads. Rotates the queries and keys in
     /// place, and stores the keys and values in the row's slot.
     pub fn rotate_and_store(
         &mut self,
         qkv: &mut Rows,
+        tuning: &HeadTuning,
         rotations: &Rotations,
         slots: &[Slot],
         kv: &mut KvCache,
@@ -43,7 +60,7 @@ impl Cpu {
         assert_eq!(2 * rotations.frequencies.len(), shape.head_dim);
         qkv.for_each(&mut self.pool, slots.len(), TILE_ROWS, |row, qkv| {
             let rotation = &rotations.table[row * shape.head_dim..][..shape.head_dim];
-            isa.run(RotateAndStore { qkv, rotation, kv, layer, slot: slots[row] });
+            isa.run(RotateAndStore { qkv, tuning, rotation, kv, layer, slot: slots[row] });
         });
     }
 
@@ -100,6 +117,7 @@ impl Kernel for CopyShifted<'_> {
 
 struct RotateAndStore<'a> {
     qkv: &'a mut [f32],
+    tuning: &'a HeadTuning,
     rotation: &'a [f32],
     kv: &'a KvCache,
     layer: usize,
@@ -109,12 +127,20 @@ struct RotateAndStore<'a> {
 impl Kernel for RotateAndStore<'_> {
     type Output = ();
 
-    /// Plain loops: being a kernel only lets the compiler use the wider vectors.
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let dim = self.rotation.len();
+        if let Some(bias) = &self.tuning.bias {
+            self.qkv.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+        }
         let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv.shape().heads * dim);
-        for head in rotated.chunks_exact_mut(dim) {
+        let queries = (rotated.len() - values.len()) / dim;
+        for (index, head) in rotated.chunks_exact_mut(dim).enumerate() {
+            if let Some(norm) = &self.tuning.norm {
+                let (scale, gain) =
+                    (inverse_rms(s, head, norm.epsilon), if index < queries { &norm.queries } else { &norm.keys });
+                head.iter_mut().zip(gain).for_each(|(x, gain)| *x *= scale * gain);
+            }
             rotate(head, self.rotation);
         }
         let keys = &rotated[rotated.len() - values.len()..];

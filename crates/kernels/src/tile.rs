@@ -33,6 +33,23 @@ pub(crate) trait Panel {
     );
 }
 
+/// Evaluates `$body` with the constant `$name` set to `$rows`, which is from 1 to `$most`.
+macro_rules! with_row_count {
+    ($rows:expr, $most:expr, $name:ident => $body:expr) => {
+        with_row_count!($rows, $most, $name => $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    ($rows:expr, $most:expr, $name:ident => $body:expr, $($count:literal)*) => {
+        match $rows {
+            $($count if const { $count <= $most } => {
+                const $name: usize = $count;
+                $body
+            })*
+            _ => unreachable!(),
+        }
+    };
+}
+pub(crate) use with_row_count;
+
 /// Writes the product of a tile's first `rows` rows with `panel` to `out`, whose rows are `stride` floats apart.
 ///
 /// # Safety
@@ -46,21 +63,11 @@ pub(crate) unsafe fn product<S: Simd>(
     out: *mut f32,
     stride: usize,
 ) {
-    let mut first = 0;
-    while first < rows {
-        macro_rules! by_row_count {
-            ($($count:literal)*) => {
-                match S::ROWS.min(rows - first) {
-                    // SAFETY: these rows are among the caller's.
-                    $($count if const { $count <= S::ROWS } => unsafe {
-                        rows_product::<S, $count>(s, left.add(first * PANEL), panel, out.add(first * stride), stride)
-                    },)*
-                    _ => unreachable!(),
-                }
-            };
-        }
-        by_row_count!(1 2 3 4 5 6 7 8 9 10 11 12);
-        first += S::ROWS;
+    for first in (0..rows).step_by(S::ROWS) {
+        // SAFETY: these rows are among the caller's.
+        with_row_count!(S::ROWS.min(rows - first), S::ROWS, R => unsafe {
+            rows_product::<S, R>(s, left.add(first * PANEL), panel, out.add(first * stride), stride)
+        });
     }
 }
 

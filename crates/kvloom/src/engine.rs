@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use kvloom_api::AutoSpans;
-use kvloom_engine::{Engine, EngineConfig, EngineInfo};
-use kvloom_model::{CpuModel, Isa, ModelConfig, Pool};
+use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
+use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
 use kvloom_prompt::{ModelFiles, PromptFormat};
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
@@ -41,9 +41,15 @@ pub(crate) struct EngineFlags {
     /// Compute threads of each worker [default: the usable cores, shared among the workers]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// The vector instructions to use: auto, avx512-bf16, avx512, avx2 or portable
+    /// The vector instructions to use: auto, avx512-bf16, avx512, avx2, neon or portable
     #[arg(long, value_name = "NAME", default_value = "auto")]
     kernels: Isa,
+    /// Hold and multiply the weights as 8-bit integers: about twice as fast in half the memory, and slightly less exact
+    #[arg(long, value_name = "METHOD", value_parser = ["int8"])]
+    quantization: Option<String>,
+    /// Guess tokens from earlier text, which speeds up replies that copy and changes none: '{"method": "ngram"}'
+    #[arg(long, value_name = "JSON", value_parser = crate::speculation::parse)]
+    speculative_config: Option<Lookup>,
     /// The most tokens in a prompt and its reply together [default: the model's context]
     #[arg(long, value_name = "TOKENS")]
     max_model_len: Option<usize>,
@@ -113,14 +119,15 @@ impl EngineFlags {
 
     /// Reads the weights and the tokenizer side by side.
     async fn load(&self) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>)> {
-        let (name, isa) = (self.model.clone(), self.kernels);
+        let precision = if self.quantization.is_some() { Precision::Int8 } else { Precision::Bf16 };
+        let (name, arithmetic) = (self.model.clone(), Arithmetic { isa: self.kernels, precision });
         let files = Arc::new(spawn_blocking(move || ModelFiles::fetch_checked(&name, ModelConfig::read)).await??);
         let prompts = spawn_blocking({
             let files = files.clone();
             move || PromptFormat::load(&files)
         });
         let model = spawn_blocking(move || {
-            CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, isa, Pool::default_threads())
+            CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, arithmetic, Pool::default_threads())
         });
         Ok((Arc::new(model.await??), Arc::new(prompts.await??)))
     }
@@ -137,6 +144,7 @@ impl EngineFlags {
             kv_cache_memory: self.kv_cache_memory.as_u64(),
             max_num_batched_tokens: self.max_num_batched_tokens,
             max_num_seqs: self.max_num_seqs,
+            lookup: self.speculative_config,
         }
     }
 }

@@ -11,6 +11,7 @@ mod listen;
 mod publish;
 mod route;
 mod serve;
+mod speculation;
 
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;

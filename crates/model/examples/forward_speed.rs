@@ -1,46 +1,55 @@
 //! Times forward passes alone, with no scheduler and no HTTP: the thing to run under a profiler.
 //!
-//! Usage: `forward_speed MODEL_FOLDER [KERNELS] [CASE]`
+//! Usage: `forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE]`
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvloom_model::{Backend, Chunk, CpuBackend, CpuModel, ModelConfig, Pool};
+use kvloom_model::{Arithmetic, Backend, Chunk, CpuBackend, CpuModel, ModelConfig, Pool, Precision};
 
 const BLOCK: usize = 16;
 const CONTEXT: usize = 4096;
 
-/// A name, the number of sequences, the first position, the tokens of each in a step, and the steps.
-const CASES: [(&str, usize, usize, usize, usize); 7] = [
+/// A name, the number of sequences, the first position, the tokens of each in a step, and the steps. The
+/// sequences share the whole blocks before the first position.
+const CASES: [(&str, usize, usize, usize, usize); 8] = [
     ("prefill-512", 1, 0, 512, 1),
     ("prefill-2048", 1, 0, 512, 4),
     ("prefill-64", 1, 0, 64, 1),
     ("decode-1", 1, 8, 1, 64),
     ("decode-1-deep", 1, 2048, 1, 32),
     ("decode-8", 8, 8, 1, 32),
+    ("decode-8-shared", 8, 2048, 1, 32),
     ("decode-32", 32, 8, 1, 16),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
-    let folder = PathBuf::from(arguments.next().ok_or("usage: forward_speed MODEL_FOLDER [KERNELS] [CASE]")?);
-    let isa = arguments.next().as_deref().unwrap_or("auto").parse()?;
+    let folder = PathBuf::from(arguments.next().ok_or("usage: forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE]")?);
+    let kernels = arguments.next().unwrap_or("auto".into());
+    let arithmetic = match kernels.strip_suffix(",int8") {
+        Some(isa) => Arithmetic { isa: isa.parse()?, precision: Precision::Int8 },
+        None => Arithmetic { isa: kernels.parse()?, precision: Precision::Bf16 },
+    };
     let filter = arguments.next().unwrap_or_default();
     let threads = Pool::default_threads();
 
     let began = Instant::now();
     let config = ModelConfig::read(&folder.join("config.json"))?;
-    let model = Arc::new(CpuModel::load(config, &[folder.join("model.safetensors")], isa, threads)?);
+    let model = Arc::new(CpuModel::load(config, &[folder.join("model.safetensors")], arithmetic, threads)?);
     println!("{:16}{:9.3} s", "load", began.elapsed().as_secs_f64());
 
     let counting: Vec<u32> = (0..CONTEXT as u32).collect();
     let mut backend = CpuBackend::new(model, threads, CONTEXT / BLOCK, BLOCK)?;
     for (name, sequences, first, size, steps) in CASES.into_iter().filter(|case| case.0.contains(&filter)) {
-        let tables = || counting[..CONTEXT / BLOCK].chunks(CONTEXT / BLOCK / sequences);
+        let (shared, own) = counting[..CONTEXT / BLOCK].split_at(first / BLOCK);
+        let tables: Vec<_> = own.chunks(own.len() / sequences).map(|own| [shared, own].concat()).collect();
         let mut run = |start: usize, end: usize| {
             let run = &counting[start..end];
-            let batch: Vec<_> = tables()
+            let batch: Vec<_> = tables
+                .iter()
+                .take(if start == 0 && first >= BLOCK { 1 } else { sequences })
                 .map(|blocks| Chunk { tokens: run, positions: run, blocks, logit_rows: 1, received: None })
                 .collect();
             backend.forward(&batch, &|_, _| {})

@@ -9,8 +9,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::LoadError;
+use crate::family::Family;
+use crate::rope::{self, RopeFields, Scaling};
 
-/// The shape of a Llama-layout decoder that the kernels can run.
+/// The shape of a decoder that the kernels can run.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -21,12 +23,15 @@ pub struct ModelConfig {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// No further than a sliding window, within which attention is as if there were none.
     pub max_positions: usize,
     pub norm_epsilon: f32,
     pub rope_theta: f32,
     pub tied_embeddings: bool,
     /// The token that begins a text.
     pub start_token: u32,
+    pub(crate) family: Family,
+    pub(crate) rope_scaling: Option<Scaling>,
 }
 
 /// The file's fields. Absent ones take the defaults of transformers' `LlamaConfig`.
@@ -42,8 +47,10 @@ struct File {
     max_position_embeddings: Option<NonZeroU32>,
     rms_norm_eps: Option<f32>,
     rope_theta: Option<f32>,
-    rope_parameters: Option<Rope>,
-    rope_scaling: Option<Rope>,
+    rope_parameters: Option<RopeFields>,
+    rope_scaling: Option<RopeFields>,
+    sliding_window: Option<NonZeroU32>,
+    use_sliding_window: Option<bool>,
     tie_word_embeddings: Option<bool>,
     bos_token_id: Option<u32>,
     hidden_act: Option<String>,
@@ -52,26 +59,16 @@ struct File {
     quantization_config: Option<Value>,
 }
 
-#[derive(Deserialize)]
-struct Rope {
-    rope_theta: Option<f32>,
-    rope_type: Option<String>,
-    #[serde(rename = "type")]
-    old_type: Option<String>,
-}
-
 impl ModelConfig {
     pub fn read(path: &Path) -> Result<Self, LoadError> {
         let invalid = |cause: &dyn Display| LoadError::Invalid { path: path.into(), cause: cause.to_string() };
         let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
         let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| invalid(&cause))?;
         // The architecture goes first: another one's config would otherwise fail on some missing field.
-        match json["architectures"][0].as_str().or(json["model_type"].as_str()) {
-            Some("LlamaForCausalLM" | "llama") => {}
-            other => return Err(LoadError::Architecture(other.unwrap_or("none named").to_owned())),
-        }
+        let name = json["architectures"][0].as_str().or(json["model_type"].as_str()).unwrap_or("none named");
+        let family = Family::named(name).ok_or_else(|| LoadError::Architecture(name.to_owned()))?;
         let file = serde_path_to_error::deserialize::<_, File>(json).map_err(|cause| invalid(&cause))?;
-        let config = file.resolve();
+        let config = file.resolve(family).map_err(LoadError::Unsupported)?;
         match file.unsupported_feature().or_else(|| config.unsupported_shape()) {
             Some(cause) => Err(LoadError::Unsupported(cause)),
             None => Ok(config),
@@ -93,23 +90,21 @@ impl ModelConfig {
         }
     }
 
-    /// Radians per position for each pair of a head's dimensions, in f32 as transformers computes them.
     pub(crate) fn rope_frequencies(&self) -> Vec<f32> {
-        (0..self.head_dim / 2)
-            .map(|pair| self.rope_theta.powf((2 * pair) as f32 / self.head_dim as f32).recip())
-            .collect()
+        rope::frequencies(self.head_dim, self.rope_theta, self.rope_scaling)
     }
 }
 
 impl File {
-    fn ropes(&self) -> impl Iterator<Item = &Rope> {
+    fn ropes(&self) -> impl Iterator<Item = &RopeFields> {
         self.rope_parameters.iter().chain(&self.rope_scaling)
     }
 
-    fn resolve(&self) -> ModelConfig {
+    fn resolve(&self, family: Family) -> Result<ModelConfig, String> {
         let size = |value: NonZeroU32| value.get() as usize;
         let (hidden_size, heads) = (size(self.hidden_size), size(self.num_attention_heads));
-        ModelConfig {
+        let window = self.sliding_window.filter(|_| self.use_sliding_window.unwrap_or(family.slides));
+        Ok(ModelConfig {
             vocab_size: size(self.vocab_size),
             hidden_size,
             intermediate_size: size(self.intermediate_size),
@@ -117,23 +112,22 @@ impl File {
             heads,
             kv_heads: self.num_key_value_heads.map_or(heads, size),
             head_dim: self.head_dim.map_or(hidden_size / heads, size),
-            max_positions: self.max_position_embeddings.map_or(2048, size),
+            max_positions: self.max_position_embeddings.map_or(2048, size).min(window.map_or(usize::MAX, size)),
             norm_epsilon: self.rms_norm_eps.unwrap_or(1e-6),
             rope_theta: self.ropes().find_map(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(10_000.0),
             tied_embeddings: self.tie_word_embeddings.unwrap_or(false),
             start_token: self.bos_token_id.unwrap_or(1).min(self.vocab_size.get() - 1),
-        }
+            family,
+            rope_scaling: self.ropes().find_map(|rope| rope.scaling().transpose()).transpose()?,
+        })
     }
 
     /// A setting that would give wrong answers if it were ignored.
     fn unsupported_feature(&self) -> Option<String> {
-        let mut scalings = self.ropes().filter_map(|rope| rope.rope_type.as_ref().or(rope.old_type.as_ref()));
-        if let Some(scaling) = scalings.find(|kind| *kind != "default") {
-            Some(format!("it uses RoPE scaling ({scaling:?})"))
-        } else if let Some(activation) = self.hidden_act.as_ref().filter(|name| *name != "silu") {
+        if let Some(activation) = self.hidden_act.as_ref().filter(|name| *name != "silu") {
             Some(format!("its activation is {activation:?}, not \"silu\""))
         } else if self.attention_bias == Some(true) || self.mlp_bias == Some(true) {
-            Some("its projections have biases".into())
+            Some("its output or MLP projections have biases".into())
         } else {
             self.quantization_config.as_ref().map(|_| "its weights are quantized".into())
         }

@@ -7,9 +7,11 @@ mod config;
 mod cpu;
 mod digest;
 mod error;
+mod family;
+mod rope;
 
 pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
 pub use config::ModelConfig;
-pub use cpu::{CpuBackend, CpuModel};
+pub use cpu::{Arithmetic, CpuBackend, CpuModel};
 pub use error::LoadError;
-pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Received};
+pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received};

@@ -107,6 +107,7 @@ impl Rig {
             num_blocks,
             max_num_batched_tokens: budget,
             max_num_seqs,
+            lookup: None,
         };
         let memory = Memory { slots: Arc::new(Mutex::new(vec![0; max_model_len])), block_size };
         let store = KvStore::new(num_blocks, Box::new(memory.clone()));

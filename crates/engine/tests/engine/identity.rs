@@ -2,15 +2,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use kvloom_engine::{Engine, EngineConfig, Event, Request, Sampling};
-use kvloom_model::{CpuModel, Isa, ModelConfig};
+use kvloom_engine::{Engine, EngineConfig, Event, Lookup, Request, Sampling};
+use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Precision};
 use kvloom_prompt::ModelFiles;
 
 use crate::fake::{Outcome, greedy};
 
-fn load(isa: Isa) -> Arc<CpuModel> {
+fn load(arithmetic: impl Into<Arithmetic>) -> Arc<CpuModel> {
     let files = ModelFiles::fetch("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
-    Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, isa, 2).unwrap())
+    Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, arithmetic, 2).unwrap())
 }
 
 static BEST: LazyLock<Arc<CpuModel>> = LazyLock::new(|| load(Isa::best()));
@@ -45,6 +45,9 @@ fn check_identity(model: &Arc<CpuModel>, prompt_len: usize) {
     assert_eq!(check("batched, on five threads", &start(EngineConfig { threads: 5, ..plain() }), &others), 32);
     check("chunked", &start(EngineConfig { max_num_batched_tokens: 13, block_size: 48, ..plain() }), &others[..1]);
 
+    let lookup = Some(Lookup { least_match: 1, full_match: 1, tokens: 3 });
+    check("guessing", &start(EngineConfig { lookup, ..plain() }), &[]);
+
     let kv_cache_memory = (model.block_bytes(16) * (prompt_len + 20).div_ceil(16)) as u64;
     let engine = start(EngineConfig { kv_cache_memory, ..plain() });
     check("preempted", &engine, &[greedy(noise(3, 9), 30)]);
@@ -57,6 +60,16 @@ fn logprobs_are_bit_identical_however_the_kv_came_about() {
     for isa in Isa::available().into_iter().skip(1) {
         check_identity(&load(isa), 52);
     }
+}
+
+#[test]
+fn int8_is_as_exact_and_its_kv_has_another_format() {
+    let model = load(Arithmetic { isa: Isa::best(), precision: Precision::Int8 });
+    check_identity(&model, 70);
+    let format =
+        |model: &Arc<CpuModel>| Engine::start(model.clone(), &EngineConfig::default()).unwrap().kv_format().to_string();
+    assert_eq!(format(&model), format(&BEST).replace("bf16", "int8"));
+    assert_ne!(format(&model), format(&BEST));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 mod disk;
 mod fake;
 mod identity;
+mod lookup;
 mod sampling;
 mod scheduling;
 mod spans;

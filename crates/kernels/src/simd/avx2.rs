@@ -58,6 +58,7 @@ macro_rules! reduction {
 
 impl Simd for Avx2 {
     type Vector = Vector;
+    type Integers = [__m256i; 2];
     type Operand = f32;
     const ROWS: usize = 3;
 
@@ -83,6 +84,18 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn scale(self, a: Vector, x: Vector) -> Vector {
         [self.scale_half(a[0], x[0]), self.scale_half(a[1], x[1])]
+    }
+
+    #[inline(always)]
+    fn swap<const DISTANCE: usize>(self, [a, b]: Vector) -> Vector {
+        unsafe {
+            match DISTANCE {
+                1 => [_mm256_permute_ps::<0b10_11_00_01>(a), _mm256_permute_ps::<0b10_11_00_01>(b)],
+                2 => [_mm256_permute_ps::<0b01_00_11_10>(a), _mm256_permute_ps::<0b01_00_11_10>(b)],
+                4 => [_mm256_permute2f128_ps::<1>(a, a), _mm256_permute2f128_ps::<1>(b, b)],
+                _ => [b, a],
+            }
+        }
     }
 
     #[inline(always)]
@@ -123,6 +136,40 @@ impl Simd for Avx2 {
                         let sum = &mut sums[quarter / 2][quarter % 2];
                         *sum = _mm256_fmadd_ps(_mm256_set1_ps(*left.add(row * stride + second)), widened, *sum);
                     }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn start_integers(self, _: i32) -> [__m256i; 2] {
+        unsafe { [_mm256_setzero_si256(); 2] }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, a: [__m256i; 2]) -> Vector {
+        unsafe { [_mm256_cvtepi32_ps(a[0]), _mm256_cvtepi32_ps(a[1])] }
+    }
+
+    /// Biased bytes would overflow the 16-bit sums of `vpmaddubsw`, so the sign moves to the other side instead.
+    #[inline(always)]
+    unsafe fn dot_bytes<const R: usize>(
+        self,
+        sums: &mut [[[__m256i; 2]; 2]; R],
+        left: *const u32,
+        stride: usize,
+        right: [*const u32; 2],
+    ) {
+        unsafe {
+            for quarter in 0..4 {
+                let biased = _mm256_loadu_si256(right[quarter / 2].add(quarter % 2 * LANES / 2).cast());
+                let signed = _mm256_xor_si256(biased, _mm256_set1_epi8(i8::MIN));
+                let sizes = _mm256_abs_epi8(signed);
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let four = _mm256_sign_epi8(_mm256_set1_epi32(left.add(row * stride).read().cast_signed()), signed);
+                    let sum = &mut sums[quarter / 2][quarter % 2];
+                    let products = _mm256_madd_epi16(_mm256_maddubs_epi16(sizes, four), _mm256_set1_epi16(1));
+                    *sum = _mm256_add_epi32(*sum, products);
                 }
             }
         }

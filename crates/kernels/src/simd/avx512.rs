@@ -7,7 +7,7 @@ use std::mem::transmute;
 
 use half::bf16;
 
-use super::{EXP2_FLOOR, Kernel, LANES, Simd};
+use super::{EXP2_FLOOR, Kernel, LANES, Operand, Simd};
 
 /// `O` is the form of a product's left side.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,15 +28,25 @@ impl Avx512<f32> {
         }
         unsafe { enabled(self, kernel) }
     }
+
+    /// Gives the kernel back if the CPU has no VNNI, as Skylake has not.
+    pub(crate) fn run_on_bytes<K: Kernel>(self, kernel: K) -> Result<K::Output, K> {
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<K: Kernel>(simd: Avx512<f32>, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        if is_x86_feature_detected!("avx512vnni") { Ok(unsafe { enabled(self, kernel) }) } else { Err(kernel) }
+    }
 }
 
 impl Avx512<bf16> {
     pub(crate) fn detect() -> Option<Self> {
-        Avx512::<f32>::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(|_| Self(PhantomData))
+        let found = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
+        Avx512::<f32>::detect().filter(|_| found).map(|_| Self(PhantomData))
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl")]
+        #[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl,avx512vnni")]
         fn enabled<K: Kernel>(simd: Avx512<bf16>, kernel: K) -> K::Output {
             kernel.run(simd)
         }
@@ -55,6 +65,7 @@ macro_rules! binary {
 
 impl<O: Form> Simd for Avx512<O> {
     type Vector = __m512;
+    type Integers = __m512i;
     type Operand = O;
     const ROWS: usize = 12;
 
@@ -92,6 +103,18 @@ impl<O: Form> Simd for Avx512<O> {
     }
 
     #[inline(always)]
+    fn swap<const DISTANCE: usize>(self, a: __m512) -> __m512 {
+        unsafe {
+            match DISTANCE {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(a),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            }
+        }
+    }
+
+    #[inline(always)]
     fn load(self, from: &[f32; LANES]) -> __m512 {
         unsafe { _mm512_loadu_ps(from.as_ptr()) }
     }
@@ -123,10 +146,38 @@ impl<O: Form> Simd for Avx512<O> {
             O::dot(sums, left, stride, [_mm512_loadu_si512(right[0].cast()), _mm512_loadu_si512(right[1].cast())])
         }
     }
+
+    #[inline(always)]
+    fn start_integers(self, excess: i32) -> __m512i {
+        unsafe { _mm512_set1_epi32(excess) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, a: __m512i) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(a) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const R: usize>(
+        self,
+        sums: &mut [[__m512i; 2]; R],
+        left: *const u32,
+        stride: usize,
+        right: [*const u32; 2],
+    ) {
+        unsafe {
+            let (low, high) = (_mm512_loadu_si512(right[0].cast()), _mm512_loadu_si512(right[1].cast()));
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let four = _mm512_set1_epi32(left.add(row * stride).read().cast_signed());
+                sums[0] = _mm512_dpbusd_epi32(sums[0], low, four);
+                sums[1] = _mm512_dpbusd_epi32(sums[1], high, four);
+            }
+        }
+    }
 }
 
 /// The parts of [`Simd`] in which the two paths differ, under the same conditions.
-pub(crate) trait Form: Copy {
+pub(crate) trait Form: Operand {
     unsafe fn store(to: *mut Self, a: __m512);
     unsafe fn store_twice(to: *mut Self, a: __m512, b: __m512);
     unsafe fn dot<const R: usize>(sums: &mut [[__m512; 2]; R], left: *const Self, stride: usize, right: [__m512i; 2]);

@@ -7,8 +7,12 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
@@ -17,6 +21,9 @@ pub(crate) use self::portable::Portable;
 /// Floats in a vector. Hidden sizes and head sizes must be multiples of it.
 pub const LANES: usize = 16;
 
+/// Added to each byte of weights, since VNNI multiplies an unsigned byte by a signed one.
+pub(crate) const BYTE_BIAS: i32 = 128;
+
 /// At or below this exponent [`Simd::exp2`] gives exactly 0, which also keeps denormals out of the products.
 const EXP2_FLOOR: f32 = -100.0;
 
@@ -24,6 +31,24 @@ const EXP2_FLOOR: f32 = -100.0;
 pub(crate) const EXP2_COARSE: [f32; 3] = [0.695_116_8, 0.227_644_98, 0.077_067_055];
 /// Relative error 1e-7.
 pub(crate) const EXP2_FINE: [f32; 5] = [0.693_151_3, 0.240_164_44, 0.055_799_94, 0.009_016_995, 0.001_867_146_7];
+
+pub(crate) trait Operand: Copy {
+    fn widen(self) -> f32;
+}
+
+impl Operand for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+}
+
+impl Operand for half::bf16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
 
 /// A computation that can run on any instruction set.
 pub(crate) trait Kernel {
@@ -35,8 +60,10 @@ pub(crate) trait Kernel {
 pub(crate) trait Simd: Copy {
     /// [`LANES`] floats.
     type Vector: Copy;
+    /// [`LANES`] sums of products of bytes.
+    type Integers: Copy;
     /// One element of a product's left side, in the form that [`Simd::dot`] takes fastest. At most four bytes.
-    type Operand: Copy;
+    type Operand: Operand;
     /// How many rows of two vectors the registers can accumulate at once.
     const ROWS: usize;
 
@@ -56,8 +83,24 @@ pub(crate) trait Simd: Copy {
     /// `a × 2^floor(x)` for `x` below 128, and 0 where `x` is NaN or at most [`EXP2_FLOOR`].
     fn scale(self, a: Self::Vector, x: Self::Vector) -> Self::Vector;
 
+    /// Lane `i` gets lane `i ^ DISTANCE`, which is 1, 2, 4 or 8.
+    fn swap<const DISTANCE: usize>(self, a: Self::Vector) -> Self::Vector;
+
     fn load(self, from: &[f32; LANES]) -> Self::Vector;
     fn store(self, to: &mut [f32; LANES], a: Self::Vector);
+
+    /// # Safety
+    /// `from` must be valid for reading [`LANES`] operands.
+    #[inline(always)]
+    unsafe fn load_operands(self, from: *const Self::Operand) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        let operands = unsafe { from.cast::<[Self::Operand; LANES]>().read_unaligned() };
+        let mut floats = [0.0; LANES];
+        for lane in 0..LANES {
+            floats[lane] = operands[lane].widen();
+        }
+        self.load(&floats)
+    }
 
     /// # Safety
     /// `to` must be valid for writing [`LANES`] operands.
@@ -83,6 +126,24 @@ pub(crate) trait Simd: Copy {
         self,
         sums: &mut [[Self::Vector; 2]; R],
         left: *const Self::Operand,
+        stride: usize,
+        right: [*const u32; 2],
+    );
+
+    /// Where [`Self::dot_bytes`] starts for a row. `excess` is [`BYTE_BIAS`] times the sum of its bytes, negated: what
+    /// an instruction set that multiplies the right side as it is stored must take off.
+    fn start_integers(self, excess: i32) -> Self::Integers;
+    fn to_floats(self, a: Self::Integers) -> Self::Vector;
+
+    /// One step of a product of bytes. Row `r` has four at `left + r × stride`; each of `right` has [`LANES`] fours,
+    /// with [`BYTE_BIAS`] added. No value is −128.
+    ///
+    /// # Safety
+    /// All of that must be readable, and the kernel must have been started by `Isa::run_on_bytes`.
+    unsafe fn dot_bytes<const R: usize>(
+        self,
+        sums: &mut [[Self::Integers; 2]; R],
+        left: *const u32,
         stride: usize,
         right: [*const u32; 2],
     );

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, KvCache, KvShape, Operands, Queries, Rotations, Slot, reference};
+use kvloom_kernels::{Cpu, HeadTuning, KvCache, KvShape, Operands, Queries, Rotations, Slot, reference};
 
 use crate::{assert_close, cpus, random, rows_of, unpack};
 
@@ -48,7 +48,7 @@ impl Case {
         let mut rows = rows_of(&at().map(|at| self.qkv[at].clone()).collect::<Vec<_>>());
         let mut rotations = Rotations::new(self.frequencies.clone());
         rotations.set_positions(positions.iter().copied());
-        cpu.rotate_and_store(&mut rows, &rotations, &slots, kv, LAYER);
+        cpu.rotate_and_store(&mut rows, &HeadTuning::default(), &rotations, &slots, kv, LAYER);
         let mut out = Operands::new(positions.len(), width).unwrap();
         cpu.attention(&rows, self.heads, &[Queries { positions, blocks: &self.blocks }], kv, LAYER, &mut out);
         unpack(cpu, &out, positions.len(), width)
@@ -104,6 +104,36 @@ fn a_query_has_the_same_bits_however_the_sequence_is_cut_and_whatever_its_blocks
     }
 }
 
+#[test]
+fn sequences_with_common_prefixes_have_the_same_bits_together_as_alone() {
+    for (mut cpu, seed) in (0..8).flat_map(|seed| cpus(1).map(move |cpu| (cpu, seed))) {
+        let (case, mut rng) = (Case::new(seed), Rng::with_seed(seed));
+        let mut kv = case.cache();
+        case.run(&mut cpu, &mut kv, &case.all());
+        let (tokens, width) = (case.qkv.len() as u32, case.heads * case.shape.head_dim);
+        let sequence = |_| {
+            let (mut blocks, first) = (case.blocks.clone(), rng.u32(250..tokens));
+            rng.shuffle(&mut blocks[rng.clone().usize(case.blocks.len() / 2..case.blocks.len())..]);
+            let positions: Vec<_> = (first..tokens).take(rng.usize(..4)).collect();
+            (blocks, positions)
+        };
+        let sequences: Vec<_> = (0..40).map(sequence).collect();
+        let batch: Vec<_> = sequences.iter().map(|(blocks, positions)| Queries { positions, blocks }).collect();
+        let mut attend = |batch: &[Queries<'_>]| {
+            let positions = batch.iter().flat_map(|sequence| sequence.positions);
+            let rows: Vec<_> = positions.map(|&position| case.qkv[position as usize].clone()).collect();
+            if rows.is_empty() {
+                return rows;
+            }
+            let mut out = Operands::new(rows.len(), width).unwrap();
+            cpu.attention(&rows_of(&rows), case.heads, batch, &kv, LAYER, &mut out);
+            unpack(&mut cpu, &out, rows.len(), width)
+        };
+        let alone: Vec<_> = batch.chunks(1).flat_map(&mut attend).collect();
+        assert!(attend(&batch) == alone, "seed {seed}");
+    }
+}
+
 /// Stored and transferred blocks are these bytes, so a change here needs a new version of their formats.
 #[test]
 fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
@@ -113,7 +143,14 @@ fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
     let mut qkv = vec![0.0; 3 * 64];
     (qkv[64 + 5], qkv[128 + 37]) = (1.0, 2.0);
     let slots = [Slot { block: 1, offset: 19 }];
-    cpus(1).next().unwrap().rotate_and_store(&mut rows_of(&[qkv]), &rotations, &slots, &mut kv, LAYER);
+    cpus(1).next().unwrap().rotate_and_store(
+        &mut rows_of(&[qkv]),
+        &HeadTuning::default(),
+        &rotations,
+        &slots,
+        &mut kv,
+        LAYER,
+    );
 
     let mut bytes = vec![0; shape.content_bytes()];
     kv.read_block(1, &mut bytes);

@@ -6,10 +6,10 @@ mod matmul;
 mod pool;
 
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Pool, Rows, STRIP_ROWS, bf16};
+use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Precision, Rows, STRIP_ROWS, bf16};
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
-    Isa::available().into_iter().map(move |isa| Cpu { isa, pool: Pool::new(threads).unwrap() })
+    Isa::available().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
 }
 
 /// Values in ±`scale` that bf16 holds exactly.
@@ -28,11 +28,15 @@ fn values_of(rows: &Rows) -> Vec<Vec<f32>> {
 }
 
 fn pack(cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
+    pack_as(Precision::Bf16, cpu, weights, columns)
+}
+
+fn pack_as(precision: Precision, cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
     let read = |_, strip: usize, into: &mut [bf16]| {
         into.iter_mut().zip(&weights[strip * STRIP_ROWS * columns..]).for_each(|(into, &x)| *into = bf16::from_f32(x));
         Ok(())
     };
-    Matrix::pack_all(&mut cpu.pool, &[(weights.len() / columns, columns)], read).unwrap().remove(0)
+    Matrix::pack_all(cpu, precision, &[(weights.len() / columns, columns)], read).unwrap().remove(0)
 }
 
 /// Reads operands back through a product with the identity.

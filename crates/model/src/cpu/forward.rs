@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvloom_kernels::{Cpu, KvCache, Operands, Output, Pool, Queries, Readers, Rotations, Rows, Slot};
+use kvloom_kernels::{Cpu, KvCache, Operands, Output, Queries, Readers, Rotations, Rows, Slot};
 
 use super::weights::CpuModel;
 use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
@@ -40,7 +40,7 @@ impl CpuBackend {
     pub fn new(model: Arc<CpuModel>, threads: usize, blocks: usize, block_size: usize) -> io::Result<Self> {
         let config = model.config();
         Ok(Self {
-            cpu: Cpu { isa: model.isa(), pool: Pool::new(threads)? },
+            cpu: Cpu::new(model.isa(), threads)?,
             kv: KvCache::new(model.kv_shape(block_size), blocks)?,
             rotations: Rotations::new(config.rope_frequencies()),
             residual: Rows::new(PASS_ROWS, config.hidden_size)?,
@@ -71,7 +71,7 @@ impl CpuBackend {
             self.cpu.rms_norm(&self.residual, 0..rows, &layer.attention_norm, epsilon, &mut self.normed);
             self.cpu.matmul(&self.normed, &layer.qkv, Output::Store(&mut self.qkv));
             // The whole pass writes before any of it reads, so a sequence can use blocks that another is filling.
-            self.cpu.rotate_and_store(&mut self.qkv, &self.rotations, &slots, &mut self.kv, index);
+            self.cpu.rotate_and_store(&mut self.qkv, &layer.tuning, &self.rotations, &slots, &mut self.kv, index);
             self.add_received(pieces, index);
             if index + 1 == model.layers.len() {
                 rows = self.keep_logit_rows(pieces, &mut queries);

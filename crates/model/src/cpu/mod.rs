@@ -4,4 +4,4 @@ mod forward;
 mod weights;
 
 pub use forward::CpuBackend;
-pub use weights::CpuModel;
+pub use weights::{Arithmetic, CpuModel};

@@ -3,17 +3,30 @@
 use std::io;
 use std::path::PathBuf;
 
-use kvloom_kernels::{Isa, KvShape, Matrix, Pool, STRIP_ROWS, bf16};
+use kvloom_kernels::{Cpu, HeadNorm, HeadTuning, Isa, KvShape, Matrix, Precision, STRIP_ROWS, bf16};
 
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::config::ModelConfig;
 use crate::digest::Digest;
 use crate::error::LoadError;
 
+/// How a model is computed.
+#[derive(Clone, Copy, Debug)]
+pub struct Arithmetic {
+    pub isa: Isa,
+    pub precision: Precision,
+}
+
+impl From<Isa> for Arithmetic {
+    fn from(isa: Isa) -> Self {
+        Self { isa, precision: Precision::default() }
+    }
+}
+
 /// A model's weights, ready to run. Any number of engines can share one.
 pub struct CpuModel {
     config: ModelConfig,
-    isa: Isa,
+    arithmetic: Arithmetic,
     digest: u64,
     pub(super) layers: Vec<Layer>,
     pub(super) final_norm: Vec<f32>,
@@ -25,6 +38,7 @@ pub struct CpuModel {
 pub(super) struct Layer {
     pub(super) attention_norm: Vec<f32>,
     pub(super) qkv: Matrix,
+    pub(super) tuning: HeadTuning,
     pub(super) attention_out: Matrix,
     pub(super) mlp_norm: Vec<f32>,
     pub(super) gate_up: Matrix,
@@ -33,15 +47,24 @@ pub(super) struct Layer {
 
 impl CpuModel {
     /// Reads and packs the safetensors `files` on `threads` threads.
-    pub fn load(config: ModelConfig, files: &[PathBuf], isa: Isa, threads: usize) -> Result<Self, LoadError> {
+    pub fn load(
+        config: ModelConfig,
+        files: &[PathBuf],
+        arithmetic: impl Into<Arithmetic>,
+        threads: usize,
+    ) -> Result<Self, LoadError> {
+        let arithmetic = arithmetic.into();
         let checkpoint = Checkpoint::open(files)?;
         let sources = sources(&config, &checkpoint)?;
         let shapes: Vec<_> = sources.iter().map(Source::shape).collect();
-        let mut pool = Pool::new(threads).map_err(LoadError::Load)?;
+        let mut cpu = Cpu::new(arithmetic.isa, threads).map_err(LoadError::Load)?;
         let digest = Digest::default();
         digest.add(b"heads", &[config.heads, config.kv_heads, config.head_dim].map(|count| count as u64));
         digest.add(b"constants", &[config.norm_epsilon, config.rope_theta]);
-        let packed = Matrix::pack_all(&mut pool, &shapes, |matrix, strip, into| {
+        if config.rope_scaling.is_some() {
+            digest.add(b"frequencies", &config.rope_frequencies());
+        }
+        let packed = Matrix::pack_all(&mut cpu, arithmetic.precision, &shapes, |matrix, strip, into| {
             sources[matrix].read(strip, into)?;
             digest.add(bytemuck::bytes_of(&[matrix as u64, strip as u64]), into);
             Ok(())
@@ -49,14 +72,16 @@ impl CpuModel {
         let mut matrices = packed.map_err(LoadError::Load)?.into_iter();
         let mut next = || matrices.next().expect("a matrix for each source");
 
-        let norm = |name: String| {
-            let gains = checkpoint.tensor(&name, &[config.hidden_size])?.read_f32(0, config.hidden_size);
-            gains.inspect(|gains| digest.add(name.as_bytes(), gains)).map_err(LoadError::Load)
+        let vector = |name: String, len: usize| {
+            let values = checkpoint.tensor(&name, &[len])?.read_f32(0, len);
+            values.inspect(|values| digest.add(name.as_bytes(), values)).map_err(LoadError::Load)
         };
+        let norm = |name: String| vector(name, config.hidden_size);
         let layer = |index| {
             Ok(Layer {
                 attention_norm: norm(format!("model.layers.{index}.input_layernorm.weight"))?,
                 mlp_norm: norm(format!("model.layers.{index}.post_attention_layernorm.weight"))?,
+                tuning: tuning(&config, |name, len| vector(format!("model.layers.{index}.self_attn.{name}"), len))?,
                 qkv: next(),
                 attention_out: next(),
                 gate_up: next(),
@@ -65,7 +90,7 @@ impl CpuModel {
         };
         let layers = (0..config.layers).map(layer).collect::<Result<_, LoadError>>()?;
         let (final_norm, head) = (norm("model.norm.weight".into())?, next());
-        Ok(Self { config, isa, digest: digest.finish(), layers, final_norm, head, embeddings: matrices.next() })
+        Ok(Self { config, arithmetic, digest: digest.finish(), layers, final_norm, head, embeddings: matrices.next() })
     }
 
     pub fn config(&self) -> &ModelConfig {
@@ -73,7 +98,11 @@ impl CpuModel {
     }
 
     pub fn isa(&self) -> Isa {
-        self.isa
+        self.arithmetic.isa
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.arithmetic.precision
     }
 
     /// Covers every weight and setting that KV depends on, and not the model's name or path.
@@ -91,8 +120,26 @@ impl CpuModel {
     }
 
     pub(super) fn embed(&self, token: u32, into: &mut [f32]) {
-        self.embeddings.as_ref().unwrap_or(&self.head).read_row(token as usize, into);
+        self.embeddings.as_ref().unwrap_or(&self.head).read_row(self.isa(), token as usize, into);
     }
+}
+
+/// `vector` reads one of a layer's attention tensors, of the given length.
+fn tuning(
+    config: &ModelConfig,
+    vector: impl Fn(&str, usize) -> Result<Vec<f32>, LoadError>,
+) -> Result<HeadTuning, LoadError> {
+    let (dim, mut tuning) = (config.head_dim, HeadTuning::default());
+    if config.family.qkv_bias {
+        let (queries, keys) = (config.heads * dim, config.kv_heads * dim);
+        let parts = [vector("q_proj.bias", queries)?, vector("k_proj.bias", keys)?, vector("v_proj.bias", keys)?];
+        tuning.bias = Some(parts.concat());
+    }
+    if config.family.head_norm {
+        let (queries, keys) = (vector("q_norm.weight", dim)?, vector("k_norm.weight", dim)?);
+        tuning.norm = Some(HeadNorm { queries, keys, epsilon: config.norm_epsilon });
+    }
+    Ok(tuning)
 }
 
 /// Every matrix, in the order in which a forward pass reads them.

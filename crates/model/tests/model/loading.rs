@@ -18,8 +18,9 @@ fn refused(saved: &Saved, cause: &str) {
 fn a_config_that_cannot_be_run_is_refused() {
     for (key, value, cause) in [
         ("architectures", json!(["GPT2LMHeadModel"]), "unsupported architecture \"GPT2LMHeadModel\""),
-        ("rope_scaling", json!({"rope_type": "llama3"}), "RoPE scaling (\"llama3\")"),
-        ("rope_scaling", json!({"type": "linear", "factor": 2}), "RoPE scaling (\"linear\")"),
+        ("rope_scaling", json!({"rope_type": "llama3"}), "RoPE scaling (\"llama3\") needs a positive factor"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 2}), "RoPE scaling is \"yarn\""),
+        ("architectures", json!(["Qwen2ForCausalLM"]), "q_proj.bias is missing"),
         ("hidden_act", json!("gelu"), "activation is \"gelu\""),
         ("attention_bias", json!(true), "biases"),
         ("quantization_config", json!({"bits": 4}), "quantized"),

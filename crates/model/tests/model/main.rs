@@ -1,3 +1,4 @@
+mod families;
 mod goldens;
 mod loading;
 mod spans;
