@@ -8,6 +8,8 @@ const PROMPT_DETAILS: &str = "prompt_tokens_details";
 const INPUT_DETAILS: &str = "input_tokens_details";
 const CACHED: &str = "cached_tokens";
 const RECOMPUTED: &str = "recomputed_tokens";
+const CREATED: &str = "created_cache_tokens";
+const WRITTEN: &str = "cache_write_tokens";
 const INPUT: &str = "input_tokens";
 const CACHE_READ: &str = "cache_read_input_tokens";
 const CACHE_CREATION: &str = "cache_creation_input_tokens";
@@ -18,20 +20,25 @@ pub struct Reuse {
     pub cached_tokens: u64,
     /// Span tokens that were repaired, from a worker that counts them.
     pub recomputed_tokens: Option<u64>,
+    /// Tokens that were newly cached, likewise.
+    pub written_tokens: Option<u64>,
 }
 
 impl ApiType {
     /// Reads a reply or a stream event. `None` if it has no usage; a usage that names no cached tokens has none.
     pub fn reuse(self, reply: &JsonObject) -> Option<Reuse> {
         let usage = reply.object(USAGE).or_else(|| reply.object(self.event_envelope()?)?.object(USAGE))?;
-        let own = match self {
-            ApiType::Chat | ApiType::Completions | ApiType::Generate => None,
-            ApiType::Responses => usage.object(INPUT_DETAILS).and_then(|details| details.get(CACHED)),
-            ApiType::Messages => usage.get(CACHE_READ),
-        };
         let details = usage.object(PROMPT_DETAILS).unwrap_or_default();
+        let (own, written_tokens) = match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Generate => (None, details.get(CREATED)),
+            ApiType::Responses => {
+                let details = usage.object(INPUT_DETAILS).unwrap_or_default();
+                (details.get(CACHED), details.get(WRITTEN))
+            }
+            ApiType::Messages => (usage.get(CACHE_READ), usage.get(CACHE_CREATION)),
+        };
         let cached_tokens = own.or_else(|| details.get(CACHED)).unwrap_or(0);
-        Some(Reuse { cached_tokens, recomputed_tokens: details.get(RECOMPUTED) })
+        Some(Reuse { cached_tokens, recomputed_tokens: details.get(RECOMPUTED), written_tokens })
     }
 
     /// Writes `reuse` into the usage of a reply or a stream event, though never more tokens than the prompt has.
@@ -55,8 +62,14 @@ impl ApiType {
     fn set_in_usage(self, usage: &mut JsonObject, reuse: Reuse) {
         let prompt_tokens = self.prompt_tokens(usage);
         let cached = reuse.cached_tokens.min(prompt_tokens.unwrap_or(u64::MAX));
-        let set_details = |details: &mut JsonObject| {
+        let set_counts = |details: &mut JsonObject, written_name| {
             details.set(CACHED, cached);
+            if let Some(written) = reuse.written_tokens.filter(|_| details.contains(written_name)) {
+                details.set(written_name, written);
+            }
+        };
+        let set_details = |details: &mut JsonObject| {
+            set_counts(details, CREATED);
             if let Some(recomputed) = reuse.recomputed_tokens {
                 details.set(RECOMPUTED, recomputed);
             }
@@ -64,12 +77,12 @@ impl ApiType {
         match self {
             ApiType::Chat | ApiType::Completions | ApiType::Generate => usage.edit(PROMPT_DETAILS, set_details),
             ApiType::Responses => {
-                usage.edit(INPUT_DETAILS, |details| details.set(CACHED, cached));
+                usage.edit(INPUT_DETAILS, |details| set_counts(details, WRITTEN));
                 usage.edit_existing(PROMPT_DETAILS, set_details);
             }
             ApiType::Messages => {
                 if let Some(prompt_tokens) = prompt_tokens {
-                    share_out(usage, prompt_tokens, cached);
+                    share_out(usage, prompt_tokens, cached, reuse.written_tokens);
                 }
                 usage.edit_existing(PROMPT_DETAILS, set_details);
             }
@@ -89,9 +102,9 @@ impl ApiType {
 }
 
 /// The Messages API divides a prompt into tokens read from the cache, tokens written to it, and the rest.
-fn share_out(usage: &mut JsonObject, prompt_tokens: u64, cached: u64) {
+fn share_out(usage: &mut JsonObject, prompt_tokens: u64, cached: u64, written: Option<u64>) {
     let mut rest = prompt_tokens - cached;
-    if let Some(created) = usage.get::<u64>(CACHE_CREATION).map(|created| created.min(rest)) {
+    if let Some(created) = usage.get::<u64>(CACHE_CREATION).map(|own| written.unwrap_or(own).min(rest)) {
         usage.set(CACHE_CREATION, created);
         rest -= created;
     }
