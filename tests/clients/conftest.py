@@ -1,7 +1,9 @@
 import contextlib
 import json
+import re
 import subprocess
 import threading
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -34,10 +36,15 @@ def running(command):
             process.kill()
 
 
-@pytest.fixture(scope="session")
-def url(binary):
-    with running([binary, "serve", MODEL]) as url:
+@pytest.fixture(scope="session", params=["unsplit", "split"])
+def url(binary, request):
+    is_split = request.param == "split"
+    flags = ["--prefill", "1", "--decode", "1", "--min-split-tokens", "0"] if is_split else []
+    with running([binary, "serve", MODEL, *flags]) as url:
         yield url
+        with urllib.request.urlopen(f"{url}/metrics") as page:
+            pulled = re.findall(r"^kvloom_kv_blocks_pulled_total\S* (\d+)", page.read().decode(), re.MULTILINE)
+        assert any(map(int, pulled)) == is_split
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ pub enum PrefillFailure {
 }
 
 impl Failure {
-    pub(crate) fn decode(error: SendError) -> Self {
+    pub fn decode(error: SendError) -> Self {
         match error {
             SendError::Unreachable(cause) => Self::DecodeUnreachable(cause),
             SendError::Failed(cause) => Self::DecodeBroken(cause),

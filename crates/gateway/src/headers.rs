@@ -1,6 +1,7 @@
 //! Which headers cross the proxy.
 
 use http::header::{self, HeaderMap, HeaderName};
+use http::{Request, Response, Version};
 
 /// Names the worker that answered.
 pub const WORKER_HEADER: HeaderName = HeaderName::from_static("x-kvloom-worker");
@@ -32,4 +33,19 @@ pub(crate) fn strip_for_worker(headers: &mut HeaderMap) {
     strip_hop_by_hop(headers);
     headers.remove(header::HOST);
     headers.remove(header::EXPECT);
+}
+
+/// A client's request, with nothing left of the connection that it came on.
+pub(crate) fn for_worker<B>(mut request: Request<B>) -> Request<B> {
+    strip_for_worker(request.headers_mut());
+    *request.version_mut() = Version::HTTP_11;
+    request.extensions_mut().clear();
+    request
+}
+
+/// A worker's response, likewise.
+pub(crate) fn for_client<B>(mut response: Response<B>) -> Response<B> {
+    strip_hop_by_hop(response.headers_mut());
+    *response.version_mut() = Version::HTTP_11;
+    response
 }

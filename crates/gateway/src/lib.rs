@@ -7,6 +7,7 @@ mod base_url;
 mod headers;
 mod router;
 mod server;
+mod sidecar;
 mod tls;
 mod upstream;
 
@@ -14,5 +15,6 @@ pub use base_url::{BaseUrl, BaseUrlError};
 pub use headers::WORKER_HEADER;
 pub use router::{ApiKey, ApiKeyError, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
 pub use server::{Timeouts, serve, serve_with};
+pub use sidecar::{DnsConfig, ResolveError, Sidecar, SidecarApps, SidecarConfig, SidecarError};
 pub use tls::{ServerTls, TlsError, Trust};
 pub use upstream::{Dialer, TlsRootsError, Upstream};

@@ -11,6 +11,7 @@ mod listen;
 mod publish;
 mod route;
 mod serve;
+mod sidecar;
 mod speculation;
 
 use std::io::{IsTerminal, stderr};
@@ -29,6 +30,8 @@ enum Command {
     Engine(engine::Command),
     /// Route requests to the OpenAI-compatible workers that already hold their prefixes
     Route(route::Command),
+    /// Stand beside a decode worker and split its requests, as llm-d's routing sidecar does
+    Sidecar(Box<sidecar::Flags>),
     /// Talk to a running server from the terminal
     Chat(chat::Command),
     /// Measure what reusing documents' KV gains and costs on your own cases
@@ -41,6 +44,7 @@ impl Command {
             Self::Serve(command) => command.run().await,
             Self::Engine(command) => command.run().await,
             Self::Route(command) => command.run().await,
+            Self::Sidecar(flags) => sidecar::run(*flags).await,
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
         }

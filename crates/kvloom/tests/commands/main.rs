@@ -4,6 +4,7 @@ mod chat;
 mod compare;
 mod publishing;
 mod serving;
+mod sidecar;
 mod start_up;
 mod support;
 mod transfer;

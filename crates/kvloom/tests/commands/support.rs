@@ -49,6 +49,10 @@ impl Server {
         Self { child, url, client: Client::builder().no_proxy().build().unwrap() }
     }
 
+    pub(crate) fn port(&self) -> u16 {
+        self.url.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
     pub(crate) async fn get(&self, path: &str) -> Response {
         self.client.get(format!("{}{path}", self.url)).send().await.unwrap()
     }

@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use crate::support::{COMPLETIONS, MODEL, Server, cached_tokens, completion, tokens};
 
-const COMPUTED: &str = "kvloom_prefill_tokens_computed_total";
+pub(crate) const COMPUTED: &str = "kvloom_prefill_tokens_computed_total";
 
-fn engine(flags: &[&str]) -> Server {
+pub(crate) fn engine(flags: &[&str]) -> Server {
     Server::start(&[&["engine", MODEL, "--threads", "1"], flags].concat())
 }
 
-fn with(mut body: Value, key: &str, value: Value) -> Value {
+pub(crate) fn with(mut body: Value, key: &str, value: Value) -> Value {
     body[key] = value;
     body
 }
@@ -60,7 +60,7 @@ async fn a_failed_pull_recomputes() {
     let closed = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = closed.local_addr().unwrap().port();
     std::thread::spawn(move || closed.incoming().for_each(drop));
-    let http_port: u16 = prefill.url.rsplit(':').next().unwrap().parse().unwrap();
+    let http_port = prefill.port();
     let changes = [("remote_port", json!(port)), ("remote_port", json!(http_port)), ("kvloom_lease", json!("guess"))];
     for (seed, (key, value)) in (0..).zip(changes) {
         let prompt = tokens(seed, 33);

@@ -1,0 +1,156 @@
+//! The sidecar: a proxy beside one decode worker, which splits each request as its headers say.
+
+mod error;
+mod resolver;
+mod targets;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::get;
+use bytes::Bytes;
+use http::{Method, Request};
+use kvloom_api::{ApiType, metrics_response, read_body};
+use kvloom_disagg::{Address, Call, Failure, Link, Prefiller, Protocol};
+use prometheus_client::registry::Registry;
+
+use self::error::Refusal;
+pub use self::resolver::{DnsConfig, ResolveError};
+use self::targets::Targets;
+use crate::{BaseUrlError, Dialer, TlsRootsError, Trust, Upstream, headers};
+
+#[derive(Clone, Debug)]
+pub struct SidecarConfig {
+    pub protocol: kvloom_disagg::Config,
+    /// Rank 0's port. Each further rank has the next, here and on the model server.
+    pub port: u16,
+    pub model_server_port: u16,
+    /// Invariant: at least 1, and the last rank's ports exist.
+    pub ranks: u16,
+    /// The address by which headers name this sidecar.
+    pub pod_ip: String,
+    /// Takes any of the prefill workers that a request lists, rather than the first.
+    pub sample_prefillers: bool,
+    /// `None` is plain HTTP.
+    pub prefiller_tls: Option<Trust>,
+    pub decoder_tls: Option<Trust>,
+    pub max_idle_per_host: usize,
+    /// In bytes. A larger request gets 413.
+    pub max_body_size: usize,
+    pub dns: DnsConfig,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SidecarError {
+    #[error(transparent)]
+    Roots(#[from] TlsRootsError),
+    #[error(transparent)]
+    Resolve(#[from] ResolveError),
+}
+
+#[derive(Debug)]
+pub struct Sidecar {
+    config: SidecarConfig,
+    protocol: Arc<Protocol>,
+    prefillers: Stage,
+    /// By rank.
+    decoders: Vec<Arc<Upstream>>,
+}
+
+/// The way to the workers of one stage.
+#[derive(Debug)]
+struct Stage {
+    scheme: &'static str,
+    dialer: Dialer,
+}
+
+impl Stage {
+    fn new(tls: Option<Trust>, max_idle_per_host: usize) -> Result<Self, TlsRootsError> {
+        let dialer = Dialer::new(tls.unwrap_or(Trust::Nobody), max_idle_per_host)?;
+        Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer })
+    }
+
+    fn worker(&self, address: &Address) -> Result<Arc<Upstream>, BaseUrlError> {
+        Ok(Arc::new(self.dialer.upstream(format!("{}://{address}", self.scheme).parse()?)))
+    }
+}
+
+/// What a sidecar serves.
+pub struct SidecarApps {
+    /// By rank, each for its own port.
+    pub ranks: Vec<axum::Router>,
+    /// For a port of its own, since `/metrics` on the others is the model server's.
+    pub metrics: axum::Router,
+}
+
+impl Sidecar {
+    pub async fn start(config: SidecarConfig) -> Result<SidecarApps, SidecarError> {
+        let protocol = Arc::new(Protocol::new(config.protocol.clone()));
+        let mut registry = Registry::default();
+        let counters = resolver::Counters::register(&mut registry);
+        if let Some(moriio) = &config.protocol.moriio {
+            resolver::start(moriio.hosts.clone(), config.dns, counters, &protocol).await?;
+        }
+        let decoders = Stage::new(config.decoder_tls, config.max_idle_per_host)?;
+        let decoder = |rank| {
+            let address = Address { host: "localhost".into(), port: Some(config.model_server_port + rank) };
+            decoders.worker(&address).expect("a port of localhost makes a URL")
+        };
+        let decoders = (0..config.ranks).map(decoder).collect();
+        let prefillers = Stage::new(config.prefiller_tls, config.max_idle_per_host)?;
+        let sidecar = Arc::new(Self { config, protocol, prefillers, decoders });
+        let app = |rank| {
+            let health = get(async || ()).fallback(proxy);
+            axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
+        };
+        let registry = Arc::new(registry);
+        let metrics = axum::Router::new().route("/metrics", get(async move || metrics_response(&registry)));
+        Ok(SidecarApps { ranks: (0..sidecar.config.ranks).map(app).collect(), metrics })
+    }
+
+    async fn answer(&self, rank: u16, mut request: Request<Bytes>) -> Result<Response, Refusal> {
+        let targets = Targets::take(request.headers_mut());
+        let api = ApiType::from_path(request.uri().path()).filter(|_| request.method() == Method::POST);
+        let Some(api) = api else { return self.pass_on(rank, request).await };
+
+        let rank = self.decoding_rank(rank, &targets)?;
+        let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
+        let source = targets.source().filter(|_| self.protocol.pulls_from_peers());
+        if let Some(address) = targets.prefiller(self.config.sample_prefillers)? {
+            let prefiller = Prefiller::new(self.prefillers.worker(&address).map_err(|_| Refusal::bad_prefiller())?);
+            return Ok(self.protocol.split(Call { source, ..Call::new(api, request)? }, prefiller, decoder).await?);
+        }
+        let source = source.filter(|source| *source != self.own_address(rank));
+        if source.is_none() && !self.protocol.chunks(api) {
+            return self.pass_on(rank, request).await;
+        }
+        Ok(self.protocol.decode(Call { source, ..Call::new(api, request)? }, decoder).await?)
+    }
+
+    async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, Refusal> {
+        Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::decode)?)
+    }
+
+    /// Only rank 0's port hands requests on to other ranks.
+    fn decoding_rank(&self, asked_on: u16, targets: &Targets) -> Result<u16, Refusal> {
+        let Some(named) = targets.rank_address().filter(|_| asked_on == 0) else { return Ok(asked_on) };
+        let mut ranks = 0..self.config.ranks;
+        ranks.find(|&rank| *named == self.own_address(rank).to_string()).ok_or_else(Refusal::unknown_rank)
+    }
+
+    fn own_address(&self, rank: u16) -> Address {
+        Address { host: self.config.pod_ip.clone(), port: Some(self.config.port + rank) }
+    }
+}
+
+/// The server drops this future when the client hangs up, which cancels every leg.
+async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Request<Body>) -> Response {
+    let answer = async {
+        let (head, body) = request.into_parts();
+        let body = read_body(body, sidecar.config.max_body_size).await?;
+        sidecar.answer(rank, headers::for_worker(Request::from_parts(head, body))).await
+    };
+    headers::for_client(answer.await.unwrap_or_else(Refusal::into_response))
+}

@@ -1,0 +1,63 @@
+//! `kvloom sidecar`.
+
+mod flags;
+mod settings;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use kvloom_gateway::{ServerTls, Sidecar, Timeouts, serve_with};
+use tokio::net::TcpListener;
+
+pub(crate) use self::flags::Flags;
+use self::settings::{Serving, Settings};
+use crate::listen::stop_signal;
+
+const DRAIN: Duration = Duration::from_secs(60);
+
+pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
+    let read = |path: &String| std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
+    let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
+    let Settings { mut sidecar, host, serving, metrics } =
+        Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
+    let (scheme, tls) = match serving {
+        Serving::Plain => ("http", None),
+        Serving::SelfSigned => ("https", Some(ServerTls::self_signed()?)),
+        Serving::Certificate(folder) => ("https", Some(ServerTls::from_folder(&folder)?)),
+    };
+
+    let mut listeners = Vec::new();
+    for rank in 0..sidecar.ranks {
+        listeners.push(bind(host.as_deref(), sidecar.port + rank).await?);
+    }
+    sidecar.port = listeners[0].local_addr()?.port();
+    let apps = Sidecar::start(sidecar).await?;
+
+    let stop = stop_signal()?.shared();
+    let timeouts = Timeouts { shutdown: DRAIN, ..Timeouts::default() };
+    let mut servers = Vec::new();
+    if let Some((host, port)) = metrics {
+        let listener = bind(host.as_deref(), port).await?;
+        tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        servers.push(serve_with(listener, None, apps.metrics, timeouts, stop.clone()));
+    }
+    for (listener, app) in listeners.into_iter().zip(apps.ranks) {
+        tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+        servers.push(serve_with(listener, tls.clone(), app, timeouts, stop.clone()));
+    }
+    join_all(servers).await;
+    Ok(())
+}
+
+/// No host means every interface. The IPv6 wildcard takes IPv4 too, but not every machine has IPv6.
+async fn bind(host: Option<&str>, port: u16) -> anyhow::Result<TcpListener> {
+    let everywhere: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    let listener = match host {
+        Some(host) => TcpListener::bind((host, port)).await,
+        None => TcpListener::bind(&everywhere[..]).await,
+    };
+    listener.with_context(|| format!("cannot listen on port {port} of {}", host.unwrap_or("this machine")))
+}
