@@ -27,4 +27,4 @@ pub use connectors::offloading::P2pPorts;
 pub use failure::{Failure, PrefillFailure};
 pub use link::{Link, SendError};
 pub use prefill::Prefiller;
-pub use protocol::Protocol;
+pub use protocol::{Protocol, Unsplit};

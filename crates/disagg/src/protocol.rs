@@ -10,6 +10,10 @@ use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};
 use crate::{Call, Config, Connector, Failure, Link, MoriioHosts, Prefiller, chunked};
 
+/// An extension of a reply that the decode worker turned out to need no prefill worker for.
+#[derive(Clone, Copy, Debug)]
+pub struct Unsplit;
+
 /// A configured connector, with what it remembers between requests.
 #[derive(Debug)]
 pub struct Protocol {

@@ -7,7 +7,7 @@ use kvloom_api::{ApiType, SseLines};
 use serde_json::Value;
 
 use crate::prefill::Legs;
-use crate::{Call, Failure, Link, Prefiller, reply};
+use crate::{Call, Failure, Link, Prefiller, Unsplit, reply};
 
 /// A worker that has less than this share of the prompt cached gives up at once.
 const THRESHOLD: &str = "cache_hit_threshold";
@@ -20,8 +20,9 @@ const OUTPUT: [&str; 5] =
 
 pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
     if call.body.contains(THRESHOLD)
-        && let Some(reply) = try_decode_first(&call, decoder).await?
+        && let Some(mut reply) = try_decode_first(&call, decoder).await?
     {
+        reply.extensions_mut().insert(Unsplit);
         return Ok(reply);
     }
     let decode = call.with_field(THRESHOLD, 0);

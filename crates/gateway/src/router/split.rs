@@ -7,7 +7,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderName, Request};
-use kvloom_disagg::{Address, Failure, Link, PrefillFailure, Prefiller, SendError};
+use kvloom_disagg::{Address, Failure, Link, PrefillFailure, Prefiller, SendError, Unsplit};
 use kvloom_route::{Refusal, Role};
 
 use super::body::{FirstToken, watch};
@@ -53,8 +53,12 @@ impl Gateway {
                     return Some(Err(SendError::Failed(cause)));
                 }
             };
-            response.headers_mut().insert(PREFILL_HEADER, member.header.clone());
-            label_miss(&mut response, miss);
+            if response.extensions().get::<Unsplit>().is_some() {
+                label_miss(&mut response, decode.placement.miss);
+            } else {
+                response.headers_mut().insert(PREFILL_HEADER, member.header.clone());
+                label_miss(&mut response, miss);
+            }
             return Some(Ok(response));
         }
         None
