@@ -1,0 +1,11 @@
+//! The split protocols against recording workers, through the sidecar and through the router.
+
+mod chunked;
+mod failures;
+mod handshakes;
+mod legs;
+mod moriio;
+mod rig;
+mod sidecar;
+mod usage;
+mod worker;
