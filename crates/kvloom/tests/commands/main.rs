@@ -5,6 +5,7 @@ mod compare;
 mod publishing;
 mod serving;
 mod sidecar;
+mod split;
 mod start_up;
 mod support;
 mod transfer;
