@@ -24,7 +24,7 @@ static TENANT: [HeaderName; 2] = [
     HeaderName::from_static("x-gateway-inference-fairness-id"),
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Call {
     /// `None` on a route that generates nothing, such as `/tokenize`.
     pub api: Option<ApiType>,

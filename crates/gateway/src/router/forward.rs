@@ -1,5 +1,7 @@
 //! Getting a request answered: place it, send it, and try elsewhere while the client has seen nothing.
 
+use std::sync::Arc;
+
 use axum::response::Response;
 use http::{HeaderName, HeaderValue, StatusCode, Version};
 use kvloom_api::ApiError;
@@ -15,6 +17,10 @@ use crate::{Gateway, WORKER_HEADER, headers};
 
 /// Why the router expects a request's uncached tokens to be uncached.
 pub const MISS_HEADER: HeaderName = HeaderName::from_static("x-kvloom-miss");
+
+/// In the extensions of a worker's response.
+#[derive(Clone, Debug)]
+pub(super) struct Answerer(pub Arc<Member>);
 
 impl Gateway {
     /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
@@ -70,7 +76,8 @@ pub(super) fn is_worth_retrying(status: StatusCode) -> bool {
 }
 
 /// Makes a worker's response the router's.
-pub(super) fn label(mut response: Response, member: &Member) -> Response {
+pub(super) fn label(mut response: Response, member: &Arc<Member>) -> Response {
+    response.extensions_mut().insert(Answerer(member.clone()));
     *response.version_mut() = Version::HTTP_11;
     headers::strip_hop_by_hop(response.headers_mut());
     response.headers_mut().insert(WORKER_HEADER, member.header.clone());

@@ -24,6 +24,7 @@ pub(crate) struct Metrics {
     responses: CountersBy<u16>,
     misses: CountersBy<&'static str>,
     missed_tokens: CountersBy<&'static str>,
+    broken_streams: CountersBy<&'static str>,
     pub shed: Counter,
     pub queue_time: Histogram,
     pub first_token_time: Histogram,
@@ -32,9 +33,16 @@ pub(crate) struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
-        let (responses, misses, missed_tokens, shed) = Default::default();
-        let metrics =
-            Self { responses, misses, missed_tokens, shed, queue_time: seconds(), first_token_time: seconds() };
+        let (responses, misses, missed_tokens, broken_streams, shed) = Default::default();
+        let metrics = Self {
+            responses,
+            misses,
+            missed_tokens,
+            broken_streams,
+            shed,
+            queue_time: seconds(),
+            first_token_time: seconds(),
+        };
         for labels in MissReason::ALL.map(|reason| [("reason", reason.name())]) {
             metrics.misses.get_or_create(&labels).inc_by(0);
             metrics.missed_tokens.get_or_create(&labels).inc_by(0);
@@ -46,6 +54,10 @@ impl Default for Metrics {
 impl Metrics {
     pub(crate) fn answered(&self, status: StatusCode) {
         self.responses.get_or_create(&[("status", status.as_u16())]).inc();
+    }
+
+    pub(crate) fn stream_broke(&self, resumed: bool) {
+        self.broken_streams.get_or_create(&[("outcome", if resumed { "resumed" } else { "failed" })]).inc();
     }
 
     pub(crate) fn missed(&self, miss: Miss) {
@@ -88,6 +100,7 @@ impl Collector for FleetCollector {
         page.add("responses", "Responses, by status.", &metrics.responses)?;
         page.add("cache_misses", "Requests not wholly cached, by their usage and their main reason.", &metrics.misses)?;
         page.add("cache_missed_tokens", "Estimated uncached tokens of those, by reason.", &metrics.missed_tokens)?;
+        page.add("broken_streams", "Streams whose worker failed, by outcome.", &metrics.broken_streams)?;
         page.add("shed", "Requests refused because the queue was full.", &metrics.shed)?;
         page.add("queue_requests", "Requests held.", &ConstGauge::new(queue.requests as u64))?;
         page.add("queue_bytes", "The bodies of those.", &ConstGauge::new(queue.bytes))?;

@@ -9,6 +9,7 @@ mod body;
 mod call;
 mod config;
 mod explain;
+mod failover;
 mod fleet;
 mod forward;
 mod health;

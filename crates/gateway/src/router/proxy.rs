@@ -19,7 +19,7 @@ use super::call::{Call, REQUEST_ID, assign_id};
 use super::fleet::Fleet;
 use super::forward::label;
 use super::refusal::{error_response, no_worker};
-use super::{admin, auth, explain, metrics};
+use super::{admin, auth, explain, failover, metrics};
 use crate::{GatewayConfig, WORKER_HEADER, WorkerSpec};
 
 /// Routes that generate nothing and that any worker of the model can answer. Only listed routes are forwarded, since
@@ -106,7 +106,10 @@ async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> 
     let id = assign_id(request.headers_mut());
     let trace = request.headers().get("traceparent").cloned();
     let mut response = match Call::read(&gateway.config, api, request).await {
-        Ok(call) => gateway.forward(&call, Vec::new()).await,
+        Ok(call) => {
+            let response = gateway.forward(&call, Vec::new()).await;
+            failover::protect(&gateway, call, response)
+        }
         Err(error) => error_response(api, error),
     };
     let worker = response.headers().get(WORKER_HEADER);

@@ -1,6 +1,9 @@
 mod affinity;
+mod failover;
 mod failures;
 mod forwarding;
 mod load;
+mod operations;
 mod server;
+mod spans;
 mod support;

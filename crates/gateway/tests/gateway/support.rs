@@ -1,5 +1,6 @@
 //! Recording workers and a router, all on loopback ports of their own.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -27,6 +28,7 @@ pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const COMPLETIONS: &str = "/v1/completions";
 /// What a worker streams, cut in the middle of a line and of a character.
 pub(crate) const CHUNKS: [&[u8]; 3] = [b"data: {\"a\":\"\xed", b"\x95\x9c\"}\r\n\r\nda", b"ta: [DONE]\n\n"];
+pub(crate) const DEATH: &str = "death";
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) async fn eventually(what: &str, holds: impl Fn() -> bool) {
@@ -89,12 +91,18 @@ pub(crate) async fn body_of(response: Response) -> Bytes {
     to_bytes(response.into_body(), usize::MAX).await.unwrap()
 }
 
+pub(crate) async fn json_of(response: Response) -> serde_json::Value {
+    serde_json::from_slice(&body_of(response).await).unwrap()
+}
+
 /// Records each request, and acts on its query string: `stream`, `stall`, `stall-stream`, `crash` or `refuse`.
 #[derive(Default)]
 pub(crate) struct Worker {
     pub received: Mutex<Vec<Request<Bytes>>>,
     pub health_status: AtomicU16,
     pub health_checks: AtomicU16,
+    /// Streams for the next requests. The connection is cut at a chunk that is [`DEATH`].
+    pub scripts: Mutex<VecDeque<Vec<String>>>,
     pub metrics: Mutex<String>,
     /// The body of its `/v1/models`.
     pub models: Mutex<String>,
@@ -131,6 +139,14 @@ async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Re
     let behaviour = head.uri.query().unwrap_or_default().to_owned();
     let body = to_bytes(body, usize::MAX).await.unwrap();
     worker.received.lock().unwrap().push(Request::from_parts(head, body));
+    if let Some(script) = worker.scripts.lock().unwrap().pop_front() {
+        let chunks = stream::iter(script).then(async |chunk| {
+            // Lets the server flush what came before.
+            tokio::task::yield_now().await;
+            if chunk == DEATH { Err(DEATH) } else { Ok(chunk) }
+        });
+        return ([("content-type", "text/event-stream")], Body::from_stream(chunks)).into_response();
+    }
     let chunks = stream::iter(CHUNKS).map(Ok::<_, Infallible>);
     let stall = |token: Arc<()>| async move {
         let _token = token;
@@ -161,7 +177,7 @@ pub(crate) struct Fleet {
     pub workers: Vec<Arc<Worker>>,
     /// Empty if the workers are in process.
     pub servers: Vec<Server>,
-    names: Vec<String>,
+    pub names: Vec<String>,
     app: axum::Router,
 }
 
@@ -203,15 +219,29 @@ impl Fleet {
         number
     }
 
+    /// Resolves once the router has read what each worker's pages say now.
+    pub(crate) async fn refresh(&self) {
+        self.workers.iter().for_each(|worker| worker.health_checks.store(0, Relaxed));
+        eventually("two checks have begun", || {
+            self.workers.iter().all(|worker| worker.health_checks.load(Relaxed) > 1)
+        })
+        .await;
+    }
+
     /// The value of `kvloom_router_NAME` for one worker.
     pub(crate) fn metric(&self, name: &str, worker: usize) -> u64 {
+        self.series(&format!("{name}{{worker=\"{}\"}}", self.names[worker]))
+    }
+
+    /// `series` is a name with its labels, less `kvloom_router_`.
+    pub(crate) fn series(&self, series: &str) -> u64 {
         let scrape = async {
             let request = http::Request::get("/metrics").body(axum::body::Body::empty()).unwrap();
             let response = tower::ServiceExt::oneshot(self.app.clone(), request).await.unwrap();
             axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap()
         };
         let page = String::from_utf8(futures_util::FutureExt::now_or_never(scrape).unwrap().into()).unwrap();
-        let series = format!("kvloom_router_{name}{{worker=\"{}\"}} ", self.names[worker]);
+        let series = format!("kvloom_router_{series} ");
         page.lines().find_map(|line| line.strip_prefix(&series)).expect(&page).parse().unwrap()
     }
 }
