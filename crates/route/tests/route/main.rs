@@ -1,6 +1,9 @@
 mod index;
+mod learning;
 mod placement;
 mod properties;
+mod queue;
+mod spans;
 
 use std::sync::Arc;
 

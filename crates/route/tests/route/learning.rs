@@ -1,0 +1,160 @@
+//! What the router works out from replies alone.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use fastrand::Rng;
+use kvloom_route::{Ending, Miss, MissReason, Policy, Prompt, PromptKind, RouterConfig, Seconds, Tokens, Usage};
+
+use crate::{Fleet, ROOMY, streamed};
+
+fn document(number: u64, tokens: Tokens) -> Prompt {
+    Prompt::from_keys(PromptKind::Completion, (0..tokens / 100).map(|block| number << 32 | block), 100)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Prompts {
+    OneAtATime,
+    AllAtOnce,
+}
+
+struct Race {
+    fleet: Fleet,
+    mean_first_token: Seconds,
+    /// The share of the second half of the requests that were held.
+    held: f64,
+}
+
+/// Unrelated prompts of mixed lengths, at nine tenths of what workers of these speeds can compute one at a time.
+fn race(policy: Policy, rates: &[f64], prompts: Prompts, seed: u64) -> Race {
+    const REQUESTS: u64 = 1000;
+    let (mut fleet, mut rng) = (Fleet::new(policy, rates.len(), ROOMY), Rng::with_seed(seed));
+    let (mut free, mut waiting, mut first_tokens) = (vec![0.0; rates.len()], HashMap::new(), BinaryHeap::new());
+    let (mut arrival, mut sent, mut total, mut held) = (0.0, 0, 0.0, 0);
+    while sent < REQUESTS || !first_tokens.is_empty() {
+        // The bits of positive floats sort as the floats do.
+        let first_token = first_tokens.peek().map(|Reverse((time, _))| f64::from_bits(*time));
+        let next = [(sent < REQUESTS).then_some(arrival), first_token, fleet.router.next_wake(fleet.now)];
+        fleet.now = next.into_iter().flatten().min_by(f64::total_cmp).unwrap();
+        if first_token == Some(fleet.now) {
+            let Reverse((_, id)) = first_tokens.pop().unwrap();
+            fleet.router.first_token(fleet.now, id);
+            fleet.router.finish(fleet.now, id, Ending::Served(None));
+        } else if arrival == fleet.now {
+            let tokens = if rng.u8(..10) == 0 { 20_000 } else { 1000 };
+            waiting.insert(fleet.submit(streamed(&document(sent, tokens))), (arrival, tokens));
+            (sent, arrival) = (sent + 1, arrival - rng.f64().ln() * 2900.0 / (0.9 * rates.iter().sum::<f64>()));
+        }
+        for (id, verdict) in fleet.verdicts() {
+            let ((arrived, tokens), worker) = (waiting.remove(&id).unwrap(), verdict.unwrap().endpoint.index());
+            let start = if prompts == Prompts::OneAtATime { fleet.now.max(free[worker]) } else { fleet.now };
+            free[worker] = start + 0.002 + tokens as f64 / rates[worker];
+            first_tokens.push(Reverse((free[worker].to_bits(), id)));
+            total += free[worker] - arrived;
+            held += u64::from(sent > REQUESTS / 2 && fleet.now > arrived);
+        }
+    }
+    assert!(waiting.is_empty(), "seed {seed}: requests are held while every worker idles");
+    Race { fleet, mean_first_token: total / REQUESTS as f64, held: held as f64 / (REQUESTS / 2) as f64 }
+}
+
+#[test]
+fn each_workers_speed_is_learned() {
+    for seed in 0..5 {
+        let rates = [3000.0, 10_000.0, 40_000.0];
+        let Race { fleet, .. } = race(Policy::Cost, &rates, Prompts::OneAtATime, seed);
+        for (worker, rate) in rates.into_iter().enumerate() {
+            let learned = fleet.status(worker).prefill_rate.unwrap();
+            assert!((0.8..1.25).contains(&(learned / rate)), "seed {seed}: {learned} for {rate}");
+        }
+    }
+}
+
+#[test]
+fn pricing_work_beats_counting_requests() {
+    for seed in 0..5 {
+        let [cost, least_load] = [Policy::Cost, Policy::LeastLoad]
+            .map(|policy| race(policy, &[10_000.0; 4], Prompts::OneAtATime, seed).mean_first_token);
+        assert!(cost * 1.3 < least_load, "seed {seed}: {cost} against {least_load}");
+    }
+}
+
+#[test]
+fn requests_are_held_only_for_workers_that_would_make_them_wait() {
+    for seed in 0..5 {
+        let held = |prompts| race(Policy::Cost, &[10_000.0; 2], prompts, seed).held;
+        assert!(held(Prompts::OneAtATime) > 0.3 && held(Prompts::AllAtOnce) < 0.02, "seed {seed}");
+    }
+}
+
+/// The miss as it was predicted, and as a usage of `cached` tokens confirms it.
+fn serve(fleet: &mut Fleet, prompt: &Prompt, cached: Tokens) -> [Option<MissReason>; 2] {
+    let (id, placement) = fleet.start(prompt);
+    let usage = Usage { prompt: prompt.tokens(), cached: Some(cached), output: 1 };
+    [Some(placement.miss), fleet.router.finish(fleet.now, id, Ending::Served(Some(usage)))]
+        .map(|miss| Miss::reason(miss.unwrap()))
+}
+
+#[test]
+fn each_miss_has_its_reason() {
+    use MissReason::{Evicted, New, RoutedAway, StaleIndex};
+    let [a, b] = [0, 1].map(|number| document(number, 1000));
+    let mut fleet = Fleet::new(Policy::Cost, 1, 1000);
+    assert_eq!(serve(&mut fleet, &a, 0), [Some(New); 2]);
+    assert_eq!(serve(&mut fleet, &a, 992), [None; 2]);
+    assert_eq!(serve(&mut fleet, &a, 0), [None, Some(StaleIndex)]);
+    assert_eq!(serve(&mut fleet, &b, 0), [Some(New); 2]);
+    assert_eq!(serve(&mut fleet, &a, 0), [Some(Evicted); 2]);
+
+    let mut fleet = Fleet::new(Policy::RoundRobin, 2, 1000);
+    serve(&mut fleet, &a, 0);
+    assert_eq!(serve(&mut fleet, &a, 0), [Some(RoutedAway); 2]);
+}
+
+#[test]
+fn a_miss_drops_what_is_older_too() {
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    let prompts = [0, 1, 2].map(|number| document(number, 1000));
+    prompts.iter().for_each(|prompt| _ = serve(&mut fleet, prompt, 0));
+    serve(&mut fleet, &prompts[1], 0);
+    assert_eq!(prompts.map(|prompt| fleet.prefix_match(0, &prompt).matched), [0, 1000, 1000]);
+}
+
+#[test]
+fn the_size_of_a_silent_workers_cache_is_found_out() {
+    for (seed, held) in [(0, 10), (1, 50), (2, 150)] {
+        let (mut fleet, mut rng, mut recent) =
+            (Fleet::with(RouterConfig::default(), 1), Rng::with_seed(seed), Vec::new());
+        for _ in 0..3000 {
+            let number = rng.u64(..3 * held as u64);
+            serve(&mut fleet, &document(number, 10_000), if recent.contains(&number) { 10_000 } else { 0 });
+            recent.retain(|&other| other != number);
+            recent.insert(0, number);
+            recent.truncate(held);
+        }
+        let share = fleet.status(0).cache_capacity as f64 / (held * 10_000) as f64;
+        assert!((0.8..1.25).contains(&share), "{held} documents: {share}");
+    }
+}
+
+#[test]
+fn a_router_that_restarts_finds_a_warm_prefix_again() {
+    let mut fleet = Fleet::with(RouterConfig::default(), 2);
+    assert_eq!(serve(&mut fleet, &document(0, 1000), 992)[0], Some(MissReason::New));
+    assert_eq!(fleet.run(&document(0, 2000)).prefix.matched, 1000);
+}
+
+#[test]
+fn failures_rest_a_worker_and_client_errors_do_not() {
+    for (ending, rests) in [(Ending::Failed, true), (Ending::Abandoned, false)] {
+        let mut fleet = Fleet::new(Policy::RoundRobin, 2, ROOMY);
+        for _ in 0..20 {
+            let (id, placement) = fleet.start(&Prompt::default());
+            fleet.router.finish(0.0, id, if placement.endpoint.index() == 0 { ending } else { Ending::Served(None) });
+        }
+        let is_used = |fleet: &mut Fleet| (0..2).any(|_| fleet.run(&Prompt::default()).endpoint.index() == 0);
+        assert_eq!((fleet.status(0).breaker_open, is_used(&mut fleet)), (rests, !rests));
+        fleet.now += 2.0;
+        assert!(is_used(&mut fleet));
+    }
+}
