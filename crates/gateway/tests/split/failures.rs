@@ -163,7 +163,8 @@ async fn a_lease_is_released_unless_decode_has_answered_in_full() {
         let feed = rig.prefilled(leased()).await.stream().event(json!({}));
         let head = reply.head().await;
         feed.crash();
-        assert!(rest(head).await.is_err(), "a broken stream must not look complete");
+        let is_failure = rest(head).await.ok().is_none_or(|stream| stream.contains(r#"data: {"error":"#));
+        assert!(is_failure, "a broken stream must not look complete");
         is_release(rig.prefill.next().await);
     }
 }

@@ -25,6 +25,7 @@ struct Event<'a> {
     choices: Vec<&'a RawValue>,
     delta: Raw<'a>,
     item_id: Raw<'a>,
+    usage: Raw<'a>,
     error: Raw<'a>,
 }
 
@@ -72,7 +73,7 @@ pub(super) struct Transcript {
     digest: u64,
     identity: JsonObject,
     has_output: bool,
-    /// A choice has finished, or an event could not be read. Some servers then just close the stream.
+    /// A choice has finished, usage has come, or an event could not be read. Some servers then just close the stream.
     may_end: bool,
     has_ended: bool,
 }
@@ -146,6 +147,7 @@ impl Transcript {
             self.digest = xxh3_64_with_seed(part.as_bytes(), self.digest);
         }
         self.has_output |= event.delta.is_some();
+        self.may_end |= event.usage.is_some();
         self.has_ended |= matches!(
             event.kind,
             Some("message_stop" | "error" | "response.completed" | "response.incomplete" | "response.failed")
