@@ -4,10 +4,10 @@ use crate::policy::{Candidate, price_each};
 use crate::{PrefixMatch, PromptKind, Seconds, Tokens};
 
 /// New prefill also delays the requests that come after it, so it weighs more than waiting does.
-const OWN_PREFILL_WEIGHT: f64 = 4.0;
+const OWN_PREFILL_WEIGHT: f64 = 6.0;
 /// Tokens, times the square of a worker's lead in requests: a small lead barely counts, and a large one outweighs
 /// any cache.
-const CROWDING: f64 = 16.0;
+const CROWDING: f64 = 28.0;
 /// Leads that arise by chance grow with the batch. At this size of batch, a lead counts half.
 const CROWDING_BATCH: f64 = 8.0;
 /// The tokens that it costs to take a conversation from its worker, which also holds the reply that the index never
