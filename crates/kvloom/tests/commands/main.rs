@@ -3,6 +3,7 @@
 mod chat;
 mod compare;
 mod publishing;
+mod routing;
 mod serving;
 mod sidecar;
 mod split;
