@@ -20,6 +20,7 @@ pub const TOP_LOGPROBS: usize = 20;
 pub const PROMPT_LOGPROB_ENTRIES: usize = 4 << 20;
 pub const CACHE_SALT_BYTES: usize = 1024;
 pub const REQUEST_ID_BYTES: usize = 1024;
+pub const CONVERSATION_ID_BYTES: usize = 256;
 /// JSON that is passed on whole, as to the chat template, and takes many times its size once parsed.
 pub const FREE_FORM_BYTES: usize = 1 << 20;
 /// Text that is only tokenized or counted, and so is not bounded by the model's context.

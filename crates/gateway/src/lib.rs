@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod base_url;
+pub mod events;
 mod headers;
 mod router;
 mod server;

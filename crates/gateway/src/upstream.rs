@@ -14,6 +14,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kvloom_api::{DATA_PARALLEL_RANK, RANK_HEADER};
 pub(crate) use kvloom_disagg::SendError;
 use kvloom_disagg::{Address, Link};
 use tower::ServiceExt;
@@ -32,10 +33,12 @@ pub struct Dialer(Box<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>);
 #[derive(Debug)]
 pub struct Upstream {
     name: String,
+    /// The data-parallel rank that every request is sent to.
+    rank: Option<usize>,
     transport: Transport,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Transport {
     Network { url: BaseUrl, dialer: Dialer },
     InProcess(axum::Router),
@@ -62,7 +65,7 @@ impl Dialer {
 
     /// Cheap enough to call for each request.
     pub fn upstream(&self, url: BaseUrl) -> Upstream {
-        Upstream { name: url.to_string(), transport: Transport::Network { url, dialer: self.clone() } }
+        Upstream { name: url.to_string(), rank: None, transport: Transport::Network { url, dialer: self.clone() } }
     }
 
     async fn send(&self, url: &BaseUrl, mut request: Request<Bytes>) -> Result<Response, SendError> {
@@ -86,7 +89,7 @@ impl Upstream {
 
     /// A worker in this process, named `worker-NUMBER`. It needs no port.
     pub fn in_process(number: usize, app: axum::Router) -> Self {
-        Self { name: format!("worker-{number}"), transport: Transport::InProcess(app) }
+        Self { name: format!("worker-{number}"), rank: None, transport: Transport::InProcess(app) }
     }
 
     /// Invariant: printable ASCII without quotes or backslashes, fit for a header or a metric label.
@@ -94,8 +97,33 @@ impl Upstream {
         &self.name
     }
 
+    /// The name without the rank.
+    pub fn worker(&self) -> &str {
+        self.name.split('@').next().unwrap_or_default()
+    }
+
+    pub fn rank(&self) -> Option<usize> {
+        self.rank
+    }
+
+    /// One of the worker's data-parallel ranks, named `NAME@RANK`.
+    pub fn for_rank(&self, rank: usize) -> Self {
+        Self { name: format!("{}@{rank}", self.worker()), rank: Some(rank), transport: self.transport.clone() }
+    }
+
+    pub(crate) fn url(&self) -> Option<&BaseUrl> {
+        match &self.transport {
+            Transport::Network { url, .. } => Some(url),
+            Transport::InProcess(_) => None,
+        }
+    }
+
     /// Dropping the future, or the response's body, cancels the request.
-    pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Response, SendError> {
+    pub(crate) async fn send(&self, mut request: Request<Bytes>) -> Result<Response, SendError> {
+        if let Some(rank) = self.rank {
+            request.headers_mut().insert(DATA_PARALLEL_RANK, rank.into());
+            request.headers_mut().insert(RANK_HEADER, rank.into());
+        }
         match &self.transport {
             Transport::Network { url, dialer } => dialer.send(url, request).await,
             Transport::InProcess(app) => {
@@ -110,7 +138,7 @@ impl Link for Upstream {
     fn address(&self) -> Address {
         match &self.transport {
             Transport::Network { url, .. } => url.address(),
-            Transport::InProcess(_) => Address { host: self.name.clone(), port: None },
+            Transport::InProcess(_) => Address { host: self.worker().to_owned(), port: None },
         }
     }
 

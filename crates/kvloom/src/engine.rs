@@ -7,24 +7,30 @@ use kvloom_api::AutoSpans;
 use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
 use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
 use kvloom_prompt::{ModelFiles, PromptFormat};
+use kvloom_route::AffinityConfig;
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
 
 use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
 use crate::publish::PublishFlags;
+use crate::ranks::RankFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
+    ranks: RankFlags,
+    #[command(flatten)]
     listen: ListenFlags,
 }
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let start = async { Ok(self.engine.start_on(&self.listen.host, 1, &self.listen).await?.workers[0].router()) };
+        let layout = Layout { workers: 1, ranks: self.ranks.data_parallel_size, affinity: self.ranks.affinity()? };
+        let start =
+            async { Ok(self.engine.start_on(&self.listen.host, layout, &self.listen).await?.workers[0].router()) };
         self.listen.serve(start).await
     }
 }
@@ -38,7 +44,7 @@ pub(crate) struct EngineFlags {
     /// The names that clients may call the model by [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
-    /// Compute threads of each worker [default: the usable cores, shared among the workers]
+    /// Compute threads of each worker or rank [default: the usable cores, shared among them]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// The vector instructions to use: auto, avx512-bf16, avx512, avx2, neon or portable
@@ -56,7 +62,7 @@ pub(crate) struct EngineFlags {
     /// Tokens in a block of the KV cache: a multiple of 16
     #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().block_size)]
     block_size: usize,
-    /// The most memory that each worker's KV cache may take, such as 512MiB or 4GiB
+    /// The most memory that the KV cache of each worker or rank may take, such as 512MiB or 4GiB
     #[arg(long, value_name = "SIZE", visible_alias = "kv-cache-memory-bytes")]
     #[arg(default_value_t = ByteSize(EngineConfig::default().kv_cache_memory))]
     kv_cache_memory: ByteSize,
@@ -76,6 +82,15 @@ pub(crate) struct EngineFlags {
     events: PublishFlags,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) workers: usize,
+    /// The engines of each.
+    pub(crate) ranks: usize,
+    /// Among the ranks of each.
+    pub(crate) affinity: Option<AffinityConfig>,
+}
+
 /// Equal workers over one copy of the weights.
 pub(crate) struct Started {
     pub(crate) workers: Vec<Worker>,
@@ -85,13 +100,15 @@ pub(crate) struct Started {
 
 impl EngineFlags {
     /// Workers that pass KV only to each other.
-    pub(crate) async fn start(&self, count: usize, listen: &ListenFlags) -> anyhow::Result<Started> {
-        self.start_on("127.0.0.1", count, listen).await
+    pub(crate) async fn start(&self, layout: Layout, listen: &ListenFlags) -> anyhow::Result<Started> {
+        self.start_on("127.0.0.1", layout, listen).await
     }
 
-    async fn start_on(&self, channel_host: &str, count: usize, listen: &ListenFlags) -> anyhow::Result<Started> {
+    async fn start_on(&self, channel_host: &str, layout: Layout, listen: &ListenFlags) -> anyhow::Result<Started> {
         let channel = self.kv.channel(channel_host).await?;
         let (model, prompts) = self.load().await?;
+        let Layout { workers, ranks, affinity } = layout;
+        let count = workers * ranks;
         let config = self.config(count);
         let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
         let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
@@ -101,20 +118,22 @@ impl EngineFlags {
             max_body_bytes: listen.max_body_size(),
             channel: Some(channel),
             auto_spans: self.auto_spans(),
+            affinity,
             disk: self.kv.disk(&engines[0])?,
         };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
         tracing::info!(
             kernels = %self.kernels,
-            workers = count,
+            workers,
+            ranks,
             threads = config.threads,
             context = info.max_model_len,
             cache_tokens = info.num_blocks * info.block_size,
             "loaded {}",
             self.model,
         );
-        let worker = |(index, engine)| Worker::new(engine, prompts.clone(), options.clone(), &metrics, index);
-        Ok(Started { workers: engines.into_iter().enumerate().map(worker).collect(), metrics, info })
+        let worker = |(index, engines)| Worker::new(engines, prompts.clone(), options.clone(), &metrics, index * ranks);
+        Ok(Started { workers: engines.chunks(ranks).enumerate().map(worker).collect(), metrics, info })
     }
 
     /// Reads the weights and the tokenizer side by side.
@@ -136,9 +155,9 @@ impl EngineFlags {
         self.auto_spans.as_deref().map(AutoSpans::new)
     }
 
-    fn config(&self, workers: usize) -> EngineConfig {
+    fn config(&self, engines: usize) -> EngineConfig {
         EngineConfig {
-            threads: self.threads.unwrap_or((Pool::default_threads() / workers).max(1)),
+            threads: self.threads.unwrap_or((Pool::default_threads() / engines).max(1)),
             max_model_len: self.max_model_len,
             block_size: self.block_size,
             kv_cache_memory: self.kv_cache_memory.as_u64(),

@@ -9,10 +9,12 @@ mod engine;
 mod kv;
 mod listen;
 mod publish;
+mod ranks;
 mod route;
 mod serve;
 mod sidecar;
 mod speculation;
+mod subscribe;
 
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;

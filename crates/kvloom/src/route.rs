@@ -12,6 +12,8 @@ use kvloom_route::{Policy, QueueSize, Role, RouterConfig};
 
 use crate::config_file::ConfigFlag;
 use crate::listen::ListenFlags;
+use crate::ranks::RankFlags;
+use crate::subscribe::SubscribeFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -32,6 +34,8 @@ pub(crate) struct Command {
     #[command(flatten)]
     router: RouterFlags,
     #[command(flatten)]
+    events: SubscribeFlags,
+    #[command(flatten)]
     listen: ListenFlags,
 }
 
@@ -42,8 +46,10 @@ impl Command {
 
     async fn start(&self) -> anyhow::Result<axum::Router> {
         let auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
-        let config =
-            GatewayConfig { auto_spans, worker_key: self.worker_api_key.clone(), ..self.router.config(&self.listen) };
+        let (config, urls) =
+            (self.router.config(&self.listen)?, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
+        let events = self.events.open(&urls, config.data_parallel_size).await?;
+        let config = GatewayConfig { auto_spans, events, worker_key: self.worker_api_key.clone(), ..config };
         ensure!(
             !self.workers.is_empty() || config.admin_key.is_some(),
             "give the URL of a worker, or --admin-key to add workers later"
@@ -94,25 +100,30 @@ pub(crate) struct RouterFlags {
     /// The key to the routes that add and drain workers, which are off without one
     #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<ApiKey>,
+    #[command(flatten)]
+    ranks: RankFlags,
 }
 
 impl RouterFlags {
-    pub(crate) fn config(&self, listen: &ListenFlags) -> GatewayConfig {
-        GatewayConfig {
+    pub(crate) fn config(&self, listen: &ListenFlags) -> anyhow::Result<GatewayConfig> {
+        Ok(GatewayConfig {
             router: RouterConfig {
                 policy: self.policy,
                 queue_limit: QueueSize { requests: self.max_queue_requests, bytes: self.max_queue_bytes.as_u64() },
                 max_in_flight: self.max_in_flight.map(NonZeroU64::get),
                 min_split_tokens: self.min_split_tokens,
+                affinity: self.ranks.affinity()?,
             },
             disagg: kvloom_disagg::Config { connector: self.kv_connector, ..Default::default() },
             auto_spans: None,
+            data_parallel_size: self.ranks.data_parallel_size,
+            events: None,
             max_body_size: listen.max_body_size(),
             health_interval: Duration::from_millis(self.health_interval_ms.into()),
             retries: self.retries,
             api_keys: self.api_key.clone(),
             admin_key: self.admin_key.clone(),
             worker_key: None,
-        }
+        })
     }
 }

@@ -5,7 +5,7 @@ use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
 use kvloom_route::{CacheSize, Role};
 
 use crate::config_file::ConfigFlag;
-use crate::engine::{EngineFlags, Started};
+use crate::engine::{EngineFlags, Layout, Started};
 use crate::listen::ListenFlags;
 use crate::route::RouterFlags;
 
@@ -39,8 +39,11 @@ impl Command {
     }
 
     async fn start(&self) -> anyhow::Result<axum::Router> {
-        let count = (self.workers + self.prefill).into();
-        let Started { workers, metrics, info } = self.engine.start(count, &self.listen).await?;
+        let config = GatewayConfig { auto_spans: self.engine.auto_spans(), ..self.router.config(&self.listen)? };
+        // The router chooses among all ranks of all workers, so the workers have no choice to make.
+        let (workers, ranks) = ((self.workers + self.prefill).into(), config.data_parallel_size);
+        let layout = Layout { workers, ranks, affinity: None };
+        let Started { workers, metrics, info } = self.engine.start(layout, &self.listen).await?;
         let cache =
             CacheSize { tokens: (info.num_blocks * info.block_size) as u64, block_tokens: info.block_size as u64 };
         let specs = workers.iter().enumerate().map(|(index, worker)| WorkerSpec {
@@ -48,7 +51,6 @@ impl Command {
             role: if index < self.workers.into() { Role::Decode } else { Role::Prefill },
             cache: Some(cache),
         });
-        let config = GatewayConfig { auto_spans: self.engine.auto_spans(), ..self.router.config(&self.listen) };
         Ok(Gateway::start(config, specs.collect()).await.into_app(metrics.registry()))
     }
 }

@@ -1,11 +1,16 @@
 //! One place where requests run, and the accounts of those that run there.
 
+use std::sync::Arc;
+
 use crate::backlog::Backlog;
 use crate::breaker::Breaker;
 use crate::index::Receipt;
 use crate::pace::{Pace, Sample};
 use crate::request::Search;
-use crate::{Demand, Ending, Miss, Placement, PrefixIndex, PrefixMatch, RequestId, Seconds, Tokens, Usage};
+use crate::{
+    Charge, Coverage, Demand, Ending, Miss, Placement, PreciseIndex, PrefixIndex, PrefixMatch, RequestId, Seconds,
+    TokenPrompt, Tokens, Usage,
+};
 
 /// An endpoint's number in the router that issued it. They count from 0, and none is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,6 +50,11 @@ pub struct Status {
     pub load: Load,
     pub indexed_tokens: Tokens,
     pub cache_capacity: Tokens,
+    /// How much of its cache its KV events have shown, and the tokens in that.
+    pub coverage: Coverage,
+    pub reported_tokens: Tokens,
+    /// The lengths of the live conversations whose home it is.
+    pub pinned: Tokens,
     /// Uncached tokens a second, once a reply has been timed.
     pub prefill_rate: Option<f64>,
 }
@@ -56,9 +66,21 @@ pub(crate) struct Flight {
     id: RequestId,
     streamed: bool,
     receipt: Receipt,
+    tokens: Option<Arc<TokenPrompt>>,
+    pub charge: Option<Charge>,
     /// Set while the endpoint is computing the prompt, or may be.
     timer: Option<Timer>,
     answered: bool,
+}
+
+impl Flight {
+    /// The tokens that it generated as far as is known, or `None` if its prompt was not computed.
+    pub(crate) fn output(&self, ending: Ending) -> Option<Tokens> {
+        match ending {
+            Ending::Served(usage) => Some(usage.map_or(0, |usage| usage.output)),
+            Ending::Abandoned | Ending::Failed => self.answered.then_some(0),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +99,10 @@ pub(crate) struct Endpoint {
     pub draining: bool,
     /// Empty if it has not said, and then it is taken to serve any.
     pub models: Vec<String>,
+    /// Which of its worker's data-parallel ranks it is, if the router tells them apart.
+    pub rank: Option<usize>,
     pub index: PrefixIndex,
+    pub precise: PreciseIndex,
     pub pace: Pace,
     pub backlog: Backlog,
     pub breaker: Breaker,
@@ -95,7 +120,9 @@ impl Endpoint {
             up: false,
             draining: false,
             models: Vec::new(),
+            rank: None,
             index: PrefixIndex::default(),
+            precise: PreciseIndex::default(),
             pace: Pace::default(),
             backlog: Backlog::default(),
             breaker: Breaker::default(),
@@ -114,8 +141,9 @@ impl Endpoint {
     }
 
     /// The one place where a match is published.
-    pub(crate) fn prefix_match(&self, demand: &Demand) -> PrefixMatch {
-        self.index.lookup(&demand.prompt)
+    pub(crate) fn prefix_match(&self, now: Seconds, demand: &Demand) -> PrefixMatch {
+        let guess = self.index.lookup(&demand.prompt);
+        demand.tokens.as_ref().map_or(guess, |tokens| self.precise.lookup(now, tokens, guess))
     }
 
     /// Until when it has enough prefill to stay busy.
@@ -128,7 +156,7 @@ impl Endpoint {
         Load { requests, context, prefilling: self.backlog.requests(), queued_prefill: self.backlog.tokens() }
     }
 
-    pub(crate) fn status(&self, now: Seconds) -> Status {
+    pub(crate) fn status(&self, now: Seconds, pinned: Tokens) -> Status {
         Status {
             up: self.up,
             draining: self.draining,
@@ -136,6 +164,9 @@ impl Endpoint {
             load: self.load(),
             indexed_tokens: self.index.tokens(),
             cache_capacity: self.index.capacity(),
+            coverage: self.precise.coverage(now),
+            reported_tokens: self.precise.tokens(),
+            pinned,
             prefill_rate: (self.pace.samples > 0).then(|| self.pace.per_token.recip()),
         }
     }
@@ -146,9 +177,11 @@ impl Endpoint {
         self.context += placement.prefix.total;
         self.last_request = id;
         let receipt = self.index.insert(&search.demand.prompt);
+        let tokens = search.demand.tokens.clone().inspect(|tokens| self.precise.sent(now, tokens));
         // A prefill endpoint's whole reply is its first token.
         let streamed = search.demand.streamed || self.role == Role::Prefill;
-        let mut flight = Flight { placement, id, streamed, receipt, timer: None, answered: false };
+        let mut flight =
+            Flight { placement, id, streamed, receipt, tokens, charge: None, timer: None, answered: false };
         if !placement.split {
             self.start_prefill(now, &mut flight);
         }
@@ -184,6 +217,9 @@ impl Endpoint {
         if flight.timer.is_some() {
             self.backlog.remove(now, flight.id, &self.pace);
         }
+        if let Some(tokens) = &flight.tokens {
+            self.precise.ended(now, tokens, flight.output(ending).is_some());
+        }
         match ending {
             Ending::Served(usage) => {
                 self.breaker.succeeded();
@@ -202,7 +238,9 @@ impl Endpoint {
 
     fn learn(&mut self, now: Seconds, flight: &Flight, usage: Usage) -> Option<Miss> {
         let Placement { prefix, miss, .. } = flight.placement;
-        let cached = self.index.confirm(&flight.receipt, usage);
+        let estimate = self.index.confirm(&flight.receipt, usage);
+        let cached =
+            if flight.tokens.is_some() { usage.cached.map(|cached| cached.min(prefix.total)) } else { estimate };
         if let Some(timer) = flight.timer {
             let uncached = prefix.total - cached.unwrap_or(prefix.matched);
             self.pace.observe(timer.sample(now, uncached, usage.output.saturating_sub(1)));

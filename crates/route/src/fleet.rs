@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use crate::endpoint::Endpoint;
 use crate::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::policy::Candidate;
+use crate::ranks::seat;
 use crate::request::Search;
-use crate::{EndpointId, Explanation, Miss, Placement, Quote, Refusal, RequestId, Role, RouterConfig, Seconds};
+use crate::{
+    Charge, ConversationId, EndpointId, Explanation, Homes, Miss, Pick, Placement, Quote, Refusal, RequestId, Role,
+    RouterConfig, Seconds,
+};
 
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
 /// gets another chance.
@@ -24,6 +28,8 @@ pub(crate) struct Fleet {
     /// old conversations do not decide where new ones go.
     turns: [usize; 2],
     last_request: RequestId,
+    /// Present with conversation affinity. Its places are the decode endpoints.
+    pub homes: Option<Homes>,
 }
 
 /// The candidates for one request, priced.
@@ -34,6 +40,8 @@ pub(crate) struct Choice {
     /// The typical candidate's seconds for a token of prefill.
     pub per_token: Seconds,
     can_split: bool,
+    /// Present if the request's conversation decided, and not the policy.
+    pick: Option<Pick>,
 }
 
 impl Choice {
@@ -44,7 +52,8 @@ impl Choice {
 
 impl Fleet {
     pub(crate) fn new(config: RouterConfig) -> Self {
-        Self { config, endpoints: Vec::new(), turns: [0; 2], last_request: RequestId(0) }
+        let homes = config.affinity.map(|affinity| Homes::new(affinity, config.max_in_flight));
+        Self { config, endpoints: Vec::new(), turns: [0; 2], last_request: RequestId(0), homes }
     }
 
     pub(crate) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
@@ -100,9 +109,12 @@ impl Fleet {
         search: &'a Search,
     ) -> Result<impl Iterator<Item = &'a Endpoint> + Clone, Refusal> {
         let model = self.required_model(search)?;
+        let has_home = self.conversation(search).is_some_and(|(homes, id)| homes.home(id).is_some());
+        let rank = search.demand.rank.filter(|_| !has_home && search.role == Role::Decode);
         let turn = self.endpoints.partition_point(|endpoint| endpoint.id.0 < self.turns[search.role as usize]);
         let able = self.endpoints[turn..].iter().chain(&self.endpoints[..turn]).filter(move |endpoint| {
             let wanted = endpoint.role == search.role && !search.avoid.contains(&endpoint.id);
+            let wanted = wanted && rank.is_none_or(|rank| endpoint.rank == Some(rank));
             wanted && endpoint.takes_requests() && endpoint.serves(model)
         });
         able.clone().next().ok_or(Refusal::NoEndpoint)?;
@@ -117,7 +129,7 @@ impl Fleet {
         let mut candidates = Vec::with_capacity(self.endpoints.len());
         candidates.extend(eligible.filter(|endpoint| all_full || self.has_slot(endpoint)).map(|endpoint| Candidate {
             id: endpoint.id,
-            prefix: endpoint.prefix_match(&search.demand),
+            prefix: endpoint.prefix_match(now, &search.demand),
             load: endpoint.load(),
             capacity: endpoint.index.capacity(),
             wait: endpoint.backlog.wait(now, &endpoint.pace) + plan.get(&endpoint.id).unwrap_or(&0.0),
@@ -125,9 +137,28 @@ impl Fleet {
             cost: 0.0,
         }));
         self.config.policy.price(search.demand.prompt.kind, per_token, &mut candidates);
-        let winner = (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost));
+        let seats = || candidates.iter().map(seat).collect::<Vec<_>>();
+        let pick = self.conversation(search).and_then(|(homes, id)| homes.choose(id, &seats()));
+        let winner = match pick {
+            Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
+            None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
+        };
         let can_split = search.role == Role::Decode && self.can_split(now, self.required_model(search)?);
-        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split })
+        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick })
+    }
+
+    fn conversation(&self, search: &Search) -> Option<(&Homes, ConversationId)> {
+        self.homes.as_ref().zip(search.demand.conversation).filter(|_| search.role == Role::Decode)
+    }
+
+    /// Enters a choice that was acted on in the accounts of conversations.
+    pub(crate) fn charge(&mut self, search: &Search, choice: &Choice) -> Option<Charge> {
+        let homes = self.homes.as_mut().filter(|_| search.role == Role::Decode)?;
+        let places =
+            self.endpoints.iter().filter(|endpoint| endpoint.role == Role::Decode && endpoint.takes_requests());
+        homes.set_size(places.clone().count(), places.map(|endpoint| endpoint.index.capacity()).sum());
+        let pick = choice.pick.unwrap_or(Pick { seat: seat(choice.winner()), in_turn: false });
+        Some(homes.record(search.demand.conversation, choice.winner().prefix.total, pick))
     }
 
     fn is_trusted(&self, endpoint: &Endpoint) -> bool {
@@ -145,7 +176,8 @@ impl Fleet {
     /// Notes that the choice was acted on.
     pub(crate) fn commit(&mut self, id: RequestId, role: Role, choice: &Choice) {
         let winner = choice.winner();
-        if choice.candidates[choice.winner + 1..].iter().any(|other| other.cost == winner.cost) {
+        if choice.pick.is_none() && choice.candidates[choice.winner + 1..].iter().any(|other| other.cost == winner.cost)
+        {
             self.turns[role as usize] = winner.id.0 + 1;
         }
         self.last_request = self.last_request.max(id);

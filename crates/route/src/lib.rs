@@ -11,22 +11,28 @@ mod cost;
 mod endpoint;
 mod fit;
 mod fleet;
+mod homes;
 mod index;
 mod miss;
 mod pace;
 mod policy;
+mod precise;
 mod prompt;
 mod queue;
+mod ranks;
 mod recency;
 mod request;
 mod router;
 
 pub use endpoint::{EndpointId, Load, Role, Status};
+pub use homes::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat};
 pub use index::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
 pub use miss::{Miss, MissReason};
 pub use policy::{Policy, UnknownPolicy};
+pub use precise::{CacheEvent, Coverage, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
 pub use prompt::{Prompt, PromptBuilder, PromptKind};
 pub use queue::QueueSize;
+pub use ranks::{Ranks, RanksConfig, Stay, Turn};
 pub use request::{Demand, Ending, Explanation, Placement, Quote, Refusal, RequestId, Usage, Verdict};
 pub use router::{Router, RouterConfig};
 

@@ -41,6 +41,7 @@ pub struct Prompt {
     /// Documents that a worker caches on their own. Each is a chain of one block.
     pub(crate) spans: Vec<Block>,
     tokens: Tokens,
+    has_attachments: bool,
 }
 
 impl Prompt {
@@ -52,12 +53,17 @@ impl Prompt {
             whole_blocks: blocks.len(),
             tokens: blocks.len() as Tokens * block_tokens,
             blocks,
-            spans: Vec::new(),
+            ..Self::default()
         }
     }
 
     pub fn tokens(&self) -> Tokens {
         self.tokens
+    }
+
+    /// Whether its token ids say all that there is to say about its KV.
+    pub fn is_plain(&self) -> bool {
+        !self.has_spans() && !self.has_attachments
     }
 
     pub fn has_spans(&self) -> bool {
@@ -97,6 +103,7 @@ impl PromptBuilder {
     /// Adds content that is not text. All of it goes into one key.
     pub fn attachment(&mut self, content: &[u8]) {
         self.end_message();
+        self.prompt.has_attachments = true;
         self.push_block(content, ATTACHMENT_TOKENS);
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{EndpointId, Miss, PrefixMatch, Prompt, Role, Seconds, Tokens};
+use crate::{ConversationId, EndpointId, Miss, PrefixMatch, Prompt, Role, Seconds, TokenPrompt, Tokens};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(crate) u64);
@@ -11,6 +11,11 @@ pub struct RequestId(pub(crate) u64);
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     pub prompt: Prompt,
+    /// The same in the workers' tokens, for the precise index. Only a plain prompt has them.
+    pub tokens: Option<Arc<TokenPrompt>>,
+    pub conversation: Option<ConversationId>,
+    /// The data-parallel rank that the client asked for. Only a conversation's home overrides it.
+    pub rank: Option<usize>,
     /// With none, any worker will do.
     pub model: Option<String>,
     /// Whether the driver will report the first token. If not, the router predicts it.

@@ -10,8 +10,8 @@ use crate::fleet::{Choice, Fleet, Plan};
 use crate::queue::Queue;
 use crate::request::Search;
 use crate::{
-    CacheSize, Demand, Ending, EndpointId, Explanation, Miss, Policy, QueueSize, Refusal, RequestId, Role, Seconds,
-    Status, Tokens, Verdict,
+    AffinityConfig, CacheEvent, CacheSize, Demand, Ending, EndpointId, Explanation, Miss, Policy, QueueSize, Refusal,
+    RequestId, Role, Seconds, Status, Tokens, Verdict,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -23,12 +23,14 @@ pub struct RouterConfig {
     pub max_in_flight: Option<u64>,
     /// With prefill endpoints, a request is split if its decode endpoint lacks this many of its tokens.
     pub min_split_tokens: Tokens,
+    /// With it, a request that names its conversation is placed by that, and not by the policy.
+    pub affinity: Option<AffinityConfig>,
 }
 
 impl Default for RouterConfig {
     fn default() -> Self {
         let queue_limit = QueueSize { requests: 4096, bytes: 1 << 30 };
-        Self { policy: Policy::default(), queue_limit, max_in_flight: None, min_split_tokens: 256 }
+        Self { policy: Policy::default(), queue_limit, max_in_flight: None, min_split_tokens: 256, affinity: None }
     }
 }
 
@@ -67,6 +69,7 @@ impl Router {
 
     pub fn remove(&mut self, now: Seconds, id: EndpointId) {
         self.fleet.endpoints.retain(|endpoint| endpoint.id != id);
+        self.evacuate(id);
         self.refuse_stranded(now);
     }
 
@@ -84,6 +87,9 @@ impl Router {
     /// A draining endpoint is given no more requests.
     pub fn set_draining(&mut self, now: Seconds, id: EndpointId, draining: bool) {
         self.change(id, |endpoint| endpoint.draining = draining);
+        if draining {
+            self.evacuate(id);
+        }
         self.refuse_stranded(now);
     }
 
@@ -102,14 +108,30 @@ impl Router {
     /// The endpoint has restarted, or its cache was reset.
     pub fn clear_cache(&mut self, id: EndpointId) {
         self.change(id, |endpoint| endpoint.index.clear());
+        self.evacuate(id);
+    }
+
+    /// The endpoint is one data-parallel rank of a worker.
+    pub fn set_rank(&mut self, id: EndpointId, rank: usize) {
+        self.change(id, |endpoint| endpoint.rank = Some(rank));
+    }
+
+    /// What the endpoint has reported of its cache. From the first call on, requests with tokens match precisely.
+    pub fn apply_events(&mut self, id: EndpointId, events: &[CacheEvent]) {
+        self.change(id, |endpoint| events.iter().for_each(|event| endpoint.precise.apply(event)));
     }
 
     pub fn status(&self, now: Seconds, id: EndpointId) -> Option<Status> {
-        self.fleet.get(id).map(|endpoint| endpoint.status(now))
+        let pinned = self.fleet.homes.as_ref().map_or(0, |homes| homes.pinned(id.0));
+        self.fleet.get(id).map(|endpoint| endpoint.status(now, pinned))
     }
 
     pub fn queue_size(&self) -> QueueSize {
         self.queue.size()
+    }
+
+    fn evacuate(&mut self, id: EndpointId) {
+        self.fleet.homes.iter_mut().for_each(|homes| homes.evacuate(id.0));
     }
 
     fn change(&mut self, id: EndpointId, change: impl FnOnce(&mut Endpoint)) {
@@ -180,6 +202,9 @@ impl Router {
             self.queue.remove(id);
             return None;
         };
+        if let Some((homes, charge)) = self.fleet.homes.as_mut().zip(flight.charge) {
+            homes.finish(charge, flight.output(ending));
+        }
         self.fleet.get_mut(flight.placement.endpoint)?.finish(now, &flight, ending)
     }
 
@@ -217,8 +242,11 @@ impl Router {
     fn start(&mut self, now: Seconds, id: RequestId, search: &Search, choice: &Choice) {
         let placement = self.fleet.placement(choice);
         self.fleet.commit(id, search.role, choice);
+        let charge = self.fleet.charge(search, choice);
         let endpoint = self.fleet.get_mut(placement.endpoint).expect("it has just been chosen");
-        self.flights.insert(id, endpoint.start(now, id, search, placement));
+        let mut flight = endpoint.start(now, id, search, placement);
+        flight.charge = charge;
+        self.flights.insert(id, flight);
         self.verdicts.push_back((id, Ok(placement)));
     }
 

@@ -14,6 +14,7 @@ use crate::State;
 use crate::choice::{Choice, TextRules};
 use crate::kv::{Keeper, Keeping, Offer};
 use crate::plan::Plan;
+use crate::ranks::Seat;
 use crate::submit::{engine_request, refusal};
 
 /// When and where a request came in.
@@ -32,6 +33,7 @@ pub(crate) struct Job {
     /// Present in the decode leg of a split request.
     offer: Option<Offer>,
     keeper: Option<Keeper>,
+    seat: Option<Seat>,
     kv_transfer_params: Option<Map<String, Value>>,
 }
 
@@ -55,6 +57,11 @@ impl Job {
         Ok(Job { keeper: Keeper::start(state, exports, arrival.reached_at), ..Job::new(&plan, choices.boxed()) })
     }
 
+    /// The job counts on its rank until it ends.
+    pub(crate) fn seated(self, seat: Seat) -> Job {
+        Job { seat: Some(seat), ..self }
+    }
+
     /// Ends each choice at once, because too little of the request is cached.
     pub(crate) fn declined(plan: Plan) -> Job {
         let outputs = plan.slots().map(|slot| Output {
@@ -75,6 +82,7 @@ impl Job {
             n,
             offer: Offer::of(&plan.request),
             keeper: None,
+            seat: None,
             kv_transfer_params: None,
         }
     }
@@ -82,11 +90,13 @@ impl Job {
     /// The next token of any choice, or `None` once all have finished.
     pub(crate) async fn next(&mut self) -> Result<Option<Output>, ApiError> {
         let Some(mut output) = self.outputs.next().await.transpose()? else {
+            self.seat = None;
             if let Some(keeper) = self.keeper.take() {
                 self.kv_transfer_params = keeper.finish(self.usage()).await;
             }
             return Ok(None);
         };
+        self.seat.iter_mut().for_each(|seat| seat.heard(&output));
         self.usages[output.index] = output.usage;
         output.usage = self.with_prefill_leg(output.usage);
         Ok(Some(output))

@@ -8,37 +8,47 @@ use axum::extract::Request;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use kvloom_api::{ApiError, ApiType, Header, LocalAddress, Reply, StreamEvent};
+use kvloom_api::{ApiError, ApiType, Header, LocalAddress, Prompt, RANK_HEADER, Reply, StreamEvent};
+use kvloom_route::PromptKind;
 
 use crate::State;
 use crate::exchange::{self, GivenId, json_response};
 use crate::generate::{Arrival, Job};
 use crate::kv::{self, Offer, Source};
 use crate::plan::Plan;
+use crate::ranks::Ranks;
 
 /// A reply up to this long is written in about a millisecond.
 const INLINE_REPLY_TOKENS: usize = 256;
 
-pub(crate) async fn handle(state: Arc<State>, api: ApiType, request: Request) -> Response {
+pub(crate) async fn handle(ranks: Arc<Ranks>, api: ApiType, request: Request) -> Response {
     let id = GivenId::of(&request);
-    let response = respond(state, api, &id, request).await;
+    let response = respond(ranks, api, &id, request).await;
     id.echo(response.unwrap_or_else(|error| api.error_response(error)))
 }
 
-async fn respond(state: Arc<State>, api: ApiType, id: &GivenId, request: Request) -> Result<Response, ApiError> {
+async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, mut request: Request) -> Result<Response, ApiError> {
     let reached_at = request.extensions().get().map(|LocalAddress(address)| *address);
-    let body = exchange::body(&state, request).await?;
+    let (first, headers) = (ranks.states[0].clone(), std::mem::take(request.headers_mut()));
+    let body = exchange::body(&first, request).await?;
     let arrival = Arrival { time: Instant::now(), reached_at };
     let prepare = move |state: &State, body: &[u8]| {
         let (request, reply) = api.parse(body)?;
         let source = Offer::of(&request).map(Source::new);
-        Ok((Plan::new(state, request)?, reply, source))
+        let is_chat = matches!(request.prompts[0], Prompt::Chat(_));
+        let kind = if is_chat { PromptKind::Conversation } else { PromptKind::Completion };
+        let (wishes, plan) = (ranks.wishes(&headers, body)?, Plan::new(state, request)?);
+        Ok((ranks.seat(wishes, &plan, kind), plan, reply, source))
     };
-    let (plan, reply, source) = exchange::digest(state.clone(), body, prepare).await?;
+    let (seat, plan, reply, source) = exchange::digest(first, body, prepare).await?;
+    let (state, rank) = (seat.state(), seat.rank());
     let (header, streamed) = (id.header(&state, &plan.request), plan.request.stream);
     let runs = kv::gather(&state, &plan, source).await;
-    let job = if runs { Job::start(&state, plan, arrival)? } else { Job::declined(plan) };
-    if streamed { Ok(stream_reply(job, reply, header)) } else { whole_reply(job, reply, header).await }
+    let job = if runs { Job::start(&state, plan, arrival)?.seated(seat) } else { Job::declined(plan) };
+    let mut response =
+        if streamed { stream_reply(job, reply, header) } else { whole_reply(job, reply, header).await? };
+    response.headers_mut().insert(RANK_HEADER, rank.into());
+    Ok(response)
 }
 
 async fn whole_reply(job: Job, reply: Box<dyn Reply>, header: Header) -> Result<Response, ApiError> {

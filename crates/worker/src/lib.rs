@@ -1,8 +1,8 @@
 //! An engine's HTTP and metrics face, in vLLM's shapes.
 //!
-//! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `generate` (the engine) → `choice` (tokens to
-//! text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens` has the routes that stop
-//! before the engine, and `kv` moves KV in before `generate` and out during it.
+//! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `ranks` (which engine) → `generate` (the
+//! engine) → `choice` (tokens to text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens`
+//! has the routes that stop before the engine, and `kv` moves KV in before `generate` and out during it.
 
 mod choice;
 mod events;
@@ -12,6 +12,7 @@ mod inference;
 mod kv;
 mod metrics;
 mod plan;
+mod ranks;
 mod routes;
 mod submit;
 mod tokens;
@@ -23,6 +24,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use kvloom_api::AutoSpans;
 use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
+use kvloom_route::AffinityConfig;
 use tokio::sync::Semaphore;
 
 pub use events::{EventError, EventOptions, publish_events};
@@ -30,6 +32,7 @@ pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
 
 use crate::metrics::WorkerMetrics;
+use crate::ranks::Ranks;
 
 #[derive(Clone)]
 pub struct WorkerOptions {
@@ -40,6 +43,8 @@ pub struct WorkerOptions {
     pub channel: Option<KvChannel>,
     pub disk: Option<Arc<DiskTier>>,
     pub auto_spans: Option<AutoSpans>,
+    /// Keeps each named conversation on one rank.
+    pub affinity: Option<AffinityConfig>,
 }
 
 impl WorkerOptions {
@@ -50,6 +55,7 @@ impl WorkerOptions {
             channel: None,
             disk: None,
             auto_spans: None,
+            affinity: None,
         }
     }
 
@@ -58,10 +64,11 @@ impl WorkerOptions {
     }
 }
 
-/// One engine behind the inference APIs.
+/// One engine behind the inference APIs, or several as its data-parallel ranks.
 #[derive(Clone)]
-pub struct Worker(Arc<State>);
+pub struct Worker(Arc<Ranks>);
 
+/// One rank.
 struct State {
     engine: Engine,
     prompts: Arc<PromptFormat>,
@@ -75,24 +82,28 @@ struct State {
 }
 
 impl Worker {
-    /// Adds this worker's series to `metrics`, labelled `engine="{index}"`.
+    /// Adds the series of each of `engines`, which are equal, to `metrics`, labelled from `engine="{first}"` on.
     pub fn new(
-        engine: Engine,
+        engines: &[Engine],
         prompts: Arc<PromptFormat>,
         options: WorkerOptions,
         metrics: &Metrics,
-        index: usize,
+        first: usize,
     ) -> Worker {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Worker(Arc::new(State {
-            metrics: metrics.add_worker(engine.clone(), options.model_name(), index),
-            page: metrics.clone(),
-            tokenizing: Arc::new(Semaphore::new(cores + 1)),
-            started: unix_time(),
-            engine,
-            prompts,
-            options,
-        }))
+        let (tokenizing, started) = (Arc::new(Semaphore::new(cores + 1)), unix_time());
+        let states = engines.iter().zip(first..).map(|(engine, index)| {
+            Arc::new(State {
+                metrics: metrics.add_worker(engine.clone(), options.model_name(), index),
+                page: metrics.clone(),
+                tokenizing: tokenizing.clone(),
+                started,
+                engine: engine.clone(),
+                prompts: prompts.clone(),
+                options: options.clone(),
+            })
+        });
+        Worker(Arc::new(Ranks::new(states.collect(), options.affinity)))
     }
 
     /// Every route of a worker. Dropping a response, or the future of one, stops its work.

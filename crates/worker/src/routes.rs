@@ -10,12 +10,14 @@ use axum::{Json, Router};
 use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_list};
 use serde_json::{Value, json};
 
+use crate::ranks::Ranks;
 use crate::{State, inference, submit, tokens, warm};
 
-pub(crate) fn router(state: Arc<State>) -> Router {
+pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
     let mut router = Router::new();
     for api in ApiType::ALL {
-        let handler = move |With(state): With<Arc<State>>, request: Request| inference::handle(state, api, request);
+        let ranks = ranks.clone();
+        let handler = move |request: Request| inference::handle(ranks.clone(), api, request);
         router = router.route(api.path(), post(handler));
         if let Some(path) = api.render_path() {
             let handler = move |With(state): With<Arc<State>>, request: Request| tokens::render(state, api, request);
@@ -26,17 +28,17 @@ pub(crate) fn router(state: Arc<State>) -> Router {
         .route(Tokenize::PATH, post(tokens::tokenize))
         .route(Detokenize::PATH, post(tokens::detokenize))
         .route(count_tokens::PATH, post(tokens::count))
-        .route(Warm::PATH, post(warm::warm))
+        .route(Warm::PATH, post(warm::warm).with_state(ranks.clone()))
         .route("/kvloom/leases/{id}", delete(release))
         .route("/v1/models", get(models))
-        .route("/health", get(health))
+        .route("/health", get(health).with_state(ranks.clone()))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::method_not_allowed(method.as_str(), uri.path())
         })
-        .with_state(state)
+        .with_state(ranks.states[0].clone())
 }
 
 async fn release(With(state): With<Arc<State>>, Path(id): Path<String>) -> StatusCode {
@@ -48,8 +50,8 @@ async fn models(With(state): With<Arc<State>>) -> Json<Value> {
     Json(model_list(&state.options.model_names, state.engine.info().max_model_len, state.started))
 }
 
-async fn health(With(state): With<Arc<State>>) -> Result<(), ApiError> {
-    if state.engine.is_alive() { Ok(()) } else { Err(submit::engine_stopped()) }
+async fn health(With(ranks): With<Arc<Ranks>>) -> Result<(), ApiError> {
+    if ranks.states.iter().all(|state| state.engine.is_alive()) { Ok(()) } else { Err(submit::engine_stopped()) }
 }
 
 async fn metrics(With(state): With<Arc<State>>) -> impl IntoResponse {

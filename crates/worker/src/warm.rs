@@ -6,19 +6,35 @@ use std::time::Instant;
 use axum::extract::{Request, State as With};
 use axum::response::Response;
 use kvloom_api::{ApiError, Prompt, Warm};
+use kvloom_route::PromptKind;
 
 use crate::exchange::{self, json_response};
 use crate::generate::{Arrival, Job};
 use crate::plan::{Plan, check_length};
+use crate::ranks::{Ranks, Wishes};
 use crate::{State, kv};
 
-/// Each document runs as a prompt that is all one span, so it is cached and stored as any span is.
-pub(crate) async fn warm(With(state): With<Arc<State>>, request: Request) -> Result<Response, ApiError> {
-    let body = exchange::body(&state, request).await?;
-    let arrival = Arrival { time: Instant::now(), reached_at: None };
-    let plan = exchange::digest(state.clone(), body, plan).await?;
-    kv::gather(&state, &plan, None).await;
-    Ok(json_response(Warm::reply(&Job::start(&state, plan, arrival)?.collect().await?)))
+/// Each document runs as a prompt that is all one span, so it is cached and stored as any span is. Unless the request
+/// names a rank, every rank gets them, one after another, so that those after the first can read them from disk.
+pub(crate) async fn warm(With(ranks): With<Arc<Ranks>>, mut request: Request) -> Result<Response, ApiError> {
+    let headers = std::mem::take(request.headers_mut());
+    let body = exchange::body(&ranks.states[0], request).await?;
+    let (asked, mut reply) = (ranks.wishes(&headers, &[])?.rank, None);
+    for rank in asked.map_or(0..ranks.states.len(), |rank| rank..rank + 1) {
+        let (state, arrival) = (&ranks.states[rank], Arrival { time: Instant::now(), reached_at: None });
+        let prepare = {
+            let ranks = ranks.clone();
+            move |state: &State, body: &[u8]| {
+                let plan = plan(state, body)?;
+                Ok((ranks.seat(Wishes::on(rank), &plan, PromptKind::Completion), plan))
+            }
+        };
+        let (seat, plan) = exchange::digest(state.clone(), body.clone(), prepare).await?;
+        kv::gather(state, &plan, None).await;
+        let generated = Job::start(state, plan, arrival)?.seated(seat).collect().await?;
+        reply.get_or_insert_with(|| Warm::reply(&generated));
+    }
+    Ok(json_response(reply.expect("there is a rank")))
 }
 
 fn plan(state: &State, body: &[u8]) -> Result<Plan, ApiError> {

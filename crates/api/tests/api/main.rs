@@ -1,6 +1,7 @@
 mod conversations;
 mod errors;
 mod kv_events;
+mod placement;
 mod replies;
 mod requests;
 mod split;

@@ -29,7 +29,8 @@ pub(crate) fn routes() -> axum::Router<Gateway> {
 async fn list(State(gateway): State<Gateway>) -> Json<Value> {
     let workers = gateway.fleet.members().into_iter().map(|(member, status)| {
         json!({
-            "url": member.name(),
+            "url": member.upstream.worker(),
+            "rank": member.upstream.rank(),
             "prefill": member.role == Role::Prefill,
             "up": status.up,
             "draining": status.draining,
@@ -47,12 +48,10 @@ async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Va
     let url: BaseUrl = url.parse().map_err(|error| ApiError::bad_value("url", format!("In `url`: {error}.")))?;
     let role = if prefill { Role::Prefill } else { Role::Decode };
     let upstream = Upstream::network(&[url]).map_err(|error| ApiError::internal(error.to_string()))?.remove(0);
-    match gateway.fleet.add(WorkerSpec { upstream, role, cache: None }) {
+    match gateway.enlist(WorkerSpec { upstream, role, cache: None }) {
         // In a task of its own, so that a caller who hangs up leaves no worker unwatched.
-        Ok(member) => _ = tokio::spawn(gateway.watch(member)).await,
-        Err(known) if known.role == role => {
-            gateway.fleet.update(|router, now| router.set_draining(now, known.id, false))
-        }
+        Ok(ranks) => _ = tokio::spawn(gateway.watch(ranks)).await,
+        Err(known) if known.role == role => _ = gateway.set_draining(known.upstream.worker(), false),
         Err(known) => {
             return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has the other role.", known.name())));
         }
@@ -64,9 +63,9 @@ async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Va
 async fn drain(State(gateway): State<Gateway>, request: Request) -> Result<Json<Value>, ApiError> {
     let Named { url, .. } = read(request).await?;
     let name = url.parse::<BaseUrl>().map_or(url, |url| url.to_string());
-    let found = gateway.fleet.members().into_iter().find(|(member, _)| member.name() == name);
-    let (member, _) = found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "There is no such worker."))?;
-    gateway.fleet.update(|router, now| router.set_draining(now, member.id, true));
+    if !gateway.set_draining(&name, true) {
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "There is no such worker."));
+    }
     Ok(list(State(gateway)).await)
 }
 

@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::auth::{KeyHolder, authorize_for_worker};
 use super::prompt::Fields;
+use super::ranks::read_wishes;
 use crate::{GatewayConfig, headers};
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -53,6 +54,7 @@ impl Call {
                 head.headers.remove(CONTENT_LENGTH);
             }
         }
+        read_wishes(config, &head.headers, &body, &mut demand)?;
         let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
         Ok(Self { api, request: for_worker(config, head, body), demand })
     }

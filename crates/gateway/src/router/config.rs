@@ -1,8 +1,10 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvloom_api::AutoSpans;
 use kvloom_route::{CacheSize, Role, RouterConfig};
 
+use crate::events::EventSources;
 use crate::{ApiKey, Upstream};
 
 #[derive(Clone, Debug)]
@@ -12,6 +14,10 @@ pub struct GatewayConfig {
     pub disagg: kvloom_disagg::Config,
     /// How the workers find documents in prompts that mark none.
     pub auto_spans: Option<AutoSpans>,
+    /// The ranks of each worker. With more than one, each is an endpoint of its own.
+    pub data_parallel_size: usize,
+    /// With these, requests are matched by the precise index.
+    pub events: Option<Arc<EventSources>>,
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
     /// The pause between health checks of one worker.
@@ -32,6 +38,8 @@ impl Default for GatewayConfig {
             router: RouterConfig::default(),
             disagg: kvloom_disagg::Config::default(),
             auto_spans: None,
+            data_parallel_size: 1,
+            events: None,
             max_body_size: kvloom_api::limits::BODY_BYTES,
             health_interval: Duration::from_secs(1),
             retries: 2,

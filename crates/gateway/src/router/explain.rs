@@ -10,14 +10,20 @@ use kvloom_route::{EndpointId, Explanation, Quote, Role};
 use serde_json::{Value, json};
 
 use super::prompt::Fields;
+use super::ranks::read_wishes;
 use super::refusal::refuse;
 use crate::Gateway;
 
 pub(crate) async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let body = read_body(request.into_body(), gateway.config.max_body_size).await?;
+    let (head, body) = request.into_parts();
+    let body = read_body(body, gateway.config.max_body_size).await?;
     let no_prompt = || ApiError::schema("body", "The body is not a request of any inference API.");
     let fields = Fields::read(&body)?.ok_or_else(no_prompt)?;
-    let demand = Arc::new(fields.demand(Some(fields.api().ok_or_else(no_prompt)?), gateway.config.auto_spans.as_ref()));
+    let api = fields.api().ok_or_else(no_prompt)?;
+    let mut demand = fields.demand(Some(api), gateway.config.auto_spans.as_ref());
+    read_wishes(&gateway.config, &head.headers, &body, &mut demand)?;
+    gateway.tokenize(api, &head.headers, &body, &mut demand).await;
+    let demand = Arc::new(demand);
     let explain = |role| gateway.fleet.update(|router, now| router.explain(now, demand.clone(), role));
     let Explanation { quotes, choice } = match explain(Role::Decode) {
         Ok(explanation) => explanation,

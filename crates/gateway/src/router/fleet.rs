@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::metrics::{Counters, Metrics};
 use super::ticket::{Claim, Ticket};
+use crate::events::Subscription;
 use crate::{Upstream, WorkerSpec};
 
 #[derive(Debug)]
@@ -20,13 +21,15 @@ pub(crate) struct Member {
     pub id: EndpointId,
     pub role: Role,
     pub upstream: Arc<Upstream>,
-    /// Its name, ready for a response.
+    /// Its worker's name, ready for a response.
     pub header: HeaderValue,
     /// Whether its metrics are read.
     pub scraped: bool,
     /// The entries of its `/v1/models`.
     pub models: watch::Sender<Vec<Value>>,
     pub counters: Counters,
+    /// Set if it publishes KV events.
+    pub events: OnceLock<Subscription>,
 }
 
 impl Member {
@@ -102,21 +105,24 @@ impl Fleet {
             }
             let id = state.router.add(role);
             cache.inspect(|&size| state.router.set_cache_size(id, size));
-            let header = upstream.name().try_into().expect("a worker's name is fit for a header");
-            let (upstream, (models, counters)) = (Arc::new(upstream), Default::default());
-            let member = Arc::new(Member { id, role, upstream, header, scraped: cache.is_none(), models, counters });
+            upstream.rank().inspect(|&rank| state.router.set_rank(id, rank));
+            let header = upstream.worker().try_into().expect("a worker's name is fit for a header");
+            let (upstream, (models, counters, events)) = (Arc::new(upstream), Default::default());
+            let member =
+                Arc::new(Member { id, role, upstream, header, scraped: cache.is_none(), models, counters, events });
             state.members.insert(id, member.clone());
             Ok(member)
         })
     }
 
-    /// Returns whether the member was draining and idle, and so has left.
-    pub(crate) fn remove_if_drained(&self, id: EndpointId) -> bool {
+    /// Returns whether all of a worker's ranks were draining and idle, and so have left.
+    pub(crate) fn remove_if_drained(&self, ranks: &[Arc<Member>]) -> bool {
         self.change(|State { router, members, .. }, now| {
-            let drained = router.status(now, id).is_some_and(|status| status.draining && status.load.requests == 0);
-            if drained {
-                router.remove(now, id);
-                members.remove(&id);
+            let is_drained = |status: Status| status.draining && status.load.requests == 0;
+            let drained = ranks.iter().all(|rank| router.status(now, rank.id).is_some_and(is_drained));
+            for rank in ranks.iter().filter(|_| drained) {
+                router.remove(now, rank.id);
+                members.remove(&rank.id);
             }
             drained
         })
@@ -139,6 +145,7 @@ impl Fleet {
     pub(crate) fn mark_down(&self, member: &Member, cause: &dyn Display) {
         if self.update(|router, now| router.set_up(now, member.id, false)) {
             tracing::warn!("{} is down: {cause}", member.name());
+            member.events.get().inspect(|events| events.restart());
         }
     }
 

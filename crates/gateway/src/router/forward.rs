@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use http::{HeaderName, HeaderValue, StatusCode, Version};
-use kvloom_api::ApiError;
+use kvloom_api::{ApiError, RANK_HEADER};
 use kvloom_route::{EndpointId, Miss, Role};
 
 use super::body::{FirstToken, is_workers_fault, watch};
@@ -81,6 +81,7 @@ pub(super) fn label(mut response: Response, member: &Arc<Member>) -> Response {
     *response.version_mut() = Version::HTTP_11;
     headers::strip_hop_by_hop(response.headers_mut());
     response.headers_mut().insert(WORKER_HEADER, member.header.clone());
+    response.headers_mut().extend(member.upstream.rank().map(|rank| (RANK_HEADER, HeaderValue::from(rank))));
     response
 }
 

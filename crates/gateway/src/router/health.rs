@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, StatusCode, Uri};
+use kvloom_route::CacheSize;
 
 use super::auth::authorize_for_worker;
 use super::fleet::{Fleet, Member};
@@ -20,19 +21,20 @@ const MAX_PAGE_BYTES: usize = 8 << 20;
 
 struct Watcher {
     config: Arc<GatewayConfig>,
-    member: Arc<Member>,
+    /// A member for each of the worker's ranks. They share an address, so asking the first is enough.
+    ranks: Vec<Arc<Member>>,
     strikes: u32,
     last_scrape: Scrape,
 }
 
 impl Gateway {
     /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
-    pub(super) fn watch(&self, member: Arc<Member>) -> impl Future<Output = ()> + use<> {
-        let mut watcher = Watcher { config: self.config.clone(), member, strikes: 0, last_scrape: Scrape::default() };
+    pub(super) fn watch(&self, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
+        let mut watcher = Watcher { config: self.config.clone(), ranks, strikes: 0, last_scrape: Scrape::default() };
         let fleet = self.fleet.clone();
         async move {
             if let Err(cause) = watcher.check(&fleet).await {
-                tracing::warn!("{} is not up yet: {cause}", watcher.member.name());
+                tracing::warn!("{} is not up yet: {cause}", watcher.name());
             }
             tokio::spawn(watcher.run(Arc::downgrade(&fleet)));
         }
@@ -44,14 +46,14 @@ impl Watcher {
         loop {
             tokio::time::sleep(self.config.health_interval).await;
             let Some(fleet) = fleet.upgrade() else { return };
-            if fleet.remove_if_drained(self.member.id) {
-                return tracing::info!("{} has drained", self.member.name());
+            if fleet.remove_if_drained(&self.ranks) {
+                return tracing::info!("{} has drained", self.name());
             }
             match self.check(&fleet).await {
-                Ok(true) => tracing::info!("{} is up", self.member.name()),
+                Ok(true) => tracing::info!("{} is up", self.name()),
                 Ok(false) => {}
                 Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES => self.strikes += 1,
-                Err(cause) => fleet.mark_down(&self.member, &cause),
+                Err(cause) => self.ranks.iter().for_each(|rank| fleet.mark_down(rank, &cause)),
             }
         }
     }
@@ -65,10 +67,11 @@ impl Watcher {
         }
         self.strikes = 0;
         self.read_models(fleet).await;
-        if self.member.scraped {
+        if self.ranks[0].scraped {
             self.read_metrics(fleet).await;
         }
-        Ok(fleet.update(|router, now| router.set_up(now, self.member.id, true)))
+        let news = self.ranks.iter().filter(|rank| fleet.update(|router, now| router.set_up(now, rank.id, true)));
+        Ok(news.count() > 0)
     }
 
     /// A page that cannot be had or read leaves what was known.
@@ -77,8 +80,10 @@ impl Watcher {
             && let Some(entries) = model_entries(&page)
         {
             let ids = model_ids(&entries);
-            self.member.models.send_replace(entries);
-            fleet.update(|router, now| router.set_models(now, self.member.id, ids));
+            for rank in &self.ranks {
+                rank.models.send_replace(entries.clone());
+                fleet.update(|router, now| router.set_models(now, rank.id, ids.clone()));
+            }
         }
     }
 
@@ -86,13 +91,25 @@ impl Watcher {
         let Ok((StatusCode::OK, page)) = self.get("/metrics").await else { return };
         let scrape = Scrape::read(&String::from_utf8_lossy(&page));
         if scrape.restarted_since(&self.last_scrape) {
-            tracing::info!("{} has restarted", self.member.name());
-            fleet.update(|router, _| router.clear_cache(self.member.id));
+            tracing::info!("{} has restarted", self.name());
+            for rank in &self.ranks {
+                fleet.update(|router, _| router.clear_cache(rank.id));
+                rank.events.get().inspect(|events| events.restart());
+            }
         }
-        if let Some(size) = scrape.cache {
-            fleet.update(|router, _| router.set_cache_size(self.member.id, size));
+        let ranks = self.ranks.len();
+        if ![0, ranks, self.last_scrape.ranks].contains(&scrape.ranks) && (ranks > 1 || self.config.events.is_some()) {
+            tracing::warn!("{} has {} ranks, but --data-parallel-size is {ranks}", self.name(), scrape.ranks);
+        }
+        if let Some(whole) = scrape.cache {
+            let size = CacheSize { tokens: whole.tokens / ranks as u64, ..whole };
+            self.ranks.iter().for_each(|rank| fleet.update(|router, _| router.set_cache_size(rank.id, size)));
         }
         self.last_scrape = scrape;
+    }
+
+    fn name(&self) -> &str {
+        self.ranks[0].upstream.worker()
     }
 
     async fn get(&self, path: &'static str) -> Result<(StatusCode, Bytes), SendError> {
@@ -100,7 +117,7 @@ impl Watcher {
         *request.uri_mut() = Uri::from_static(path);
         authorize_for_worker(&self.config, request.headers_mut());
         let exchange = async {
-            let (head, body) = self.member.upstream.send(request).await?.into_parts();
+            let (head, body) = self.ranks[0].upstream.send(request).await?.into_parts();
             Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.unwrap_or_default()))
         };
         let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));

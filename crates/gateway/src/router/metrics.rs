@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use http::StatusCode;
-use kvloom_route::{Miss, MissReason, PrefixMatch, Status};
+use kvloom_route::{Coverage, Miss, MissReason, PrefixMatch, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::TypedMetric;
@@ -26,6 +26,7 @@ pub(crate) struct Metrics {
     missed_tokens: CountersBy<&'static str>,
     broken_streams: CountersBy<&'static str>,
     pub shed: Counter,
+    pub untokenized: Counter,
     pub queue_time: Histogram,
     pub first_token_time: Histogram,
 }
@@ -33,13 +34,14 @@ pub(crate) struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
-        let (responses, misses, missed_tokens, broken_streams, shed) = Default::default();
+        let (responses, misses, missed_tokens, broken_streams, shed, untokenized) = Default::default();
         let metrics = Self {
             responses,
             misses,
             missed_tokens,
             broken_streams,
             shed,
+            untokenized,
             queue_time: seconds(),
             first_token_time: seconds(),
         };
@@ -117,6 +119,8 @@ impl Collector for FleetCollector {
         page.gauge("queued_prefill_tokens", "Tokens yet to be prefilled.", |status| status.load.queued_prefill)?;
         page.gauge("indexed_tokens", "Tokens in the prefix index.", |status| status.indexed_tokens)?;
         page.gauge("index_capacity_tokens", "What its cache is thought to hold.", |status| status.cache_capacity)?;
+        page.gauge("pinned_tokens", "Tokens of the live conversations at home there.", |status| status.pinned)?;
+        page.events(&metrics.untokenized)?;
         page.gauge("prefill_tokens_per_second", "Its learned speed.", |status| {
             status.prefill_rate.unwrap_or(0.0) as u64
         })
@@ -131,6 +135,24 @@ struct Page<'e> {
 impl Page<'_> {
     fn add(&mut self, name: &str, help: &str, metric: &impl EncodeMetric) -> fmt::Result {
         metric.encode(self.encoder.encode_descriptor(&full_name(name), help, None, metric.metric_type())?)
+    }
+
+    /// Left out if no worker publishes any.
+    fn events(&mut self, untokenized: &Counter) -> fmt::Result {
+        if self.members.iter().all(|(member, _)| member.events.get().is_none()) {
+            return Ok(());
+        }
+        self.add("untokenized", "Requests whose tokens no worker gave.", untokenized)?;
+        self.gauge("kv_events_tokens", "Tokens in the precise index.", |status| status.reported_tokens)?;
+        self.gauge("kv_events_complete", "Whether that is all that the worker holds.", |status| {
+            (status.coverage == Coverage::Complete).into()
+        })?;
+        let of = |member: &Member| member.events.get().map(|events| events.counters().clone()).unwrap_or_default();
+        self.by_worker("kv_events_connected", "Whether they are followed.", |member, _| of(member).connected)?;
+        self.by_worker("kv_events_batches", "Batches of KV events applied.", |member, _| of(member).batches)?;
+        self.by_worker("kv_events_replayed", "Those that came by replay.", |member, _| of(member).replayed)?;
+        self.by_worker("kv_events_malformed", "Unreadable messages and events.", |member, _| of(member).malformed)?;
+        self.by_worker("kv_events_gaps", "Times that batches were lost for good.", |member, _| of(member).gaps)
     }
 
     fn count(&mut self, name: &str, help: &str, read: fn(&Counters) -> &Counter) -> fmt::Result {

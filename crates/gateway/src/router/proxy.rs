@@ -20,6 +20,7 @@ use super::fleet::Fleet;
 use super::forward::label;
 use super::refusal::{error_response, no_worker};
 use super::{admin, auth, explain, failover, metrics};
+use crate::events::Tokenizer;
 use crate::{GatewayConfig, WORKER_HEADER, WorkerSpec};
 
 /// Routes that generate nothing and that any worker of the model can answer. Only listed routes are forwarded, since
@@ -47,6 +48,7 @@ pub struct Gateway {
     pub(super) config: Arc<GatewayConfig>,
     pub(super) fleet: Arc<Fleet>,
     pub(super) protocol: Arc<Protocol>,
+    pub(super) tokenizer: Arc<Tokenizer>,
 }
 
 impl Gateway {
@@ -57,9 +59,10 @@ impl Gateway {
             config.router.min_split_tokens = 0;
         }
         let protocol = Arc::new(Protocol::new(config.disagg.clone()));
-        let gateway = Self { fleet: Fleet::start(config.router), protocol, config: Arc::new(config) };
+        let gateway =
+            Self { fleet: Fleet::start(config.router), protocol, tokenizer: Arc::default(), config: Arc::new(config) };
         let members = workers.into_iter().filter_map(|worker| {
-            gateway.fleet.add(worker).inspect_err(|known| tracing::warn!("{} is listed twice", known.name())).ok()
+            gateway.enlist(worker).inspect_err(|known| tracing::warn!("{} is listed twice", known.name())).ok()
         });
         join_all(members.map(|member| gateway.watch(member))).await;
         gateway
@@ -106,7 +109,11 @@ async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> 
     let id = assign_id(request.headers_mut());
     let trace = request.headers().get("traceparent").cloned();
     let mut response = match Call::read(&gateway.config, api, request).await {
-        Ok(call) => {
+        Ok(mut call) => {
+            if let Some(api) = api.filter(|_| gateway.config.events.is_some()) {
+                let (request, demand) = (&call.request, Arc::make_mut(&mut call.demand));
+                Box::pin(gateway.tokenize(api, request.headers(), request.body(), demand)).await;
+            }
             let response = gateway.forward(&call, Vec::new()).await;
             failover::protect(&gateway, call, response)
         }

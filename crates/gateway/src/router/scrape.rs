@@ -10,6 +10,8 @@ const MAX_CACHE_TOKENS: Tokens = 1 << 32;
 #[derive(Debug, Default)]
 pub(crate) struct Scrape {
     pub cache: Option<CacheSize>,
+    /// How many data-parallel ranks a vLLM or a kvloom engine has.
+    pub ranks: usize,
     started: Option<f64>,
     prompt_tokens: Option<f64>,
 }
@@ -24,6 +26,7 @@ impl Scrape {
             .or_else(|| Some(CacheSize { tokens: sum(&["sglang:max_total_num_tokens"])? as Tokens, block_tokens: 1 }));
         Self {
             cache: cache.filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
+            ranks: samples(page, &["vllm:cache_config_info"]).count(),
             started: sum(&["process_start_time_seconds"]),
             prompt_tokens: sum(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"]),
         }

@@ -1,4 +1,5 @@
 mod affinity;
+mod events;
 mod failover;
 mod failures;
 mod forwarding;
@@ -7,3 +8,4 @@ mod operations;
 mod server;
 mod spans;
 mod support;
+mod tokens;

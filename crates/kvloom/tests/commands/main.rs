@@ -2,7 +2,9 @@
 
 mod chat;
 mod compare;
+mod precise;
 mod publishing;
+mod ranks;
 mod routing;
 mod serving;
 mod sidecar;

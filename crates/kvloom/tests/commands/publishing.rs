@@ -13,7 +13,8 @@ use crate::support::{COMPLETIONS, MODEL, Server, completion, failure, kvloom, to
 
 /// An engine whose cache holds eight blocks.
 pub(crate) fn small_engine(config: &Value, port: &str) -> Server {
-    let cache = (8 * 16 * 23_040).to_string();
+    // Half a block more, for padding.
+    let cache = ((8 * 16 + 8) * 23_040).to_string();
     let sizes = ["--threads", "1", "--max-model-len", "128", "--kv-cache-memory", &cache];
     Server::spawn(kvloom(&["engine", MODEL, "--port", port, "--kv-events-config", &config.to_string()]).args(sizes))
 }

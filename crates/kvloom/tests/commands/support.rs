@@ -68,6 +68,18 @@ impl Server {
         reply
     }
 
+    pub(crate) async fn post_with(&self, path: &str, headers: &[(&str, &str)], body: &Value) -> Response {
+        let request = self.client.post(format!("{}{path}", self.url)).json(body);
+        headers.iter().fold(request, |request, &(name, value)| request.header(name, value)).send().await.unwrap()
+    }
+
+    /// The rank that served a completion or a chat, and the tokens that it had cached.
+    pub(crate) async fn on_rank(&self, headers: &[(&str, &str)], body: &Value) -> (usize, u64) {
+        let response = self.post_with(if body["prompt"].is_null() { CHAT } else { COMPLETIONS }, headers, body).await;
+        let rank = response.headers()["x-kvloom-rank"].to_str().unwrap().parse().unwrap();
+        (rank, cached_tokens(&response.json().await.unwrap()))
+    }
+
     /// The sum of a metric over all its labels.
     pub(crate) async fn metric(&self, name: &str) -> f64 {
         let page = self.get("/metrics").await.text().await.unwrap();

@@ -1,8 +1,11 @@
+mod homes;
 mod index;
 mod learning;
 mod placement;
+mod precise;
 mod properties;
 mod queue;
+mod ranks;
 mod spans;
 
 use std::sync::Arc;

@@ -39,6 +39,7 @@ impl Metrics {
             repaired_tokens: Counter::default(),
             outcomes: Default::default(),
             kv: KvMetrics::default(),
+            pinned_tokens: Gauge::default(),
             engine,
         });
         self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(worker.clone());
@@ -70,6 +71,7 @@ pub(crate) struct WorkerMetrics {
     outcomes: [Counter; Outcome::ALL.len()],
     histograms: Histograms,
     pub(crate) kv: KvMetrics,
+    pub(crate) pinned_tokens: Gauge,
 }
 
 /// KV that moved between workers, and to and from disk.

@@ -18,7 +18,10 @@ type Read<T> = fn(&WorkerMetrics, &Stats) -> T;
 type Pick = fn(&Histograms) -> &Histogram;
 type Labels = Vec<(&'static str, String)>;
 
-const GAUGES: [Series<Read<f64>>; 4] = [
+const GAUGES: [Series<Read<f64>>; 5] = [
+    ("kvloom_pinned_tokens", "Tokens of the live conversations at home here.", |worker, _| {
+        worker.pinned_tokens.get() as f64
+    }),
     ("kvloom_kv_leases", "Leases that wait for a decode worker.", |worker, _| worker.kv.leases.get() as f64),
     ("vllm:num_requests_running", "Sequences in the running batch.", |_, stats| stats.running as f64),
     ("vllm:num_requests_waiting", "Sequences waiting to run.", |_, stats| stats.waiting as f64),

@@ -62,7 +62,10 @@ impl Server {
     fn with(options: WorkerOptions, metrics: &Metrics, index: usize) -> Server {
         let config = EngineConfig { threads: 1, max_model_len: Some(CONTEXT), ..EngineConfig::default() };
         let engine = Engine::start(LOADED.0.clone(), &config).unwrap();
-        Server { router: Worker::new(engine.clone(), LOADED.1.clone(), options, metrics, index).router(), engine }
+        Server {
+            router: Worker::new(std::slice::from_ref(&engine), LOADED.1.clone(), options, metrics, index).router(),
+            engine,
+        }
     }
 
     async fn send(&self, request: Request<Body>) -> Response {

@@ -1,0 +1,169 @@
+//! The blocks that one worker holds, as runs of consecutive blocks.
+//!
+//! A block joins its parent's run if the parent is the last there, and otherwise starts a run. Runs are never split:
+//!
+//! ```text
+//! stored A B C D      1: A B C D
+//! stored X Y after B  1: A B C D    2: X Y
+//! ```
+//!
+//! An event costs one table entry for each block, and a match one binary search for each run on its path.
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::Tier;
+use super::keys::shared_keys;
+
+/// Valid until the next removal.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    run: u32,
+    offset: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    key: u64,
+    /// The worker's hash of it, unless it is `presumed`.
+    hash: u64,
+    /// It was stored unseen, and is known of only because a later block was.
+    presumed: bool,
+    /// In each [`Tier`]. vLLM can hold the same block several times, and reports each copy.
+    copies: [u16; 2],
+}
+
+impl Block {
+    fn is_hole(&self) -> bool {
+        self.copies == [0; 2]
+    }
+}
+
+/// Invariant: between events, it ends in a block that is held. A removed block before that stays as a hole, so that
+/// storing it again brings back what follows.
+#[derive(Debug, Default)]
+struct Run {
+    blocks: Vec<Block>,
+    holes: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tree {
+    runs: Slab<Run>,
+    /// Runs, by the key of their first block.
+    heads: HashMap<u64, u32>,
+    by_hash: HashMap<u64, Place>,
+    len: usize,
+}
+
+impl Tree {
+    /// Holes count too.
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn find(&self, hash: u64) -> Option<Place> {
+        self.by_hash.get(&hash).copied()
+    }
+
+    pub(super) fn key(&self, place: Place) -> u64 {
+        self.block(place).key
+    }
+
+    pub(super) fn holds(&self, place: Place, tier: Tier) -> bool {
+        self.block(place).copies[tier as usize] > 0
+    }
+
+    /// How many of the first `keys` are held.
+    pub(super) fn matched(&self, keys: &[u64]) -> usize {
+        let mut matched = 0;
+        while let Some(&run) = keys.get(matched).and_then(|key| self.heads.get(key)) {
+            let (Run { blocks, holes }, rest) = (&self.runs[run as usize], &keys[matched..]);
+            let shared = shared_keys(blocks.len().min(rest.len()), |offset| blocks[offset].key == rest[offset]);
+            if *holes > 0
+                && let Some(hole) = blocks[..shared].iter().position(Block::is_hole)
+            {
+                return matched + hole;
+            }
+            matched += shared;
+        }
+        matched
+    }
+
+    /// The block of `key` after `parent`, which is added as a hole if it is not there.
+    pub(super) fn child(&mut self, parent: Option<Place>, key: u64) -> Place {
+        let next = parent.map(|parent| Place { offset: parent.offset + 1, ..parent });
+        let successor = next.and_then(|next| self.runs[next.run as usize].blocks.get(next.offset as usize));
+        let place = match (next, successor, self.heads.get(&key)) {
+            (Some(next), Some(successor), _) if successor.key == key => return next,
+            (_, _, Some(&run)) => return Place { run, offset: 0 },
+            (Some(next), None, None) => next,
+            _ => {
+                let run = self.runs.insert(Run::default()) as u32;
+                self.heads.insert(key, run);
+                Place { run, offset: 0 }
+            }
+        };
+        let run = &mut self.runs[place.run as usize];
+        run.blocks.push(Block { key, hash: 0, presumed: true, copies: [0; 2] });
+        run.holes += 1;
+        self.len += 1;
+        place
+    }
+
+    /// `hash` must be new to the tree. The block forgets any other, and the copies that went by it.
+    pub(super) fn name(&mut self, place: Place, hash: u64) {
+        let run = &mut self.runs[place.run as usize];
+        let block = &mut run.blocks[place.offset as usize];
+        if !block.presumed {
+            self.by_hash.remove(&block.hash);
+        }
+        run.holes += usize::from(!block.is_hole());
+        *block = Block { hash, presumed: false, copies: [0; 2], ..*block };
+        self.by_hash.insert(hash, place);
+    }
+
+    pub(super) fn add_copy(&mut self, place: Place, tier: Tier) {
+        let run = &mut self.runs[place.run as usize];
+        let block = &mut run.blocks[place.offset as usize];
+        run.holes -= usize::from(block.is_hole());
+        block.copies[tier as usize] = block.copies[tier as usize].saturating_add(1);
+    }
+
+    /// Returns whether the block was known.
+    pub(super) fn remove_copy(&mut self, hash: u64, tier: Tier) -> bool {
+        let Some(place) = self.find(hash) else { return false };
+        let run = &mut self.runs[place.run as usize];
+        let block = &mut run.blocks[place.offset as usize];
+        if let Some(left) = block.copies[tier as usize].checked_sub(1) {
+            block.copies[tier as usize] = left;
+            run.holes += usize::from(block.is_hole());
+            self.trim(place.run);
+        }
+        true
+    }
+
+    /// No event will remove a presumed block, so it goes with the last block that vouched for it.
+    fn trim(&mut self, id: u32) {
+        let run = &mut self.runs[id as usize];
+        while let Some(block) = run.blocks.pop_if(|block| block.is_hole() || block.presumed) {
+            run.holes -= usize::from(block.is_hole());
+            self.len -= 1;
+            if !block.presumed {
+                self.by_hash.remove(&block.hash);
+            }
+            if run.blocks.is_empty() {
+                self.heads.remove(&block.key);
+                self.runs.remove(id as usize);
+                return;
+            }
+        }
+        if run.blocks.len() < run.blocks.capacity() / 4 {
+            run.blocks.shrink_to_fit();
+        }
+    }
+
+    fn block(&self, place: Place) -> &Block {
+        &self.runs[place.run as usize].blocks[place.offset as usize]
+    }
+}

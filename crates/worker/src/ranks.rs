@@ -1,0 +1,124 @@
+//! A worker's data-parallel ranks, and the choice of one for each request.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use axum::http::HeaderMap;
+use kvloom_api::{ApiError, DATA_PARALLEL_RANK, Output, RANK_HEADER, conversation_name, requested_rank};
+use kvloom_route::{
+    AffinityConfig, CacheSize, ConversationId, Prompt, PromptBuilder, PromptKind, RanksConfig, Stay, Tokens, Turn,
+};
+
+use crate::State;
+use crate::plan::Plan;
+use crate::submit::engine_request;
+
+pub(crate) struct Ranks {
+    /// Never empty. They differ only in their engines and metrics, so the first can do whatever needs neither.
+    pub(crate) states: Vec<Arc<State>>,
+    has_affinity: bool,
+    placer: Mutex<kvloom_route::Ranks>,
+}
+
+/// What a request says about its place.
+pub(crate) struct Wishes {
+    pub(crate) rank: Option<usize>,
+    conversation: Option<ConversationId>,
+}
+
+impl Wishes {
+    pub(crate) fn on(rank: usize) -> Self {
+        Self { rank: Some(rank), conversation: None }
+    }
+}
+
+/// A request on its rank, which counts there until this is dropped.
+pub(crate) struct Seat {
+    ranks: Arc<Ranks>,
+    /// Absent if there was nothing to choose or to count.
+    stay: Option<Stay>,
+    output: Tokens,
+}
+
+impl Ranks {
+    pub(crate) fn new(states: Vec<Arc<State>>, affinity: Option<AffinityConfig>) -> Self {
+        let info = states[0].engine.info();
+        let block_tokens = info.block_size as Tokens;
+        let cache = CacheSize { tokens: info.num_blocks as Tokens * block_tokens, block_tokens };
+        let config = RanksConfig { ranks: states.len(), cache, max_requests: info.max_num_seqs as u64, affinity };
+        Self { states, has_affinity: affinity.is_some(), placer: Mutex::new(kvloom_route::Ranks::new(config)) }
+    }
+
+    pub(crate) fn wishes(&self, headers: &HeaderMap, body: &[u8]) -> Result<Wishes, ApiError> {
+        let asked = requested_rank(headers, &DATA_PARALLEL_RANK, self.states.len())?;
+        let ordered = requested_rank(headers, &RANK_HEADER, self.states.len())?;
+        let name = if self.has_affinity { conversation_name(headers, body)? } else { None };
+        let conversation = name.filter(|_| ordered.is_none()).map(|name| ConversationId::new("", &name));
+        Ok(Wishes { rank: ordered.or(asked), conversation })
+    }
+
+    /// Hashes the prompt, so it takes time in proportion to that.
+    pub(crate) fn seat(self: Arc<Self>, wishes: Wishes, plan: &Plan, kind: PromptKind) -> Seat {
+        let (first, Wishes { rank, conversation }) = (&self.states[0], wishes);
+        let stay = (self.states.len() > 1 || self.has_affinity).then(|| {
+            let chain = engine_request(first, plan, &plan.prompts[0], 0).chain(first.engine.info());
+            let cached = |state: &Arc<State>| (state.engine.store().matched(&chain) * chain.block_size()) as Tokens;
+            let (prompt, cached) = (keys(plan, kind), self.states.iter().map(cached).collect::<Vec<_>>());
+            self.change(|placer| placer.place(Turn { prompt: &prompt, conversation, rank, cached: &cached }))
+        });
+        Seat { ranks: self, stay, output: 0 }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut kvloom_route::Ranks) -> T) -> T {
+        let mut placer = self.lock();
+        let outcome = change(&mut placer);
+        for (rank, state) in self.states.iter().enumerate() {
+            state.metrics.pinned_tokens.set(placer.pinned(rank) as i64);
+        }
+        outcome
+    }
+
+    fn lock(&self) -> MutexGuard<'_, kvloom_route::Ranks> {
+        self.placer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A batch is joined, so it matches by its first prompt and weighs as all.
+fn keys(plan: &Plan, kind: PromptKind) -> Prompt {
+    let mut keys = PromptBuilder::new(kind, "", plan.request.options.cache_salt.as_deref().unwrap_or_default());
+    for prompt in &plan.prompts {
+        let (ids, mut position) = (&prompt.info.token_ids, 0);
+        for (span, tokens) in prompt.spans.iter().filter_map(|span| Some((span, ids.get(span.clone())?))) {
+            ids[position.min(span.start)..span.start].iter().for_each(|&id| keys.token(id));
+            keys.span(&tokens.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
+            position = span.end;
+        }
+        ids[position..].iter().for_each(|&id| keys.token(id));
+    }
+    keys.finish()
+}
+
+impl Seat {
+    pub(crate) fn rank(&self) -> usize {
+        self.stay.as_ref().map_or(0, Stay::rank)
+    }
+
+    pub(crate) fn state(&self) -> Arc<State> {
+        self.ranks.states[self.rank()].clone()
+    }
+
+    /// The next turn goes on from one choice, so the longest counts.
+    pub(crate) fn heard(&mut self, output: &Output) {
+        if let Some(stay) = self.stay.as_mut().filter(|_| self.output == 0) {
+            self.ranks.lock().first_token(stay);
+        }
+        self.output = self.output.max(output.usage.completion_tokens as Tokens);
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if let Some(stay) = self.stay {
+            self.ranks.change(|placer| placer.finish(stay, self.output));
+        }
+    }
+}
