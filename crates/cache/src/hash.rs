@@ -1,5 +1,7 @@
 //! Names for prefixes.
 
+use std::ops::Range;
+
 use sha2::{Digest, Sha256};
 
 use crate::observer::Stored;
@@ -16,12 +18,26 @@ enum Domain {
     Salted,
     Block,
     Closed,
+    Image,
+}
+
+/// An image in a prompt. Its tokens are the same for every image of its size, so they do not name it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImageKey {
+    pub hash: [u8; 32],
+    pub tokens: Range<usize>,
 }
 
 impl BlockHash {
     fn root(salt: Option<&str>) -> Self {
         let domain = if salt.is_some() { Domain::Salted } else { Domain::Unsalted };
         Self(Sha256::new().chain_update([domain as u8]).chain_update(salt.unwrap_or_default()).finalize().into())
+    }
+
+    /// What stands in for a block's parent when the block holds some of `image`.
+    fn with_image(self, image: &ImageKey) -> Self {
+        let hasher = Sha256::new().chain_update([Domain::Image as u8]).chain_update(self.0).chain_update(image.hash);
+        Self(hasher.chain_update((image.tokens.start as u64).to_le_bytes()).finalize().into())
     }
 
     fn child(&self, tokens: &[u32]) -> Self {
@@ -37,6 +53,8 @@ pub struct Chain {
     root: BlockHash,
     kind: Kind,
     tokens: Vec<u32>,
+    /// Ascending and disjoint.
+    images: Vec<ImageKey>,
     hashes: Vec<BlockHash>,
 }
 
@@ -57,7 +75,7 @@ impl Chain {
     /// can publish or find them.
     pub fn exact_until(exact: usize, block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
         let kind = Kind::Prompt { salt: salt.map(Into::into), exact };
-        Self { block_size, root: BlockHash::root(salt), kind, tokens, hashes: Vec::new() }.hashed()
+        Self { block_size, root: BlockHash::root(salt), kind, tokens, images: Vec::new(), hashes: Vec::new() }.hashed()
     }
 
     /// Tokens that are cached whole and never continued. They share blocks only with closed chains of the same salt
@@ -65,7 +83,13 @@ impl Chain {
     pub fn closed(label: &[u8], block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
         let hasher = Sha256::new().chain_update([Domain::Closed as u8]).chain_update(BlockHash::root(salt).0);
         let root = BlockHash(hasher.chain_update(label).finalize().into());
-        Self { block_size, root, kind: Kind::Closed, tokens, hashes: Vec::new() }.hashed()
+        Self { block_size, root, kind: Kind::Closed, tokens, images: Vec::new(), hashes: Vec::new() }.hashed()
+    }
+
+    /// Makes `images`, which must be ascending and disjoint, part of the hashes from the first block of each on.
+    pub fn with_images(mut self, images: Vec<ImageKey>) -> Self {
+        self.hashes.truncate(images.first().map_or(usize::MAX, |first| first.tokens.start / self.block_size));
+        Self { images, ..self }.hashed()
     }
 
     pub fn push(&mut self, token: u32) {
@@ -111,7 +135,14 @@ impl Chain {
             parent: index.checked_sub(1).map(|parent| self.hashes[parent]),
             tokens: &self.tokens[index * self.block_size..][..self.block_size],
             salt: salt.as_deref().filter(|_| index == 0),
+            position: index * self.block_size,
+            images: self.images_in(index),
         })
+    }
+
+    fn images_in(&self, block: usize) -> &[ImageKey] {
+        let rest = &self.images[self.images.partition_point(|image| image.tokens.end <= block * self.block_size)..];
+        &rest[..rest.partition_point(|image| image.tokens.start < (block + 1) * self.block_size)]
     }
 
     fn hashed(mut self) -> Self {
@@ -124,8 +155,9 @@ impl Chain {
             Kind::Prompt { exact, .. } => self.tokens.len().min(exact) / self.block_size * self.block_size,
             Kind::Closed => self.tokens.len(),
         };
-        for block in self.tokens[self.hashes.len() * self.block_size..end].chunks(self.block_size) {
-            self.hashes.push(self.hashes.last().unwrap_or(&self.root).child(block));
+        for block in self.tokens[end.min(self.hashes.len() * self.block_size)..end].chunks(self.block_size) {
+            let parent = *self.hashes.last().unwrap_or(&self.root);
+            self.hashes.push(self.images_in(self.hashes.len()).iter().fold(parent, BlockHash::with_image).child(block));
         }
     }
 }

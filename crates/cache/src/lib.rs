@@ -6,7 +6,7 @@ mod observer;
 mod pool;
 mod trie;
 
-pub use hash::{BlockHash, Chain};
+pub use hash::{BlockHash, Chain, ImageKey};
 pub use observer::{Observer, Stored};
 pub use pool::{BlockCounts, BlockId};
 pub use trie::{BlockTable, BlockTrie};

@@ -1,6 +1,6 @@
 //! Following a cache's contents from outside.
 
-use crate::hash::BlockHash;
+use crate::hash::{BlockHash, ImageKey};
 
 /// Hears of every block that enters or leaves a trie, in order. It is called in the middle of scheduling, so it must
 /// only take note.
@@ -16,4 +16,8 @@ pub struct Stored<'a> {
     pub tokens: &'a [u32],
     /// Only a first block has one.
     pub salt: Option<&'a str>,
+    /// Of its first token.
+    pub position: usize,
+    /// Those that have tokens in it.
+    pub images: &'a [ImageKey],
 }

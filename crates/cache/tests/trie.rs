@@ -1,4 +1,4 @@
-use kvloom_cache::{BlockCounts, BlockTable, BlockTrie, Chain};
+use kvloom_cache::{BlockCounts, BlockTable, BlockTrie, Chain, ImageKey};
 
 /// A chain with one block for each letter.
 fn chain(salt: Option<&str>, letters: &str) -> Chain {
@@ -91,4 +91,20 @@ fn a_failed_step_leaves_only_what_was_there_before() {
     trie.withdraw(tables.into());
     assert_eq!(matched(&trie, "abcd"), 1);
     assert_eq!(trie.counts(), BlockCounts { free: 8, active: 0, cached: 1 });
+}
+
+#[test]
+fn an_image_is_part_of_every_hash_from_its_first_block_on() {
+    let hashes = |images: &[(u8, usize)]| {
+        let keys = images.iter().map(|&(hash, start)| ImageKey { hash: [hash; 32], tokens: start..start + 3 });
+        let mut chain = Chain::new(4, None, vec![7; 19]).with_images(keys.collect());
+        chain.push(7);
+        chain.hashes().to_vec()
+    };
+    let shared = |a, b| hashes(a).iter().zip(hashes(b)).filter(|(a, b)| *a == b).count();
+    assert_eq!(shared(&[(1, 7)], &[(1, 7)]), 5);
+    assert_eq!(shared(&[(1, 7)], &[(2, 7)]), 1);
+    assert_eq!(shared(&[(1, 7)], &[]), 1);
+    assert_eq!(shared(&[(1, 8)], &[(1, 9)]), 2);
+    assert_eq!(shared(&[(1, 0), (2, 16)], &[(1, 0), (3, 16)]), 4);
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::export::{Exported, Exports};
+use crate::images::Images;
 use crate::spans::Spans;
 
 /// One sequence to generate.
@@ -26,6 +27,8 @@ pub struct Request {
     /// The same for the prompt. Logits need computing, so such a request reuses no cached KV.
     pub prompt_logprobs: Option<usize>,
     pub spans: Option<Spans>,
+    /// None of them overlaps a span.
+    pub images: Images,
     /// The KV to keep for [`Generation::take_exports`].
     pub exports: Exports,
 }

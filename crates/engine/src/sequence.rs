@@ -12,6 +12,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use crate::config::EngineInfo;
 use crate::export::Exporter;
 use crate::lookup::Guesser;
+use crate::images::Images;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
 use crate::spans::Fusion;
@@ -24,6 +25,7 @@ pub struct Sequence {
     own: Strand,
     /// Present if the prompt has spans.
     fusion: Option<Fusion>,
+    images: Images,
     pub(crate) prompt_len: usize,
     /// The furthest that `own` has got. Preemption takes it back, and finding one's own blocks again is no cache hit.
     reached: usize,
@@ -73,6 +75,7 @@ impl Sequence {
             reached: 0,
             cached_tokens: 0,
             lengths: prompt_len.saturating_add(request.min_tokens)..longest,
+            images: request.images,
             stop_tokens: request.stop_tokens,
             top_logprobs: request.logprobs,
             top_prompt_logprobs: request.prompt_logprobs,
@@ -147,7 +150,7 @@ impl Sequence {
         let received = self.fusion.as_ref().and_then(Fusion::received);
         let own = self.own.chunk(if received.is_some() { usize::MAX } else { self.first_logits() });
         let spans = self.fusion.iter().flat_map(Fusion::strands).filter_map(|strand| strand.chunk(usize::MAX));
-        spans.chain(own.map(|chunk| Chunk { received, ..chunk }))
+        spans.chain(own.map(|chunk| Chunk { received, overrides: self.images.overrides(), ..chunk }))
     }
 
     /// The current step succeeded. Returns the prompt tokens that it computed.

@@ -74,7 +74,14 @@ impl Strand {
     pub(crate) fn chunk(&self, first_logits: usize) -> Option<Chunk<'_>> {
         let Self { positions, tokens, table, .. } = self;
         let logit_rows = self.scheduled_in(first_logits..usize::MAX);
-        (!tokens.is_empty()).then(|| Chunk { tokens, positions, blocks: table.blocks(), logit_rows, received: None })
+        (!tokens.is_empty()).then(|| Chunk {
+            tokens,
+            positions,
+            blocks: table.blocks(),
+            logit_rows,
+            received: None,
+            overrides: None,
+        })
     }
 
     pub(crate) fn scheduled_in(&self, range: Range<usize>) -> usize {

@@ -8,6 +8,7 @@
 mod attention;
 mod buffer;
 mod int8;
+mod encoder;
 mod isa;
 mod kv;
 mod logits;
@@ -24,6 +25,7 @@ mod simd;
 mod tile;
 
 pub use attention::Queries;
+pub use encoder::LayerNorm;
 pub use half::bf16;
 pub use isa::{Isa, IsaError};
 pub use kv::{KvCache, KvShape, NotFinite, PAGE_TOKENS, Slot};

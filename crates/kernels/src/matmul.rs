@@ -22,16 +22,19 @@ pub enum Output<'a> {
     Add(&'a mut Rows),
     /// `silu(gate) × up`, from a matrix whose strips are gate and up in turn.
     Gated(&'a mut Operands),
+    /// GELU, in its tanh form, of the product plus a bias.
+    Gelu(&'a mut Operands, &'a [f32]),
 }
 
 #[derive(Clone, Copy)]
-enum Sink {
+enum Sink<'a> {
     Floats { rows: Shared, stride: usize, add: bool },
     Gated(OperandWriter),
+    Gelu(OperandWriter, &'a [[[f32; LANES]; 2]]),
 }
 
-impl Output<'_> {
-    fn into_sink(self, rows: usize, outputs: usize) -> Sink {
+impl<'a> Output<'a> {
+    fn into_sink(self, rows: usize, outputs: usize) -> Sink<'a> {
         let add = matches!(self, Self::Add(_));
         match self {
             Self::Store(out) | Self::Add(out) => {
@@ -41,6 +44,10 @@ impl Output<'_> {
             Self::Gated(out) => {
                 assert!(outputs.is_multiple_of(PANEL), "gate and up come in whole strips");
                 Sink::Gated(out.rewrite(rows, outputs / 2))
+            }
+            Self::Gelu(out, bias) => {
+                assert!(outputs.is_multiple_of(PANEL) && bias.len() == outputs, "the bias comes in whole panels");
+                Sink::Gelu(out.rewrite(rows, outputs), bias.as_chunks().0.as_chunks().0)
             }
         }
     }
@@ -91,19 +98,19 @@ pub(crate) trait TileProduct {
     unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums);
 }
 
-struct BandByPanel<P> {
+struct BandByPanel<'a, P> {
     product: P,
     /// Of the whole left side.
     rows: usize,
     tiles: Range<usize>,
     panel: usize,
-    sink: Sink,
+    sink: Sink<'a>,
 }
 
 #[repr(align(64))]
 pub(crate) struct Sums(pub(crate) [[[f32; LANES]; 2]; TILE_ROWS]);
 
-impl<P: TileProduct> Kernel for BandByPanel<P> {
+impl<P: TileProduct> Kernel for BandByPanel<'_, P> {
     type Output = ();
 
     #[inline(always)]
@@ -126,7 +133,7 @@ impl<P: TileProduct> Kernel for BandByPanel<P> {
     }
 }
 
-impl Sink {
+impl Sink<'_> {
     /// Fetches the lines that [`Self::put`] will write, while the product runs.
     #[inline(always)]
     fn prepare(self, tile: Range<usize>, panel: usize) {
@@ -155,8 +162,22 @@ impl Sink {
                 // SAFETY: as above.
                 unsafe { s.store_operands(out.at(row, panel * LANES), gated) }
             }
+            Self::Gelu(out, bias) => {
+                let low = gelu(s, s.add(sums[0], s.load(&bias[panel][0])));
+                let high = gelu(s, s.add(sums[1], s.load(&bias[panel][1])));
+                // SAFETY: as above.
+                unsafe { s.store_operands_twice(out.at(row, panel * PANEL), low, high) }
+            }
         }
     }
+}
+
+/// `x × sigmoid(2√(2/π) × (x + 0.044715 x³))`, which is the tanh form rearranged.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::Vector) -> S::Vector {
+    const LINEAR: f32 = -1.595_769_2 * LOG2_E;
+    let exponent = s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044_715 * LINEAR), s.splat(LINEAR)));
+    s.div(x, s.add(s.exp2(s.min(exponent, s.splat(64.0)), EXP2_COARSE), s.splat(1.0)))
 }
 
 /// Fetches the weights that come after a panel while it is being multiplied.

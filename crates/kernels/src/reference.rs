@@ -19,6 +19,17 @@ pub fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32) -> Vec<f32> {
     input.iter().zip(gain).map(|(x, gain)| x / rms * gain).collect()
 }
 
+pub fn gelu(x: f32) -> f32 {
+    let x = f64::from(x);
+    (0.5 * x * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())) as f32
+}
+
+pub fn layer_norm(input: &[f32], gain: &[f32], bias: &[f32], epsilon: f32) -> Vec<f32> {
+    let mean = (input.iter().copied().map(f64::from).sum::<f64>() / input.len() as f64) as f32;
+    let centred: Vec<f32> = input.iter().map(|x| x - mean).collect();
+    rms_norm(&centred, gain, epsilon).iter().zip(bias).map(|(x, bias)| x + bias).collect()
+}
+
 pub fn rotate(head: &[f32], position: u32, frequencies: &[f32]) -> Vec<f32> {
     let half = frequencies.len();
     let turned = |j: usize| {

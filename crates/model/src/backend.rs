@@ -1,6 +1,8 @@
 //! The seam between the scheduler and the hardware.
 
-use kvloom_kernels::{KvCache, NotFinite, Received};
+use std::fmt::Debug;
+
+use kvloom_kernels::{KvCache, NotFinite, Received, bf16};
 
 /// Some tokens of one sequence, to be computed in one forward pass.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +17,13 @@ pub struct Chunk<'a> {
     pub logit_rows: usize,
     /// Gets the attention that this chunk's tokens after its context pay to that context, in every layer.
     pub received: Option<&'a Received>,
+    pub overrides: Option<&'a dyn Overrides>,
+}
+
+/// Inputs that take the place of some of a sequence's token embeddings, as an image's do.
+pub trait Overrides: Debug + Sync {
+    /// The input at `position`, as wide as the model, if it is not the token's own. May block.
+    fn at(&self, position: u32) -> Result<Option<&[bf16]>, ForwardError>;
 }
 
 /// A position in the sequence that has these blocks.
@@ -44,7 +53,7 @@ pub struct ForwardError(pub String);
 pub trait Backend: Send {
     /// Computes and stores the KV of every token in `batch`, and delivers the logits that were asked for.
     ///
-    /// A token's KV and logits depend only on the token, its position and the KV before it, never on the batch.
+    /// A token's KV and logits depend only on its input, its position and the KV before it, never on the batch.
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError>;
 
     /// Copies the KV of `tokens` tokens from one sequence to another, turning the keys to their new positions.

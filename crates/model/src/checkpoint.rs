@@ -35,7 +35,8 @@ impl Checkpoint {
             for (name, info) in metadata.tensors() {
                 let offset = data_start + info.data_offsets.0 as u64;
                 tensors.insert(
-                    name,
+                    // A vision model's decoder goes by the names of a decoder that stands alone.
+                    name.replacen("model.text_model.", "model.", 1),
                     Tensor { file: Arc::clone(&file), offset, dtype: info.dtype, shape: info.shape.clone() },
                 );
             }

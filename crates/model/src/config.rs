@@ -59,11 +59,16 @@ struct File {
     quantization_config: Option<Value>,
 }
 
+pub(crate) fn read_json(path: &Path) -> Result<Value, LoadError> {
+    let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|cause| LoadError::Invalid { path: path.into(), cause: cause.to_string() })
+}
+
 impl ModelConfig {
     pub fn read(path: &Path) -> Result<Self, LoadError> {
         let invalid = |cause: &dyn Display| LoadError::Invalid { path: path.into(), cause: cause.to_string() };
-        let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
-        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| invalid(&cause))?;
+        let json = crate::vision::decoder_config(read_json(path)?);
         // The architecture goes first: another one's config would otherwise fail on some missing field.
         let name = json["architectures"][0].as_str().or(json["model_type"].as_str()).unwrap_or("none named");
         let family = Family::named(name).ok_or_else(|| LoadError::Architecture(name.to_owned()))?;

@@ -9,9 +9,11 @@ mod digest;
 mod error;
 mod family;
 mod rope;
+mod vision;
 
-pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
+pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Overrides, Place};
 pub use config::ModelConfig;
 pub use cpu::{Arithmetic, CpuBackend, CpuModel};
 pub use error::LoadError;
-pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received};
+pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received, bf16};
+pub use vision::{VisionBackend, VisionConfig, VisionModel};

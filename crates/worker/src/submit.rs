@@ -38,6 +38,7 @@ pub(crate) fn engine_request(state: &State, plan: &Plan, prompt: &PlannedPrompt,
             repair,
             imported: Offer::of(&plan.request).is_some(),
         }),
+        images: Default::default(),
         exports: Exports::default(),
     }
 }

@@ -14,6 +14,7 @@ use kvloom_cache::BlockHash;
 use self::file::Label;
 use self::quota::Quota;
 use crate::format::KvFormat;
+use crate::images::{Embeddings, ImageHash};
 use crate::store::{Export, Import};
 
 /// Starts the name of each model's folder. Nothing outside such folders is counted or deleted.
@@ -91,11 +92,30 @@ impl DiskTier {
         Ok(absent.len())
     }
 
+    /// An image's embeddings, if a sound file has `bytes` bytes of them. They are stored and evicted as blocks are.
+    pub fn load_image(&self, hash: ImageHash, bytes: usize) -> Option<Embeddings> {
+        let (hash, mut content) = (BlockHash(hash), vec![0; bytes]);
+        let read = file::read(&self.path(&hash), Label { format: &self.format, hash }, &mut content);
+        read.ok().and_then(|()| Embeddings::from_bytes(&content))
+    }
+
+    /// Stores an image's embeddings unless they are there, sound, already. Marks them as just used.
+    pub fn save_image(&self, hash: ImageHash, embeddings: &Embeddings) -> io::Result<()> {
+        if self.load_image(hash, embeddings.byte_len()).is_some() {
+            File::open(self.path(&BlockHash(hash)))?.set_modified(SystemTime::now())
+        } else if (file::HEADER_BYTES + embeddings.byte_len()) as u64 > self.quota.limit() {
+            Err(ErrorKind::QuotaExceeded.into())
+        } else {
+            self.write(BlockHash(hash), &embeddings.to_bytes(), SystemTime::now())
+        }
+    }
+
     /// Readers see the whole file or none.
     fn write(&self, hash: BlockHash, content: &[u8], used_at: SystemTime) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         let unfinished = self.folder.join(format!("{:016x}.{UNFINISHED_EXTENSION}", fastrand::u64(..)));
-        let written = self.quota.create(&unfinished, self.file_bytes, used_at).and_then(|mut file| {
+        let bytes = (file::HEADER_BYTES + content.len()) as u64;
+        let written = self.quota.create(&unfinished, bytes, used_at).and_then(|mut file| {
             file::write(&mut file, Label { format: &self.format, hash }, content)?;
             file.set_modified(used_at)?;
             fs::rename(&unfinished, self.path(&hash))

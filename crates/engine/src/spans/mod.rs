@@ -56,6 +56,7 @@ impl Request {
     pub fn chain(&self, info: &EngineInfo) -> Chain {
         let exact = self.spans.as_ref().map_or(usize::MAX, |spans| spans.ranges[0].start);
         Chain::exact_until(exact, info.block_size, self.salt.as_deref(), self.prompt.clone())
+            .with_images(self.images.keys())
     }
 
     pub fn span_chains(&self, info: &EngineInfo) -> impl Iterator<Item = Chain> {
@@ -70,7 +71,7 @@ impl Request {
     pub fn repaired_chain(&self, info: &EngineInfo) -> Option<Chain> {
         let len = self.prompt.len();
         let Spans { ranges, repair, .. } = self.spans.as_ref().filter(|_| fit_together(len, len, info))?;
-        let label = format!("repaired {ranges:?} {repair:?} {:?}", self.prompt);
+        let label = format!("repaired {ranges:?} {repair:?} {:?} {:?}", self.prompt, self.images.keys());
         Some(Chain::closed(label.as_bytes(), info.block_size, self.salt.as_deref(), self.prompt.clone()))
     }
 }

@@ -1,6 +1,7 @@
 //! Every kernel path against the scalar reference, on seeded shapes that leave ragged edges.
 
 mod attention;
+mod encoder;
 mod logits;
 mod matmul;
 mod pool;

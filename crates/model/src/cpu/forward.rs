@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use half::slice::HalfFloatSliceExt;
 use kvloom_kernels::{Cpu, KvCache, Operands, Output, Queries, Readers, Rotations, Rows, Slot};
 
 use super::weights::CpuModel;
@@ -57,10 +58,11 @@ impl CpuBackend {
         Box::new(self.kv.clone())
     }
 
-    fn pass(&mut self, pieces: &[Piece<'_>], sink: &LogitsSink<'_>) {
+    fn pass(&mut self, pieces: &[Piece<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
         let model = Arc::clone(&self.model);
         let (heads, epsilon) = (model.config().heads, model.config().norm_epsilon);
         let slots = self.embed(pieces);
+        self.apply_overrides(pieces)?;
         let mut rows = slots.len();
         let mut queries: Vec<_> = pieces
             .iter()
@@ -87,6 +89,7 @@ impl CpuBackend {
             queries.positions.iter().map(|&position| LogitsRow { chunk: piece.index, position })
         });
         self.deliver_logits(&named.collect::<Vec<_>>(), sink);
+        Ok(())
     }
 
     /// Starts a row for each token, and returns where each one's KV goes.
@@ -98,6 +101,17 @@ impl CpuBackend {
         let size = self.kv.shape().block_size;
         let slot = |chunk: Chunk<'_>, position| Slot::of(chunk.blocks, size, position as usize);
         chunks().flat_map(|chunk| chunk.positions.iter().map(move |&position| slot(chunk, position))).collect()
+    }
+
+    fn apply_overrides(&mut self, pieces: &[Piece<'_>]) -> Result<(), ForwardError> {
+        let rows =
+            pieces.iter().flat_map(|Piece { chunk, .. }| chunk.positions.iter().map(|&at| (chunk.overrides, at)));
+        for (row, (overrides, position)) in rows.enumerate() {
+            if let Some(input) = overrides.map_or(Ok(None), |overrides| overrides.at(position))? {
+                input.convert_to_f32_slice(self.residual.row_mut(row));
+            }
+        }
+        Ok(())
     }
 
     fn add_received(&mut self, pieces: &[Piece<'_>], layer: usize) {
@@ -141,7 +155,7 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
         for pieces in passes(batch) {
-            self.pass(&pieces, sink);
+            self.pass(&pieces, sink)?;
         }
         Ok(())
     }

@@ -24,8 +24,10 @@ impl Runner {
 
     /// The logits of the last `logit_rows` tokens.
     fn forward(&mut self, tokens: &[u32], positions: &[u32], logit_rows: usize) -> Vec<Vec<f32>> {
-        let (rows, chunk) =
-            (Mutex::new(Vec::new()), Chunk { tokens, positions, blocks: &self.blocks, logit_rows, received: None });
+        let (rows, chunk) = (
+            Mutex::new(Vec::new()),
+            Chunk { tokens, positions, blocks: &self.blocks, logit_rows, received: None, overrides: None },
+        );
         self.backend
             .forward(&[chunk], &|row, logits| rows.lock().unwrap().push((row.position, logits.to_vec())))
             .unwrap();

@@ -20,7 +20,14 @@ fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize,
     let (mut runner, received) = (Runner::new(model, threads, tokens.len()), Received::new(context));
     let positions: Vec<u32> = (0..tokens.len() as u32).collect();
     for (tokens, positions) in tokens.chunks(step).zip(positions.chunks(step)) {
-        let chunk = Chunk { tokens, positions, blocks: &runner.blocks, logit_rows: 0, received: Some(&received) };
+        let chunk = Chunk {
+            tokens,
+            positions,
+            blocks: &runner.blocks,
+            logit_rows: 0,
+            received: Some(&received),
+            overrides: None,
+        };
         runner.backend.forward(&[chunk], &|_, _| {}).unwrap();
     }
     received.shares()
