@@ -15,6 +15,10 @@ pub struct Conversation {
     pub spans: Vec<Passage>,
     /// What it sent as documents without marking them, in order.
     pub documents: Vec<Passage>,
+    /// Where its images stand, in order. Each passage is empty.
+    pub images: Vec<Passage>,
+    /// Their URLs, until the request's [`crate::Media`] takes them.
+    pub image_urls: Vec<String>,
     /// Further template variables, `tools` among them.
     pub variables: Map<String, Value>,
     /// Open a turn for the assistant after the last message.
@@ -38,10 +42,14 @@ impl Conversation {
             continue_final_message,
             ..Self::default()
         };
-        for (message, Message { fields, spans, documents }) in messages.into_iter().enumerate() {
+        for (message, Message { fields, spans, documents, images }) in messages.into_iter().enumerate() {
             conversation.messages.push(fields);
             conversation.spans.extend(spans.into_iter().map(|bytes| Passage { message, bytes }));
             conversation.documents.extend(documents.into_iter().map(|bytes| Passage { message, bytes }));
+            for (at, url) in images {
+                conversation.images.push(Passage { message, bytes: at..at });
+                conversation.image_urls.push(url);
+            }
         }
         Ok(conversation)
     }

@@ -94,6 +94,13 @@ impl JsonObject {
         self.set_raw(name, json(value));
     }
 
+    /// Sets a member as `other` has it, if it does.
+    pub fn copy(&mut self, name: &str, other: &Self) {
+        if let Some(value) = other.raw(name) {
+            self.set_raw(name, value.clone());
+        }
+    }
+
     /// Sets each member of `other`.
     pub fn extend(&mut self, other: &Self) {
         for member in &other.members {
@@ -138,7 +145,7 @@ impl JsonObject {
         parts.concat().into()
     }
 
-    fn set_raw(&mut self, name: &str, value: Bytes) {
+    pub(crate) fn set_raw(&mut self, name: &str, value: Bytes) {
         self.unedited = None;
         let mut seen = false;
         self.members.retain(|member| !member.is(name) || !std::mem::replace(&mut seen, true));

@@ -10,6 +10,8 @@ pub const CHOICES: usize = 1024;
 pub const MESSAGES: usize = 16_384;
 /// Spans in one prompt.
 pub const SPANS: usize = 16_384;
+/// Images in one prompt.
+pub const IMAGES: usize = 256;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 pub const STOP_TOKEN_IDS: usize = 1024;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
-use crate::{ApiError, limits, unsupported};
+use crate::{ApiError, limits, media, unsupported};
 
 pub(crate) struct Message {
     /// What a template sees: `role` and `content` at least.
@@ -13,6 +13,8 @@ pub(crate) struct Message {
     /// Both are ranges of the content's bytes.
     pub(crate) spans: Vec<Range<usize>>,
     pub(crate) documents: Vec<Range<usize>>,
+    /// The byte of the content that each stands before, and its URL.
+    pub(crate) images: Vec<(usize, String)>,
 }
 
 pub(crate) struct Part {
@@ -25,14 +27,17 @@ enum Kind {
     Text,
     Span,
     Document,
+    /// The text is its URL.
+    Image,
 }
 
 impl Message {
-    /// A newline goes between parts, as in vLLM, but nothing between a span and its neighbours.
+    /// A newline goes between parts, as in vLLM, but nothing between a span or an image and its neighbours.
     pub(crate) fn new(role: &str, parts: Vec<Part>) -> Message {
-        let (mut content, mut spans, mut documents, mut previous) = (String::new(), Vec::new(), Vec::new(), Kind::Span);
+        let (mut content, mut spans, mut documents, mut images) = (String::new(), Vec::new(), Vec::new(), Vec::new());
+        let (abuts, mut previous) = (|kind| matches!(kind, Kind::Span | Kind::Image), Kind::Span);
         for Part { text, kind } in parts {
-            if previous != Kind::Span && kind != Kind::Span {
+            if !abuts(std::mem::replace(&mut previous, kind)) && !abuts(kind) {
                 content.push('\n');
             }
             let bytes = content.len()..content.len() + text.len();
@@ -40,12 +45,15 @@ impl Message {
                 Kind::Text => {}
                 Kind::Span => spans.push(bytes),
                 Kind::Document => documents.push(bytes),
+                Kind::Image => {
+                    images.push((content.len(), text));
+                    continue;
+                }
             }
             content += &text;
-            previous = kind;
         }
         let fields = Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]);
-        Message { fields, spans, documents }
+        Message { fields, spans, documents, images }
     }
 
     pub(crate) fn plain(role: &str, text: String) -> Message {
@@ -64,12 +72,15 @@ pub(crate) fn parts(content: &Field) -> Result<Vec<Part>, ApiError> {
     content.list(limits::MESSAGES)?.iter().map(part).collect()
 }
 
-/// As in vLLM, any API takes any spelling of a text part.
+/// As in vLLM, any API takes any spelling of a part.
 fn part(field: &Field) -> Result<Part, ApiError> {
     if field.is_string() {
         return Ok(Part { text: field.string()?, kind: Kind::Text });
     }
     let part = field.object()?;
+    if let Some(url) = media::image_url(&part)? {
+        return Ok(Part { text: url, kind: Kind::Image });
+    }
     let name = part.require("type")?;
     let (text, kind) = match name.string()?.as_str() {
         "text" | "input_text" | "output_text" => (part.require("text")?.string()?, Kind::Text),

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::spans::Offsets;
-use crate::{ApiError, Conversation, KvReuse, Options, limits};
+use crate::{ApiError, Conversation, KvReuse, Media, Options, limits};
 
 #[derive(Debug)]
 pub struct Request {
@@ -19,6 +19,7 @@ pub struct Request {
     /// The spans of a request whose one prompt is token ids.
     pub token_spans: Vec<Range<usize>>,
     pub kv_reuse: KvReuse,
+    pub media: Media,
     /// The field that held the prompts, for error messages.
     pub prompt_param: &'static str,
     /// Whether the tokenizer adds its own markers, such as a start token, to text.
@@ -52,7 +53,7 @@ impl Request {
     pub(crate) fn read(
         body: &Object,
         prompt_param: &'static str,
-        prompts: Vec<Prompt>,
+        mut prompts: Vec<Prompt>,
         options: Options,
     ) -> Result<Request, ApiError> {
         if prompts.len() * options.n > limits::CHOICES {
@@ -63,6 +64,7 @@ impl Request {
         let mut request = Request {
             token_spans: Vec::new(),
             kv_reuse: KvReuse::default(),
+            media: if let [prompt] = &mut prompts[..] { Media::read(body, prompt)? } else { Media::default() },
             id: body.read("request_id", |id| id.short_text(limits::REQUEST_ID_BYTES))?,
             model: model(body)?,
             add_special_tokens: prompts[0].adds_special_tokens(body)?,

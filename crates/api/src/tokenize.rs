@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::json::Object;
 use crate::request::model;
-use crate::{ApiError, Prompt, chat, limits, unsupported};
+use crate::{ApiError, Media, Prompt, chat, limits, unsupported};
 
 /// A request for the tokens of one prompt.
 #[derive(Debug)]
@@ -12,6 +12,7 @@ pub struct Tokenize {
     /// `None` asks for whichever model is served.
     pub model: Option<String>,
     pub prompt: Prompt,
+    pub media: Media,
     pub add_special_tokens: bool,
     /// Whether the reply spells each token as the vocabulary does.
     pub spelled: bool,
@@ -29,12 +30,13 @@ impl Tokenize {
         Tokenize::read(&body, prompt)
     }
 
-    pub(crate) fn read(body: &Object, prompt: Prompt) -> Result<Tokenize, ApiError> {
+    pub(crate) fn read(body: &Object, mut prompt: Prompt) -> Result<Tokenize, ApiError> {
         unsupported::refuse_prompt_features(body)?;
         Ok(Tokenize {
             model: model(body)?,
             add_special_tokens: prompt.adds_special_tokens(body)?,
             spelled: body.flag("return_token_strs", false)?,
+            media: Media::read(body, &mut prompt)?,
             prompt,
         })
     }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, Method, Request, Uri};
-use kvloom_api::{ApiType, JsonObject, NotAnObject};
+use kvloom_api::{ApiType, EC_TRANSFER_PARAMS, JsonObject, NotAnObject};
 use serde::Serialize;
 
 use crate::Address;
@@ -12,9 +12,10 @@ pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
-/// Removes `kv_transfer_params` from each place where a worker might look for them.
+/// Removes `kv_transfer_params` and `ec_transfer_params` from each place where a worker might look for them.
 pub fn remove_transfer_params(body: &mut JsonObject) {
-    let remove = |holder: &mut JsonObject| holder.remove(TRANSFER_PARAMS);
+    let remove =
+        |holder: &mut JsonObject| [TRANSFER_PARAMS, EC_TRANSFER_PARAMS].iter().for_each(|name| holder.remove(name));
     remove(body);
     body.edit_existing("vllm_xargs", remove);
     body.edit_existing("sampling_params", |sampling| sampling.edit_existing("extra_args", remove));
@@ -47,9 +48,13 @@ impl Call {
 
     /// Replaces the client's `kv_transfer_params`, in each place where a worker looks for them.
     pub(crate) fn with_transfer(self, params: impl Serialize) -> Self {
-        let mut call = self.with_field(TRANSFER_PARAMS, &params);
+        self.with_params(TRANSFER_PARAMS, params)
+    }
+
+    pub(crate) fn with_params(self, name: &str, params: impl Serialize) -> Self {
+        let mut call = self.with_field(name, &params);
         if call.has_extra_args() {
-            let set = |extra: &mut JsonObject| extra.set(TRANSFER_PARAMS, &params);
+            let set = |extra: &mut JsonObject| extra.set(name, &params);
             call.body.edit("sampling_params", |sampling| sampling.edit("extra_args", set));
         }
         call
@@ -65,12 +70,12 @@ impl Call {
         call
     }
 
-    pub(crate) fn with_field(mut self, name: &str, value: impl Serialize) -> Self {
+    pub fn with_field(mut self, name: &str, value: impl Serialize) -> Self {
         self.body.set(name, value);
         self
     }
 
-    pub(crate) fn request(&self) -> Request<Bytes> {
+    pub fn request(&self) -> Request<Bytes> {
         let mut request = Request::new(self.body.to_bytes());
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
@@ -79,7 +84,7 @@ impl Call {
     }
 
     /// Whether a field is there and asks for something: it is not null, false, zero or empty.
-    pub(crate) fn asks_for(&self, name: &str) -> bool {
+    pub fn asks_for(&self, name: &str) -> bool {
         let is_empty = |raw: &[u8]| matches!(raw, [b'"' | b'[' | b'{', inner @ .., _] if inner.trim_ascii().is_empty());
         let is_off = |raw: &[u8]| matches!(raw, b"null" | b"false") || self.body.get(name) == Some(0.0);
         self.body.raw(name).is_some_and(|raw| !is_empty(raw) && !is_off(raw))

@@ -3,7 +3,7 @@ use std::num::NonZeroU64;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{MoriioConfig, P2pPorts};
+use crate::{EcConnector, MoriioConfig, P2pPorts};
 
 /// How KV gets from the prefill worker to the decode worker. It must match the workers' own configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,6 +56,8 @@ pub struct Retries {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub connector: Connector,
+    /// With none, encoders are not used.
+    pub ec_connector: Option<EcConnector>,
     /// For serial `nixlv2`.
     pub retries: Retries,
     /// Makes `nixlv2` speak MoRIIO's write mode.
@@ -73,6 +75,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             connector: Connector::default(),
+            ec_connector: None,
             retries: Retries { most: 0, backoff: Duration::from_millis(200) },
             moriio: None,
             p2p_pull: false,

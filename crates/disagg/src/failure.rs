@@ -68,3 +68,6 @@ impl From<SendError> for PrefillFailure {
         }
     }
 }
+
+/// A leg to an encoder or a renderer fails in the same ways.
+pub type LegFailure = PrefillFailure;

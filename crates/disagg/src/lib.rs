@@ -1,4 +1,4 @@
-//! The protocols that split a request between a prefill worker and a decode worker. It opens no socket and chooses no
+//! The protocols that split a request among encode, prefill and decode workers. It opens no socket and chooses no
 //! worker.
 //!
 //! A driver turns a client's request into a [`Call`] and gives it to a [`Protocol`], with a [`Link`] to each worker.
@@ -11,12 +11,15 @@ mod chunked;
 mod concurrent;
 mod config;
 mod connectors;
+mod encode;
 mod failure;
+mod handover;
 mod lease;
 mod link;
 mod prefill;
 mod protocol;
 mod reply;
+mod staged;
 mod usage;
 
 pub use address::{Address, AddressError};
@@ -24,7 +27,9 @@ pub use call::{Call, remove_transfer_params};
 pub use config::{Config, Connector, Retries};
 pub use connectors::moriio::{MoriioConfig, MoriioHosts, MoriioPorts};
 pub use connectors::offloading::P2pPorts;
-pub use failure::{Failure, PrefillFailure};
+pub use encode::{EcConnector, Encoded, EncoderLeg, Rivals, drop_repeats};
+pub use failure::{Failure, LegFailure, PrefillFailure};
 pub use link::{Link, SendError};
-pub use prefill::Prefiller;
+pub use prefill::{Prefiller, ask};
 pub use protocol::{Protocol, Unsplit};
+pub use staged::{Prefilled, Staged, StagedConnector};

@@ -7,7 +7,7 @@ use kvloom_api::{ApiType, JsonObject, Reuse, SseLines};
 
 use crate::reply::{self, Whole};
 use crate::usage::Rewriter;
-use crate::{Address, Call, Failure, Link, PrefillFailure, Retries};
+use crate::{Address, Call, Failure, LegFailure, Link, PrefillFailure, Retries};
 
 /// The worker that is to compute one request's prompt.
 pub struct Prefiller {
@@ -50,14 +50,24 @@ impl Prefiller {
     }
 }
 
-async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<Whole, PrefillFailure> {
-    let reply = reply::whole(link.send(request).await?).await?;
+/// The whole reply to a leg that must get 2xx.
+pub async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<Whole, PrefillFailure> {
+    accepted(link.send(request).await?).await
+}
+
+/// The whole of a reply that must be 2xx.
+pub(crate) async fn accepted(reply: Response) -> Result<Whole, LegFailure> {
+    let reply = reply::whole(reply).await?;
     if reply.status().is_success() { Ok(reply) } else { Err(PrefillFailure::Refused(Box::new(reply))) }
+}
+
+pub(crate) fn object(reply: &Whole) -> Result<JsonObject, LegFailure> {
+    JsonObject::parse(reply.body().clone()).map_err(|error| PrefillFailure::Malformed(error.to_string()))
 }
 
 impl Answer {
     pub(crate) fn object(&self) -> Result<JsonObject, PrefillFailure> {
-        JsonObject::parse(self.reply.body().clone()).map_err(|error| PrefillFailure::Malformed(error.to_string()))
+        object(&self.reply)
     }
 
     /// Nothing was reused unless the worker says so.

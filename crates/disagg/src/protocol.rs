@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use axum_core::response::Response;
-use kvloom_api::ApiType;
+use kvloom_api::{ApiType, limits};
+use uuid::Uuid;
 
+use crate::call::REQUEST_ID;
 use crate::connectors::mooncake::Mooncake;
 use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};
-use crate::{Call, Config, Connector, Failure, Link, MoriioHosts, Prefiller, chunked};
+use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, Prefiller, Rivals, chunked};
 
 /// An extension of a reply that the decode worker turned out to need no prefill worker for.
 #[derive(Clone, Copy, Debug)]
@@ -47,15 +49,25 @@ impl Protocol {
 
     /// Whether a split of this request would be faithful. If not, [`Self::split`] uses the decode worker alone.
     pub fn can_split(&self, call: &Call) -> bool {
-        match self.config.connector {
-            // Their handshakes name one prompt's KV, which the decode worker would take for that of every prompt.
-            Connector::NixlV2 | Connector::Mooncake | Connector::Offloading => {
-                !call.needs_stored_state() && !call.has_several_prompts()
-            }
-            Connector::SharedStorage => !call.needs_stored_state(),
-            // Its decode workers cannot prefill.
-            Connector::Sglang => true,
+        self.config.connector.can_split(call)
+    }
+
+    /// Has `encoders`, which must not be empty, encode the request's items in turn. `splits` is whether the request that
+    /// this returns will go to [`Self::split`].
+    pub async fn encode(&self, call: Call, encoders: &[Arc<dyn Link>], splits: bool) -> Result<Call, LegFailure> {
+        let Some(connector) = self.config.ec_connector else { return Ok(call) };
+        let id = Uuid::new_v4().to_string();
+        let legs = call.encoder_legs(&id).into_iter().zip(encoders.iter().cycle());
+        let sends = legs.map(|(leg, encoder)| encoder.send(leg.call.request())).collect();
+        let encoded = connector.encode(sends, limits::IMAGES, Rivals::LastWins).await?;
+        // The encoders have been paid for, so the decode worker is not to give up on the request.
+        let mut call = call.with_encoded(&encoded).with_field(shared_storage::THRESHOLD, 0);
+        if splits && self.config.connector == Connector::SharedStorage {
+            // To that connector the field means "try the decode worker first", and at 0 the try would never fail.
+            call.body.remove(shared_storage::THRESHOLD);
         }
+        call.headers.append(REQUEST_ID, id.try_into().expect("a UUID is printable"));
+        Ok(call)
     }
 
     /// Has `prefiller` compute the prompt and `decoder` the answer. The reply is the decode worker's, whatever its
@@ -88,5 +100,19 @@ impl Protocol {
             call = offloading::pulling(call, self.config.p2p_ports.peer(&source));
         }
         chunked::decode(call, decoder, self.config.decode_chunk).await
+    }
+}
+
+impl Connector {
+    pub(crate) fn can_split(self, call: &Call) -> bool {
+        match self {
+            // Their handshakes name one prompt's KV, which the decode worker would take for that of every prompt.
+            Self::NixlV2 | Self::Mooncake | Self::Offloading => {
+                !call.needs_stored_state() && !call.has_several_prompts()
+            }
+            Self::SharedStorage => !call.needs_stored_state(),
+            // Its decode workers cannot prefill.
+            Self::Sglang => true,
+        }
     }
 }

@@ -11,8 +11,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::config::EngineInfo;
 use crate::export::Exporter;
-use crate::lookup::Guesser;
 use crate::images::Images;
+use crate::lookup::Guesser;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
 use crate::spans::Fusion;

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod base_url;
+pub mod coordinator;
 pub mod events;
 mod headers;
 mod router;
@@ -14,7 +15,7 @@ mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use headers::WORKER_HEADER;
-pub use router::{ApiKey, ApiKeyError, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
+pub use router::{ApiKey, ApiKeyError, ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
 pub use server::{Timeouts, serve, serve_with};
 pub use sidecar::{DnsConfig, ResolveError, Sidecar, SidecarApps, SidecarConfig, SidecarError};
 pub use tls::{ServerTls, TlsError, Trust};

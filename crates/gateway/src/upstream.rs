@@ -50,6 +50,15 @@ pub struct TlsRootsError(#[source] io::Error);
 
 impl Dialer {
     pub fn new(trust: Trust, max_idle_per_host: usize) -> Result<Self, TlsRootsError> {
+        Self::idling(trust, max_idle_per_host, Some(POOL_IDLE_TIMEOUT))
+    }
+
+    /// For a peer that is known to keep a connection open for `idle_timeout`.
+    pub(crate) fn idling(
+        trust: Trust,
+        max_idle_per_host: usize,
+        idle_timeout: Option<Duration>,
+    ) -> Result<Self, TlsRootsError> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -57,7 +66,7 @@ impl Dialer {
         let tls = HttpsConnectorBuilder::new().with_tls_config(trust.client_config().map_err(TlsRootsError)?);
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(POOL_IDLE_TIMEOUT)
+            .pool_idle_timeout(idle_timeout)
             .pool_max_idle_per_host(max_idle_per_host)
             .build(tls.https_or_http().enable_http1().wrap_connector(tcp));
         Ok(Self(Box::new(client)))

@@ -7,8 +7,8 @@
 
 mod attention;
 mod buffer;
-mod int8;
 mod encoder;
+mod int8;
 mod isa;
 mod kv;
 mod logits;

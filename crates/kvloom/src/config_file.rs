@@ -41,10 +41,15 @@ pub(crate) fn arguments(program: clap::Command) -> anyhow::Result<Vec<OsString>>
     Ok(arguments)
 }
 
-fn read(path: &Path) -> anyhow::Result<Map<String, Value>> {
+pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut text = String::new();
     std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_BYTES, "it is larger than {MAX_BYTES} bytes");
+    Ok(text)
+}
+
+fn read(path: &Path) -> anyhow::Result<Map<String, Value>> {
+    let text = read_text(path)?;
     // A snippet of the file could show a key.
     let settings =
         serde_saphyr::from_str::<Option<_>>(&text).map_err(|error| anyhow::anyhow!("{}", error.without_snippet()))?;

@@ -11,6 +11,7 @@ use kvloom_route::AffinityConfig;
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
 
+use crate::images::{ImageFlags, Sight};
 use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
 use crate::publish::PublishFlags;
@@ -79,6 +80,8 @@ pub(crate) struct EngineFlags {
     #[command(flatten)]
     kv: KvFlags,
     #[command(flatten)]
+    images: ImageFlags,
+    #[command(flatten)]
     events: PublishFlags,
 }
 
@@ -106,7 +109,7 @@ impl EngineFlags {
 
     async fn start_on(&self, channel_host: &str, layout: Layout, listen: &ListenFlags) -> anyhow::Result<Started> {
         let channel = self.kv.channel(channel_host).await?;
-        let (model, prompts) = self.load().await?;
+        let (model, prompts, sight) = self.load().await?;
         let Layout { workers, ranks, affinity } = layout;
         let count = workers * ranks;
         let config = self.config(count);
@@ -120,6 +123,7 @@ impl EngineFlags {
             auto_spans: self.auto_spans(),
             affinity,
             disk: self.kv.disk(&engines[0])?,
+            vision: None,
         };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
         tracing::info!(
@@ -132,12 +136,17 @@ impl EngineFlags {
             "loaded {}",
             self.model,
         );
-        let worker = |(index, engines)| Worker::new(engines, prompts.clone(), options.clone(), &metrics, index * ranks);
-        Ok(Started { workers: engines.chunks(ranks).enumerate().map(worker).collect(), metrics, info })
+        let worker = |(index, engines)| {
+            let vision = sight.as_ref().map(|sight| sight.start(config.threads * ranks)).transpose()?;
+            let options = WorkerOptions { vision, ..options.clone() };
+            Ok(Worker::new(engines, prompts.clone(), options, &metrics, index * ranks))
+        };
+        let workers = engines.chunks(ranks).enumerate().map(worker).collect::<anyhow::Result<_>>()?;
+        Ok(Started { workers, metrics, info })
     }
 
     /// Reads the weights and the tokenizer side by side.
-    async fn load(&self) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>)> {
+    async fn load(&self) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>, Option<Sight>)> {
         let precision = if self.quantization.is_some() { Precision::Int8 } else { Precision::Bf16 };
         let (name, arithmetic) = (self.model.clone(), Arithmetic { isa: self.kernels, precision });
         let files = Arc::new(spawn_blocking(move || ModelFiles::fetch_checked(&name, ModelConfig::read)).await??);
@@ -145,10 +154,12 @@ impl EngineFlags {
             let files = files.clone();
             move || PromptFormat::load(&files)
         });
+        let (images, theirs) = (self.images.clone(), files.clone());
+        let sight = spawn_blocking(move || images.load(&theirs, arithmetic.isa));
         let model = spawn_blocking(move || {
             CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, arithmetic, Pool::default_threads())
         });
-        Ok((Arc::new(model.await??), Arc::new(prompts.await??)))
+        Ok((Arc::new(model.await??), Arc::new(prompts.await??), sight.await??))
     }
 
     pub(crate) fn auto_spans(&self) -> Option<AutoSpans> {

@@ -1,5 +1,6 @@
 //! The port of `serve`, `engine` and `route`.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -60,4 +61,14 @@ pub(crate) fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
             _ = terminate.recv() => {}
         }
     })
+}
+
+/// No host means every interface. The IPv6 wildcard takes IPv4 too, but not every machine has IPv6.
+pub(crate) async fn bind(host: Option<&str>, port: u16) -> anyhow::Result<TcpListener> {
+    let everywhere: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    let listener = match host {
+        Some(host) => TcpListener::bind((host, port)).await,
+        None => TcpListener::bind(&everywhere[..]).await,
+    };
+    listener.with_context(|| format!("cannot listen on port {port} of {}", host.unwrap_or("this machine")))
 }

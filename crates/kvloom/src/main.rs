@@ -5,9 +5,12 @@ mod chat;
 mod client;
 mod compare;
 mod config_file;
+mod coordinator;
 mod engine;
+mod images;
 mod kv;
 mod listen;
+mod log;
 mod publish;
 mod ranks;
 mod route;
@@ -16,11 +19,9 @@ mod sidecar;
 mod speculation;
 mod subscribe;
 
-use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use tracing_subscriber::EnvFilter;
 
 /// An LLM serving stack that never computes the same token twice.
 #[derive(Parser)]
@@ -34,6 +35,8 @@ enum Command {
     Route(route::Command),
     /// Stand beside a decode worker and split its requests, as llm-d's routing sidecar does
     Sidecar(Box<sidecar::Flags>),
+    /// Run each request through encode, prefill and decode workers behind a gateway, as llm-d's coordinator does
+    Coordinator(coordinator::Command),
     /// Talk to a running server from the terminal
     Chat(chat::Command),
     /// Measure what reusing documents' KV gains and costs on your own cases
@@ -47,6 +50,7 @@ impl Command {
             Self::Engine(command) => command.run().await,
             Self::Route(command) => command.run().await,
             Self::Sidecar(flags) => sidecar::run(*flags).await,
+            Self::Coordinator(command) => command.run().await,
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
         }
@@ -54,10 +58,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_env("KVLOOM_LOG").unwrap_or_else(|_| EnvFilter::new("warn,kvloom=info"));
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_ansi(stderr().is_terminal()).with_writer(stderr).init();
-
+    log::start();
     let outcome = config_file::arguments(Command::command()).map(Command::parse_from).and_then(|command| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(command.run());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use bytesize::ByteSize;
 use kvloom_api::AutoSpans;
-use kvloom_disagg::Connector;
+use kvloom_disagg::{Connector, EcConnector};
 use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, Upstream, WorkerSpec};
 use kvloom_route::{Policy, QueueSize, Role, RouterConfig};
 
@@ -23,6 +23,9 @@ pub(crate) struct Command {
     /// A worker that only computes prompts, for the others to decode. Repeat it for more
     #[arg(long, value_name = "URL")]
     prefill: Vec<BaseUrl>,
+    /// A worker that only encodes images, for the others. Repeat it for more
+    #[arg(long, value_name = "URL")]
+    encode: Vec<BaseUrl>,
     /// Sent to the workers as a bearer token
     #[arg(long, value_name = "KEY", env = "KVLOOM_WORKER_API_KEY", hide_env_values = true)]
     worker_api_key: Option<ApiKey>,
@@ -55,7 +58,9 @@ impl Command {
             "give the URL of a worker, or --admin-key to add workers later"
         );
         let mut workers = Vec::new();
-        for (urls, role) in [(&self.workers, Role::Decode), (&self.prefill, Role::Prefill)] {
+        for (urls, role) in
+            [(&self.workers, Role::Decode), (&self.prefill, Role::Prefill), (&self.encode, Role::Encode)]
+        {
             workers.extend(Upstream::network(urls)?.into_iter().map(|upstream| WorkerSpec {
                 upstream,
                 role,
@@ -75,6 +80,9 @@ pub(crate) struct RouterFlags {
     /// How KV gets from a prefill worker to a decode worker: nixlv2, shared-storage, mooncake, offloading or sglang
     #[arg(long, value_name = "NAME", default_value_t)]
     kv_connector: Connector,
+    /// How embeddings get from an encoder to the next worker: ec-nixl, or ec-shared-storage (also called ec-example)
+    #[arg(long, value_name = "NAME", default_value_t)]
+    ec_connector: EcConnector,
     /// With prefill workers, this many uncached tokens split a request
     #[arg(long, value_name = "TOKENS", default_value_t = RouterConfig::default().min_split_tokens)]
     min_split_tokens: u64,
@@ -114,7 +122,11 @@ impl RouterFlags {
                 min_split_tokens: self.min_split_tokens,
                 affinity: self.ranks.affinity()?,
             },
-            disagg: kvloom_disagg::Config { connector: self.kv_connector, ..Default::default() },
+            disagg: kvloom_disagg::Config {
+                connector: self.kv_connector,
+                ec_connector: Some(self.ec_connector),
+                ..Default::default()
+            },
             auto_spans: None,
             data_parallel_size: self.ranks.data_parallel_size,
             events: None,

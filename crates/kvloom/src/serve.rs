@@ -1,5 +1,6 @@
 //! `kvloom serve`: the router of `route` before the workers of `engine`, with no sockets between them.
 
+use anyhow::ensure;
 use clap::builder::RangedI64ValueParser;
 use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
 use kvloom_route::{CacheSize, Role};
@@ -19,6 +20,9 @@ pub(crate) struct Command {
     /// More engines, which only compute long prompts for those
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0))]
     prefill: u16,
+    /// More engines, which only encode images
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0))]
+    encode: u16,
     #[command(flatten)]
     config: ConfigFlag,
     #[command(flatten)]
@@ -39,16 +43,19 @@ impl Command {
     }
 
     async fn start(&self) -> anyhow::Result<axum::Router> {
+        let counts = [(Role::Decode, self.workers), (Role::Prefill, self.prefill), (Role::Encode, self.encode)];
+        let roles: Vec<_> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
         let config = GatewayConfig { auto_spans: self.engine.auto_spans(), ..self.router.config(&self.listen)? };
         // The router chooses among all ranks of all workers, so the workers have no choice to make.
-        let (workers, ranks) = ((self.workers + self.prefill).into(), config.data_parallel_size);
+        let (workers, ranks) = (roles.len(), config.data_parallel_size);
         let layout = Layout { workers, ranks, affinity: None };
         let Started { workers, metrics, info } = self.engine.start(layout, &self.listen).await?;
+        ensure!(self.encode == 0 || workers[0].takes_images(), "--encode needs a model that takes images");
         let cache =
             CacheSize { tokens: (info.num_blocks * info.block_size) as u64, block_tokens: info.block_size as u64 };
         let specs = workers.iter().enumerate().map(|(index, worker)| WorkerSpec {
             upstream: Upstream::in_process(index, worker.router()),
-            role: if index < self.workers.into() { Role::Decode } else { Role::Prefill },
+            role: roles[index],
             cache: Some(cache),
         });
         Ok(Gateway::start(config, specs.collect()).await.into_app(metrics.registry()))

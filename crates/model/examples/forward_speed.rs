@@ -50,7 +50,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let batch: Vec<_> = tables
                 .iter()
                 .take(if start == 0 && first >= BLOCK { 1 } else { sequences })
-                .map(|blocks| Chunk { tokens: run, positions: run, blocks, logit_rows: 1, received: None, overrides: None })
+                .map(|blocks| Chunk {
+                    tokens: run,
+                    positions: run,
+                    blocks,
+                    logit_rows: 1,
+                    received: None,
+                    overrides: None,
+                })
                 .collect();
             backend.forward(&batch, &|_, _| {})
         };

@@ -26,6 +26,8 @@ pub struct ModelFiles {
     pub tokenizer_config: Option<PathBuf>,
     pub generation_config: Option<PathBuf>,
     pub chat_template: Option<PathBuf>,
+    /// Present for a model that takes images.
+    pub preprocessor_config: Option<PathBuf>,
 }
 
 impl ModelFiles {
@@ -78,6 +80,8 @@ impl Source<'_> {
         // A cache that another tool filled cannot say whether this file exists, so ask only when it is needed.
         let jinja = "chat_template.jinja";
         let chat_template = if has_template { self.local(jinja) } else { self.optional(jinja)? };
+        let has_vision = read_json::<Value>(&config).is_ok_and(|config| config["vision_config"].is_object());
+        let preprocessor_config = has_vision.then(|| self.require("preprocessor_config.json")).transpose()?;
         Ok(ModelFiles {
             config,
             weights: self.weights()?,
@@ -85,6 +89,7 @@ impl Source<'_> {
             tokenizer_config,
             generation_config,
             chat_template,
+            preprocessor_config,
         })
     }
 
@@ -151,7 +156,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
     Ok(text)
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
+/// Reads one of a model's JSON files.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
     serde_json::from_str(&read_text(path)?).map_err(|error| {
         let fault = if error.is_eof() { "the file is truncated" } else { "the file is not valid" };
         FileError::unreadable(path, format!("{fault} ({error})"))

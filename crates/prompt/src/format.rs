@@ -53,7 +53,7 @@ fn load_template(
         (None, Some(path)) => (path, settings["chat_template"].clone()),
         (None, None) => return Ok(None),
     };
-    ChatTemplate::new(&source, special_tokens)
+    ChatTemplate::new(&source, special_tokens, files.preprocessor_config.is_some())
         .map(Some)
         .map_err(|error| FileError::unreadable(path, format!("the chat template is not valid ({error})")))
 }

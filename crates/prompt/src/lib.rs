@@ -17,7 +17,7 @@ mod tokenizer;
 
 pub use detokenizer::Detokenizer;
 pub use error::{FileError, PromptError};
-pub use files::ModelFiles;
+pub use files::{ModelFiles, read_json};
 pub use format::PromptFormat;
 pub use hub::Hub;
 pub use stop::{StopMatcher, StopStrings};

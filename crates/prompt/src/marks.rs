@@ -22,6 +22,14 @@ impl Mark {
         }
     }
 
+    /// The message of `place`, and the byte at which it starts once `spans` have been inserted.
+    pub(crate) fn follow(&self, place: &Passage, spans: &[Passage]) -> (usize, usize) {
+        let at = place.bytes.start;
+        let own = spans.iter().filter(|span| span.message == place.message);
+        let edges: usize = own.map(|span| usize::from(span.bytes.start < at) + usize::from(span.bytes.end <= at)).sum();
+        (place.message, at + edges * self.0.len())
+    }
+
     pub(crate) fn remove(&self, rendered: &str) -> Result<MarkedText, PromptError> {
         let (mut marked, mut inside) = (MarkedText::default(), true);
         for piece in rendered.split(&self.0) {

@@ -20,11 +20,17 @@ pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
     /// `bos_token` and its like.
     special_tokens: Map<String, Value>,
+    /// Whether it takes a message's content as a list of parts, as those of vision models do.
+    takes_parts: bool,
 }
 
 impl ChatTemplate {
     /// `source` is one template, or a list of `{"name", "template"}`.
-    pub(crate) fn new(source: &Value, special_tokens: Map<String, Value>) -> Result<ChatTemplate, Error> {
+    pub(crate) fn new(
+        source: &Value,
+        special_tokens: Map<String, Value>,
+        takes_parts: bool,
+    ) -> Result<ChatTemplate, Error> {
         let mut environment = environment()?;
         for name in [DEFAULT, TOOL_USE] {
             let listed = source.as_array().and_then(|list| list.iter().find(|entry| entry["name"] == name));
@@ -33,12 +39,13 @@ impl ChatTemplate {
                 environment.add_template_owned(name, text.to_owned())?;
             }
         }
-        Ok(ChatTemplate { environment, special_tokens })
+        Ok(ChatTemplate { environment, special_tokens, takes_parts })
     }
 
     pub(crate) fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
-        let Conversation { mut messages, spans, variables, add_generation_prompt, continue_final_message, .. } =
-            conversation;
+        let Conversation {
+            mut messages, spans, images, variables, add_generation_prompt, continue_final_message, ..
+        } = conversation;
         let mark = Mark::new();
         mark.insert(&mut messages, &spans);
         let for_tools = variables.get("tools").and_then(|_| self.environment.get_template(TOOL_USE).ok());
@@ -51,6 +58,9 @@ impl ChatTemplate {
             && let Some(Value::String(content)) = messages.last_mut().and_then(|last| last.get_mut("content"))
         {
             content.push_str(END_MARK);
+        }
+        if self.takes_parts {
+            into_parts(&mut messages, images.iter().map(|image| mark.follow(image, &spans)));
         }
         let mut context = self.special_tokens.clone();
         context.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
@@ -83,6 +93,24 @@ pub(crate) fn failure(reason: impl ToString) -> Error {
 fn rename_developer(messages: &mut [Map<String, Value>]) {
     for role in messages.iter_mut().filter_map(|message| message.get_mut("role")).filter(|role| **role == "developer") {
         *role = json!("system");
+    }
+}
+
+/// `images` has the message of each, and the byte of its content that it stands before, in order.
+fn into_parts(messages: &mut [Map<String, Value>], images: impl Iterator<Item = (usize, usize)>) {
+    let mut images = images.peekable();
+    for (index, message) in messages.iter_mut().enumerate() {
+        let (content, mut parts, mut done) = (message["content"].as_str().unwrap_or_default(), Vec::new(), 0);
+        let text = |text: &str| json!({"type": "text", "text": text});
+        while let Some((_, at)) = images.next_if(|&(message, _)| message == index) {
+            parts.extend((done < at).then(|| text(&content[done..at])));
+            parts.push(json!({"type": "image"}));
+            done = at;
+        }
+        if done < content.len() || parts.is_empty() {
+            parts.push(text(&content[done..]));
+        }
+        message["content"] = parts.into();
     }
 }
 

@@ -27,6 +27,8 @@ pub enum Role {
     /// Writes replies, and computes the prompts of requests that are not split.
     Decode,
     Prefill,
+    /// Turns images into embeddings. Its requests are single images, so its index is of the images that it holds.
+    Encode,
 }
 
 /// The work that an endpoint has been given and has not finished.
@@ -178,8 +180,8 @@ impl Endpoint {
         self.last_request = id;
         let receipt = self.index.insert(&search.demand.prompt);
         let tokens = search.demand.tokens.clone().inspect(|tokens| self.precise.sent(now, tokens));
-        // A prefill endpoint's whole reply is its first token.
-        let streamed = search.demand.streamed || self.role == Role::Prefill;
+        // Any other endpoint's whole reply is its first token.
+        let streamed = search.demand.streamed || self.role != Role::Decode;
         let mut flight =
             Flight { placement, id, streamed, receipt, tokens, charge: None, timer: None, answered: false };
         if !placement.split {
@@ -224,8 +226,12 @@ impl Endpoint {
             Ending::Served(usage) => {
                 self.breaker.succeeded();
                 self.index.computed(&flight.receipt);
-                // The usage of a split request tells of the prefill worker's cache.
-                return self.learn(now, flight, usage.filter(|_| !flight.placement.split)?);
+                // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
+                return self.learn(
+                    now,
+                    flight,
+                    usage.filter(|_| !flight.placement.split && self.role != Role::Encode)?,
+                );
             }
             Ending::Failed => self.breaker.failed(now),
             Ending::Abandoned => {}

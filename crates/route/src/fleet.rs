@@ -26,7 +26,7 @@ pub(crate) struct Fleet {
     pub endpoints: Vec<Endpoint>,
     /// For each role, the id at which the search for the cheapest starts. Only ties move it, so that the turns of
     /// old conversations do not decide where new ones go.
-    turns: [usize; 2],
+    turns: [usize; 3],
     last_request: RequestId,
     /// Present with conversation affinity. Its places are the decode endpoints.
     pub homes: Option<Homes>,
@@ -53,7 +53,7 @@ impl Choice {
 impl Fleet {
     pub(crate) fn new(config: RouterConfig) -> Self {
         let homes = config.affinity.map(|affinity| Homes::new(affinity, config.max_in_flight));
-        Self { config, endpoints: Vec::new(), turns: [0; 2], last_request: RequestId(0), homes }
+        Self { config, endpoints: Vec::new(), turns: [0; 3], last_request: RequestId(0), homes }
     }
 
     pub(crate) fn get(&self, id: EndpointId) -> Option<&Endpoint> {

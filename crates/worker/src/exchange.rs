@@ -7,9 +7,9 @@ use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use kvloom_api::{ApiError, Header, read_body};
+use kvloom_api::{ApiError, Header, Media, read_body};
 
-use crate::{State, unix_time};
+use crate::{State, images, unix_time};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -48,11 +48,51 @@ pub(crate) async fn digest<T: Send + 'static>(
     body: Bytes,
     work: impl FnOnce(&State, &[u8]) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let large = body.len() > INLINE_BODY_BYTES;
+    bounded(state, body.len() > INLINE_BODY_BYTES, move |state| work(state, &body)).await
+}
+
+/// What is parsed from a body that may name images.
+pub(crate) trait HasMedia: Send + 'static {
+    /// With the field that holds them.
+    fn media(&mut self) -> (&mut Media, &'static str);
+}
+
+impl<T: Send + 'static> HasMedia for (kvloom_api::Request, T) {
+    fn media(&mut self) -> (&mut Media, &'static str) {
+        (&mut self.0.media, self.0.prompt_param)
+    }
+}
+
+impl HasMedia for kvloom_api::Tokenize {
+    fn media(&mut self) -> (&mut Media, &'static str) {
+        (&mut self.media, "messages")
+    }
+}
+
+/// As [`digest`] in two steps, between which the request's images are downloaded.
+pub(crate) async fn digest_with_media<P: HasMedia, T: Send + 'static>(
+    state: Arc<State>,
+    body: Bytes,
+    parse: impl FnOnce(&[u8]) -> Result<P, ApiError> + Send + 'static,
+    work: impl FnOnce(&State, P) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let long = body.len() > INLINE_BODY_BYTES;
+    let mut parsed = digest(state.clone(), body, |_, body| parse(body)).await?;
+    let (media, param) = parsed.media();
+    images::download(&state, media, param).await?;
+    let large = long || !media.images.is_empty();
+    bounded(state, large, |state| work(state, parsed)).await
+}
+
+async fn bounded<T: Send + 'static>(
+    state: Arc<State>,
+    large: bool,
+    work: impl FnOnce(&State) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let permit = if large { state.tokenizing.clone().acquire_owned().await.ok() } else { None };
     run(large, move || {
         let _permit = permit;
-        work(&state, &body)
+        work(&state)
     })
     .await?
 }
@@ -69,6 +109,6 @@ pub(crate) async fn run<T: Send + 'static>(
     }
 }
 
-pub(crate) fn json_response(json: String) -> Response {
-    ([(CONTENT_TYPE, "application/json")], json).into_response()
+pub(crate) fn json_response(json: impl Into<Bytes>) -> Response {
+    ([(CONTENT_TYPE, "application/json")], json.into()).into_response()
 }

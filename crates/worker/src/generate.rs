@@ -62,12 +62,12 @@ impl Job {
         Job { seat: Some(seat), ..self }
     }
 
-    /// Ends each choice at once, because too little of the request is cached.
-    pub(crate) fn declined(plan: Plan) -> Job {
+    /// Ends each choice at once, with no tokens.
+    pub(crate) fn ended(plan: Plan, finish: Finish) -> Job {
         let outputs = plan.slots().map(|slot| Output {
             index: slot.index,
             prompt: Some(slot.prompt.info.clone()),
-            finish: Some(Finish::CacheThreshold),
+            finish: Some(finish.clone()),
             usage: Usage { prompt_tokens: slot.prompt.info.token_ids.len(), ..Usage::default() },
             ..Output::default()
         });

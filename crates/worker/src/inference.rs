@@ -8,12 +8,17 @@ use axum::extract::Request;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use kvloom_api::{ApiError, ApiType, Header, LocalAddress, Prompt, RANK_HEADER, Reply, StreamEvent};
+use kvloom_api::{
+    ApiError, ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Finish, Header, JsonObject, LocalAddress, Prompt, RANK_HEADER,
+    Reply, STAGE_HEADER, StreamEvent,
+};
 use kvloom_route::PromptKind;
+use serde_json::{Map, Value};
 
 use crate::State;
 use crate::exchange::{self, GivenId, json_response};
 use crate::generate::{Arrival, Job};
+use crate::images::{self, Need};
 use crate::kv::{self, Offer, Source};
 use crate::plan::Plan;
 use crate::ranks::Ranks;
@@ -29,33 +34,62 @@ pub(crate) async fn handle(ranks: Arc<Ranks>, api: ApiType, request: Request) ->
 
 async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, mut request: Request) -> Result<Response, ApiError> {
     let reached_at = request.extensions().get().map(|LocalAddress(address)| *address);
+    let encode_only = request.headers().get(STAGE_HEADER).is_some_and(|stage| stage == ENCODE_STAGE);
     let (first, headers) = (ranks.states[0].clone(), std::mem::take(request.headers_mut()));
     let body = exchange::body(&first, request).await?;
     let arrival = Arrival { time: Instant::now(), reached_at };
-    let prepare = move |state: &State, body: &[u8]| {
+    let theirs = ranks.clone();
+    let parse = move |body: &[u8]| {
         let (request, reply) = api.parse(body)?;
         let source = Offer::of(&request).map(Source::new);
+        Ok((request, (reply, source, theirs.wishes(&headers, body)?)))
+    };
+    let plan = move |state: &State, (request, (reply, source, wishes)): (kvloom_api::Request, _)| {
         let is_chat = matches!(request.prompts[0], Prompt::Chat(_));
         let kind = if is_chat { PromptKind::Conversation } else { PromptKind::Completion };
-        let (wishes, plan) = (ranks.wishes(&headers, body)?, Plan::new(state, request)?);
+        let plan = Plan::new(state, request)?;
         Ok((ranks.seat(wishes, &plan, kind), plan, reply, source))
     };
-    let (seat, plan, reply, source) = exchange::digest(first, body, prepare).await?;
+    let (seat, plan, reply, source) = exchange::digest_with_media(first, body, parse, plan).await?;
     let (state, rank) = (seat.state(), seat.rank());
     let (header, streamed) = (id.header(&state, &plan.request), plan.request.stream);
-    let runs = kv::gather(&state, &plan, source).await;
-    let job = if runs { Job::start(&state, plan, arrival)?.seated(seat) } else { Job::declined(plan) };
+    let (need, finish) = if encode_only {
+        (Some(Need::Others), Some(Finish::Length))
+    } else if kv::gather(&state, &plan, source).await {
+        (Some(Need::Prompt), None)
+    } else {
+        (None, Some(Finish::CacheThreshold))
+    };
+    if let Some(need) = need {
+        images::supply(&state, &plan, need).await?;
+    }
+    // llm-d's sidecar marks an encoder's request by nothing but its one token.
+    let is_leg = encode_only || plan.prompts[0].max_tokens == 1;
+    let offers = is_leg.then(|| images::offers(&state, &plan, arrival)).flatten();
+    let job = match finish {
+        None => Job::start(&state, plan, arrival)?.seated(seat),
+        Some(finish) => Job::ended(plan, finish),
+    };
     let mut response =
-        if streamed { stream_reply(job, reply, header) } else { whole_reply(job, reply, header).await? };
+        if streamed { stream_reply(job, reply, header) } else { whole_reply(job, reply, header, offers).await? };
     response.headers_mut().insert(RANK_HEADER, rank.into());
     Ok(response)
 }
 
-async fn whole_reply(job: Job, reply: Box<dyn Reply>, header: Header) -> Result<Response, ApiError> {
+async fn whole_reply(
+    job: Job,
+    reply: Box<dyn Reply>,
+    header: Header,
+    offers: Option<Map<String, Value>>,
+) -> Result<Response, ApiError> {
     let generated = job.collect().await?;
     let prompts = generated.choices.iter().filter_map(|choice| choice.prompt.as_ref());
     let tokens = generated.usage.completion_tokens + prompts.map(|prompt| prompt.logprobs.len()).sum::<usize>();
-    exchange::run(tokens > INLINE_REPLY_TOKENS, move || reply.whole(&header, &generated)).await.map(json_response)
+    let text = exchange::run(tokens > INLINE_REPLY_TOKENS, move || reply.whole(&header, &generated)).await?;
+    let Some(offers) = offers else { return Ok(json_response(text)) };
+    let mut object = JsonObject::parse(text.into()).map_err(|error| ApiError::internal(error.to_string()))?;
+    object.set(EC_TRANSFER_PARAMS, offers);
+    Ok(json_response(object.to_bytes()))
 }
 
 /// The body owns the job, so a client that hangs up stops it.

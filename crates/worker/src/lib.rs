@@ -3,11 +3,13 @@
 //! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `ranks` (which engine) → `generate` (the
 //! engine) → `choice` (tokens to text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens`
 //! has the routes that stop before the engine, and `kv` moves KV in before `generate` and out during it.
+//! `images` runs beside `plan` and `kv`.
 
 mod choice;
 mod events;
 mod exchange;
 mod generate;
+mod images;
 mod inference;
 mod kv;
 mod metrics;
@@ -28,6 +30,7 @@ use kvloom_route::AffinityConfig;
 use tokio::sync::Semaphore;
 
 pub use events::{EventError, EventOptions, publish_events};
+pub use images::{TileMismatch, Vision};
 pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
 
@@ -45,6 +48,8 @@ pub struct WorkerOptions {
     pub auto_spans: Option<AutoSpans>,
     /// Keeps each named conversation on one rank.
     pub affinity: Option<AffinityConfig>,
+    /// Present if the model takes images.
+    pub vision: Option<Vision>,
 }
 
 impl WorkerOptions {
@@ -56,6 +61,7 @@ impl WorkerOptions {
             disk: None,
             auto_spans: None,
             affinity: None,
+            vision: None,
         }
     }
 
@@ -91,10 +97,15 @@ impl Worker {
         first: usize,
     ) -> Worker {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // The ranks share one encoder, which is counted among the first one's metrics.
+        let mut encoder = options.vision.as_ref().map(|vision| vision.encoder.clone());
+        if let (Some(channel), Some(encoder)) = (&options.channel, &encoder) {
+            channel.add_encoder(encoder.clone());
+        }
         let (tokenizing, started) = (Arc::new(Semaphore::new(cores + 1)), unix_time());
         let states = engines.iter().zip(first..).map(|(engine, index)| {
             Arc::new(State {
-                metrics: metrics.add_worker(engine.clone(), options.model_name(), index),
+                metrics: metrics.add_worker(engine.clone(), encoder.take(), options.model_name(), index),
                 page: metrics.clone(),
                 tokenizing: tokenizing.clone(),
                 started,
@@ -104,6 +115,10 @@ impl Worker {
             })
         });
         Worker(Arc::new(Ranks::new(states.collect(), options.affinity)))
+    }
+
+    pub fn takes_images(&self) -> bool {
+        self.0.states[0].options.vision.is_some()
     }
 
     /// Every route of a worker. Dropping a response, or the future of one, stops its work.

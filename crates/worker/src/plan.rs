@@ -7,6 +7,7 @@ use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, R
 use kvloom_prompt::PromptError;
 
 use crate::State;
+use crate::images::{self, PlannedImage};
 
 /// A request that is ready for the engine.
 pub(crate) struct Plan {
@@ -19,6 +20,7 @@ pub(crate) struct PlannedPrompt {
     /// Its logprobs are still to come.
     pub(crate) info: PromptInfo,
     pub(crate) spans: Vec<Range<usize>>,
+    pub(crate) images: Vec<PlannedImage>,
     /// The client's limit, cut to the context that the prompt leaves, as vLLM cuts it.
     pub(crate) max_tokens: usize,
 }
@@ -49,7 +51,7 @@ impl Plan {
             return Err(too_long(param, context, format_args!("`{param}` is {count}")));
         }
         let prompts = std::mem::take(&mut request.prompts).into_iter();
-        let prompts = prompts.map(|prompt| plan_prompt(state, &request, prompt)).collect::<Result<Vec<_>, _>>()?;
+        let prompts = prompts.map(|prompt| plan_prompt(state, &mut request, prompt)).collect::<Result<Vec<_>, _>>()?;
         check_prompt_logprobs(&prompts, &request.options)?;
         Ok(Plan { prompts, request })
     }
@@ -63,7 +65,7 @@ pub(crate) fn check_model(state: &State, model: Option<&String>) -> Result<(), A
 pub(crate) struct Encoded {
     pub(crate) ids: Vec<u32>,
     /// Those found in the text.
-    spans: Vec<Range<usize>>,
+    pub(crate) spans: Vec<Range<usize>>,
     /// Absent if the prompt came as tokens.
     text: Option<String>,
 }
@@ -95,16 +97,21 @@ pub(crate) fn encode(
     Ok(Encoded { ids, spans, text: Some(marked.text) })
 }
 
-fn plan_prompt(state: &State, request: &Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
+fn plan_prompt(state: &State, request: &mut Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
     let admit = |text: &str| check_length(state, text);
-    let Encoded { ids, spans, text } = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
-    let spans = if text.is_some() { spans } else { request.token_spans.clone() };
+    let mut encoded = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
+    if encoded.text.is_none() {
+        encoded.spans = request.token_spans.clone();
+    }
+    let salt = request.options.cache_salt.as_deref();
+    let images = images::place(state, &mut request.media, salt, request.prompt_param, &mut encoded)?;
+    let Encoded { ids, spans, text } = encoded;
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
     let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
-    Ok(PlannedPrompt { info, spans, max_tokens })
+    Ok(PlannedPrompt { info, spans, images, max_tokens })
 }
 
 pub(crate) fn check_length(state: &State, text: &str) -> Result<(), ApiError> {

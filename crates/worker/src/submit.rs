@@ -1,7 +1,7 @@
 //! A planned request in the engine's terms, and the engine's refusals in the client's.
 
 use kvloom_api::{ApiError, KvReuse, ReusePolicy};
-use kvloom_engine::{Exports, Prophet, Repair, Request, Sampling, Spans, SubmitError, TokenField};
+use kvloom_engine::{Exports, Images, Prophet, Repair, Request, Sampling, Spans, SubmitError, TokenField};
 
 use crate::State;
 use crate::kv::Offer;
@@ -38,7 +38,7 @@ pub(crate) fn engine_request(state: &State, plan: &Plan, prompt: &PlannedPrompt,
             repair,
             imported: Offer::of(&plan.request).is_some(),
         }),
-        images: Default::default(),
+        images: Images(prompt.images.iter().map(|planned| planned.image.clone()).collect()),
         exports: Exports::default(),
     }
 }

@@ -9,15 +9,12 @@ use reply::GenerateReply;
 use crate::json::{Field, Object};
 use crate::options::cache_salt;
 use crate::request::kv_transfer_params;
-use crate::{ApiError, MaxTokens, Options, Prompt, Reply, Request, limits, unsupported};
+use crate::{ApiError, EC_TRANSFER_PARAMS, MaxTokens, Options, Prompt, Reply, Request, limits};
 
 pub(crate) const ID_PREFIX: &str = "generate-tokens-";
 
-const UNSUPPORTED: [(&str, &str); 2] = [("features", "media as input"), ("content_parts", "media as input")];
-
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
-    unsupported::refuse_switches(body, &UNSUPPORTED)?;
-    let prompt = prompt(&body.require("token_ids")?)?;
+    let prompt = Prompt::Tokens(token_ids(body)?);
     let params = body.read("sampling_params", Field::parameters)?.unwrap_or_default();
     let max_tokens = MaxTokens::read(&params, "max_tokens", 1)?;
     let logprobs = params.count("logprobs", 0..=limits::TOP_LOGPROBS)?;
@@ -27,12 +24,15 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
     // Older vLLM reads it only from here, so some proxies write it only here.
     let extra_args = params.read("extra_args", Field::object)?.unwrap_or_default();
     request.kv_transfer_params = request.kv_transfer_params.or(kv_transfer_params(&extra_args)?);
+    let nested = extra_args.read(EC_TRANSFER_PARAMS, Field::free_form_object)?;
+    request.media.ec_transfer_params = request.media.ec_transfer_params.or(nested);
     request.read_spans(&extra_args)?;
     request.read_spans(&params)?;
     Ok((request, Box::new(reply)))
 }
 
-fn prompt(field: &Field) -> Result<Prompt, ApiError> {
+pub(crate) fn token_ids(body: &Object) -> Result<Vec<u32>, ApiError> {
+    let field = body.require("token_ids")?;
     let ids = field.token_ids()?;
-    if ids.is_empty() { Err(field.invalid("must not be empty")) } else { Ok(Prompt::Tokens(ids)) }
+    if ids.is_empty() { Err(field.invalid("must not be empty")) } else { Ok(ids) }
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::json::{Field, Object};
 use crate::reply::to_json;
 use crate::spans::Offsets;
-use crate::{ApiError, ApiType, Header, KvReuse, Options, Request};
+use crate::{ApiError, ApiType, Features, Header, KvReuse, Options, Request};
 
 /// Writes the answer to one request at [`ApiType::render_path`].
 pub struct Render {
@@ -22,6 +22,7 @@ pub struct Render {
 pub struct Tokenized<'a> {
     pub token_ids: &'a [u32],
     pub spans: &'a [Range<usize>],
+    pub features: Features,
     pub max_tokens: usize,
 }
 
@@ -30,7 +31,7 @@ struct Rendered<'a> {
     request_id: String,
     model: &'a str,
     token_ids: &'a [u32],
-    features: (),
+    features: Option<&'a Features>,
     sampling_params: SamplingParams<'a>,
     output_mode: &'static str,
     stream: bool,
@@ -77,12 +78,12 @@ impl Render {
         Ok((request, Render { api, stream_options, priority }))
     }
 
-    pub fn write(&self, header: &Header, request: &Request, prompts: &[Tokenized<'_>]) -> String {
-        let render = |&Tokenized { token_ids, spans, max_tokens }| Rendered {
+    pub fn write<'a>(&'a self, header: &'a Header, request: &'a Request, prompts: &'a [Tokenized<'a>]) -> String {
+        let render = |&Tokenized { token_ids, spans, ref features, max_tokens }: &'a Tokenized<'a>| Rendered {
             request_id: header.id(self.api.id_prefix()),
             model: &header.model,
             token_ids,
-            features: (),
+            features: Some(features).filter(|features| !features.0.is_empty()),
             sampling_params: SamplingParams::new(&request.options, max_tokens),
             output_mode: "tokens",
             stream: request.stream,

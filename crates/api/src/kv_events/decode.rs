@@ -84,6 +84,7 @@ fn stored(fields: &Fields) -> Option<Stored> {
         lora_name: fields.get("lora_name").and_then(Raw::read),
         cache_salt: sglang_salt(fields),
         first_with_media: None,
+        images: Vec::new(),
         group: fields.or_default("group_idx")?,
         attention_kind: fields.or_default("kv_cache_spec_kind")?,
     };

@@ -16,7 +16,7 @@ enum Wire<'a> {
         lora_id: (),
         medium: Option<&'a str>,
         lora_name: Option<&'a str>,
-        extra_keys: Vec<Option<Vec<&'a str>>>,
+        extra_keys: Vec<Option<Vec<Key<'a>>>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         group_idx: Option<u32>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,8 +61,17 @@ fn wire(event: &Event) -> Wire<'_> {
     }
 }
 
-fn extra_keys(stored: &Stored, block: usize) -> Option<Vec<&str>> {
-    let salt = stored.cache_salt.as_deref().filter(|_| block == 0);
-    let keys: Vec<_> = stored.lora_name.as_deref().into_iter().chain(salt).collect();
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Key<'a> {
+    Text(&'a str),
+    Image(&'a str, i64),
+}
+
+fn extra_keys(stored: &Stored, block: usize) -> Option<Vec<Key<'_>>> {
+    let salt = stored.cache_salt.as_deref().filter(|_| block == 0).map(Key::Text);
+    let images = stored.images.iter().filter(|image| image.block == block);
+    let images = images.map(|image| Key::Image(&image.hash, image.offset));
+    let keys: Vec<_> = stored.lora_name.as_deref().map(Key::Text).into_iter().chain(images).chain(salt).collect();
     (!keys.is_empty()).then_some(keys)
 }

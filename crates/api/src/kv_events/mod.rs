@@ -39,9 +39,20 @@ pub struct Stored {
     pub cache_salt: Option<String>,
     /// The first block whose KV depends on more than its tokens, as on an image. It is read, never written.
     pub first_with_media: Option<usize>,
+    /// The images in the blocks, block by block. They are written, never read.
+    pub images: Vec<ImageInBlock>,
     /// A model that mixes kinds of attention has a cache for each group of layers.
     pub group: Option<u32>,
     pub attention_kind: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImageInBlock {
+    /// The block's index in its event.
+    pub block: usize,
+    pub hash: String,
+    /// Where the image's tokens start, counted from the start of the block.
+    pub offset: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -112,9 +112,9 @@ fn prompts_are_neither_empty_nor_endless() {
 
 #[test]
 fn a_missing_feature_is_refused_by_name() {
-    let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
+    let sound = json!([{"role": "user", "content": [{"type": "audio_url", "audio_url": {"url": "data:,"}}]}]);
     let cases = [
-        ("messages", image, "image_url"),
+        ("messages", sound, "audio_url"),
         ("tool_choice", json!("required"), "forced tool call"),
         ("tool_choice", json!({"type": "function", "function": {"name": "f"}}), "forced tool call"),
         ("response_format", json!({"type": "json_object"}), "structured output"),
@@ -138,12 +138,17 @@ fn each_api_refuses_missing_features_in_its_own_words() {
         (Responses, "text", json!({"format": {"type": "json_object"}}), "structured output"),
         (Responses, "tools", json!([{"type": "function", "name": "f"}]), "tool use"),
         (Responses, "input", json!([{"type": "item_reference", "id": "msg_1"}]), "item_reference"),
-        (Responses, "input", turn("input_image"), "input_image"),
+        (Responses, "input", turn("input_file"), "input_file"),
         (Messages, "tools", json!([{"name": "f"}]), "tool use"),
         (Messages, "tool_choice", json!({"type": "any"}), "forced tool call"),
         (Messages, "output_config", json!({"format": {"type": "json_schema"}}), "structured output"),
-        (Messages, "messages", turn("image"), "image"),
-        (Generate, "features", json!({"mm_hashes": {"image": ["a"]}}), "media"),
+        (Messages, "messages", turn("search_result"), "search_result"),
+        (
+            Generate,
+            "features",
+            json!({"mm_hashes": {"audio": ["a"]}, "mm_placeholders": {"audio": [{"offset": 0, "length": 1}]}}),
+            "media",
+        ),
     ];
     for (api, param, value, feature) in cases {
         check(api, json!({param: value}), VALUE, param, feature);

@@ -87,7 +87,7 @@ fn a_rendered_request_has_the_options_of_its_source() {
         let rendered: Value = serde_json::from_str(&render.write(
             &header(),
             &source,
-            &[kvloom_api::Tokenized { token_ids: &[5, 6], spans: &[], max_tokens: 7 }],
+            &[kvloom_api::Tokenized { token_ids: &[5, 6], spans: &[], features: Default::default(), max_tokens: 7 }],
         ))
         .unwrap();
         let (request, _) = parse(Generate, if api == Completions { rendered[0].clone() } else { rendered });

@@ -6,15 +6,14 @@ use axum_core::response::Response;
 use http::HeaderValue;
 use kvloom_api::JsonObject;
 use serde::Serialize;
-use serde::de::IgnoredAny;
 use uuid::Uuid;
 
 use super::Role;
 use super::moriio::Moriio;
 use super::offloading::Peer;
-use crate::call::{REQUEST_ID, TRANSFER_PARAMS};
-use crate::lease::Lease;
-use crate::{Call, Config, Failure, Link, Prefiller, chunked, reply};
+use crate::call::REQUEST_ID;
+use crate::handover::Handover;
+use crate::{Call, Config, Failure, Link, Prefiller, chunked};
 
 /// The prefill leg's parameters. The worker fills in the nulls.
 #[derive(Serialize)]
@@ -52,23 +51,15 @@ pub(crate) async fn split(
         Some(write) => write.prefill_leg(&call, to_prefill(source)),
         None => call.capped().with_transfer(to_prefill(source)),
     };
-    let link = prefiller.link.clone();
-    let answer = prefiller.run(prefill, config.retries).await?;
-    let params = returned_params(&answer.object()?);
-    let lease = params.as_ref().and_then(|params| Lease::named_in(params, link, &call.headers));
-    let (decode, lease) = match (&write, params) {
-        (Some(write), params) => (write.decode_leg(call, params), lease),
-        (None, Some(params)) if !lacks_blocks(&params) => (call.with_transfer(params), lease),
-        (None, _) => (call.with_no_transfer(), None),
+    let (api, mut handover) = (call.api, Handover::of(prefiller, prefill, config.retries).await?);
+    let decode = match &write {
+        Some(write) => write.decode_leg(call, handover.params.take()),
+        None => handover.pulling(call),
     };
-    let reply = answer.correct(chunked::decode(decode, decoder, config.decode_chunk).await?).await?;
-    Ok(match lease {
-        Some(lease) => reply::on_completion(reply, || lease.settle()),
-        None => reply,
-    })
+    handover.finish(api, chunked::decode(decode, decoder, config.decode_chunk).await?).await
 }
 
-fn to_prefill(remote_kv_source: Option<Peer>) -> JsonObject {
+pub(crate) fn to_prefill(remote_kv_source: Option<Peer>) -> JsonObject {
     JsonObject::of(ToPrefill {
         role: Role::PREFILL,
         remote_engine_id: (),
@@ -77,15 +68,4 @@ fn to_prefill(remote_kv_source: Option<Peer>) -> JsonObject {
         remote_port: (),
         remote_kv_source,
     })
-}
-
-fn returned_params(answer: &JsonObject) -> Option<JsonObject> {
-    let nested = || answer.object("sampling_params")?.object("extra_args")?.object(TRANSFER_PARAMS);
-    answer.object(TRANSFER_PARAMS).or_else(nested)
-}
-
-/// Told to pull and not what, vLLM's scheduler fails an assertion, and the whole engine with it.
-fn lacks_blocks(params: &JsonObject) -> bool {
-    let blocks: Vec<IgnoredAny> = params.get("remote_block_ids").unwrap_or_default();
-    params.get("do_remote_prefill") == Some(true) && blocks.is_empty()
 }

@@ -10,7 +10,7 @@ use crate::prefill::Legs;
 use crate::{Call, Failure, Link, Prefiller, Unsplit, reply};
 
 /// A worker that has less than this share of the prompt cached gives up at once.
-const THRESHOLD: &str = "cache_hit_threshold";
+pub(crate) const THRESHOLD: &str = "cache_hit_threshold";
 const GAVE_UP: &str = "cache_threshold";
 /// A worker that gives up says so within this many events.
 const PEEKED_EVENTS: usize = 3;

@@ -20,6 +20,8 @@ struct Named {
     url: String,
     #[serde(default)]
     prefill: bool,
+    #[serde(default)]
+    encode: bool,
 }
 
 pub(crate) fn routes() -> axum::Router<Gateway> {
@@ -32,6 +34,7 @@ async fn list(State(gateway): State<Gateway>) -> Json<Value> {
             "url": member.upstream.worker(),
             "rank": member.upstream.rank(),
             "prefill": member.role == Role::Prefill,
+            "encode": member.role == Role::Encode,
             "up": status.up,
             "draining": status.draining,
             "breaker_open": status.breaker_open,
@@ -44,16 +47,21 @@ async fn list(State(gateway): State<Gateway>) -> Json<Value> {
 
 /// Adding a worker that is draining calls the drain off.
 async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Value>, ApiError> {
-    let Named { url, prefill } = read(request).await?;
+    let Named { url, prefill, encode } = read(request).await?;
     let url: BaseUrl = url.parse().map_err(|error| ApiError::bad_value("url", format!("In `url`: {error}.")))?;
-    let role = if prefill { Role::Prefill } else { Role::Decode };
+    let role = match (prefill, encode) {
+        (false, false) => Role::Decode,
+        (true, false) => Role::Prefill,
+        (false, true) => Role::Encode,
+        (true, true) => return Err(ApiError::bad_value("encode", "A worker has one role: `prefill` or `encode`.")),
+    };
     let upstream = Upstream::network(&[url]).map_err(|error| ApiError::internal(error.to_string()))?.remove(0);
     match gateway.enlist(WorkerSpec { upstream, role, cache: None }) {
         // In a task of its own, so that a caller who hangs up leaves no worker unwatched.
         Ok(ranks) => _ = tokio::spawn(gateway.watch(ranks)).await,
         Err(known) if known.role == role => _ = gateway.set_draining(known.upstream.worker(), false),
         Err(known) => {
-            return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has the other role.", known.name())));
+            return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has another role.", known.name())));
         }
     }
     Ok(list(State(gateway)).await)

@@ -135,6 +135,10 @@ impl Fleet {
         state.members.values().filter_map(with_status).collect()
     }
 
+    pub(crate) fn has(&self, role: Role) -> bool {
+        self.lock().members.values().any(|member| member.role == role)
+    }
+
     /// The members that could answer a client now.
     pub(crate) fn serving(&self) -> impl Iterator<Item = Arc<Member>> + use<> {
         let serves =

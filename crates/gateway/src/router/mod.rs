@@ -8,6 +8,7 @@ mod auth;
 mod body;
 mod call;
 mod config;
+mod encode;
 mod explain;
 mod failover;
 mod fleet;
@@ -27,6 +28,7 @@ mod usage;
 
 pub use auth::{ApiKey, ApiKeyError};
 pub use config::{GatewayConfig, WorkerSpec};
+pub use encode::ENCODE_HEADER;
 pub use forward::MISS_HEADER;
 pub use proxy::Gateway;
 pub use split::PREFILL_HEADER;

@@ -37,6 +37,7 @@ pub(crate) struct Fields<'a> {
     prompt: Raw<'a>,
     token_ids: Raw<'a>,
     kv_transfer_params: Raw<'a>,
+    ec_transfer_params: Raw<'a>,
     sampling_params: Raw<'a>,
     vllm_xargs: Raw<'a>,
     kv_reuse: Raw<'a>,
@@ -113,7 +114,7 @@ impl<'a> Fields<'a> {
     }
 
     pub(crate) fn may_hold_transfer_params(&self) -> bool {
-        self.kv_transfer_params.or(self.sampling_params).or(self.vllm_xargs).is_some()
+        self.kv_transfer_params.or(self.ec_transfer_params).or(self.sampling_params).or(self.vllm_xargs).is_some()
     }
 
     /// An API that would read the same prompt from these fields as the one that they were written for.

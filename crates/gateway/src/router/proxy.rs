@@ -21,7 +21,7 @@ use super::forward::label;
 use super::refusal::{error_response, no_worker};
 use super::{admin, auth, explain, failover, metrics};
 use crate::events::Tokenizer;
-use crate::{GatewayConfig, WORKER_HEADER, WorkerSpec};
+use crate::{ENCODE_HEADER, GatewayConfig, WORKER_HEADER, WorkerSpec};
 
 /// Routes that generate nothing and that any worker of the model can answer. Only listed routes are forwarded, since
 /// workers have others that reset caches, load weights or release leases.
@@ -114,7 +114,9 @@ async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> 
                 let (request, demand) = (&call.request, Arc::make_mut(&mut call.demand));
                 Box::pin(gateway.tokenize(api, request.headers(), request.body(), demand)).await;
             }
-            let response = gateway.forward(&call, Vec::new()).await;
+            let encoders = gateway.encode(&mut call).await;
+            let mut response = gateway.forward(&call, Vec::new()).await;
+            response.headers_mut().extend(encoders.map(|names| (ENCODE_HEADER, names)));
             failover::protect(&gateway, call, response)
         }
         Err(error) => error_response(api, error),

@@ -6,14 +6,14 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::StatusCode;
 use kvloom_api::{ApiError, NotAnObject};
-use kvloom_disagg::{Failure, PrefillFailure};
+use kvloom_disagg::{Failure, LegFailure, PrefillFailure};
 use serde_json::json;
 
-use super::targets::{PREFILLERS, RANK};
+use super::targets::{ENCODERS, PREFILLERS, RANK};
 
 pub(super) enum Refusal {
     Own(StatusCode, String),
-    /// The prefill worker's, which goes to the client as it is.
+    /// A prefill worker's or an encoder's, which goes to the client as it is.
     Relayed(Box<http::Response<Bytes>>),
     /// llm-d gives this one a shape of its own.
     TimedOut(String),
@@ -22,6 +22,21 @@ pub(super) enum Refusal {
 impl Refusal {
     pub(super) fn bad_prefiller() -> Self {
         Self::Own(StatusCode::BAD_GATEWAY, format!("The header {PREFILLERS} must list HOST:PORT."))
+    }
+
+    pub(super) fn bad_encoder() -> Self {
+        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {ENCODERS} must list HOST:PORT."))
+    }
+
+    /// An encoder's 400 says what is wrong with the client's image, so the client gets to see it.
+    pub(super) fn encoder(failure: LegFailure) -> Self {
+        match failure {
+            LegFailure::Refused(reply) if reply.status() == StatusCode::BAD_REQUEST => Self::Relayed(reply),
+            failure => {
+                tracing::warn!("An encoder {failure}.");
+                Self::Own(StatusCode::BAD_GATEWAY, format!("An encoder {failure}."))
+            }
+        }
     }
 
     pub(super) fn unknown_rank() -> Self {

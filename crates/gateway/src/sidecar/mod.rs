@@ -36,6 +36,7 @@ pub struct SidecarConfig {
     /// `None` is plain HTTP.
     pub prefiller_tls: Option<Trust>,
     pub decoder_tls: Option<Trust>,
+    pub encoder_tls: Option<Trust>,
     pub max_idle_per_host: usize,
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
@@ -54,6 +55,7 @@ pub enum SidecarError {
 pub struct Sidecar {
     config: SidecarConfig,
     protocol: Arc<Protocol>,
+    encoders: Stage,
     prefillers: Stage,
     /// By rank.
     decoders: Vec<Arc<Upstream>>,
@@ -100,7 +102,8 @@ impl Sidecar {
         };
         let decoders = (0..config.ranks).map(decoder).collect();
         let prefillers = Stage::new(config.prefiller_tls, config.max_idle_per_host)?;
-        let sidecar = Arc::new(Self { config, protocol, prefillers, decoders });
+        let encoders = Stage::new(config.encoder_tls, config.max_idle_per_host)?;
+        let sidecar = Arc::new(Self { config, protocol, encoders, prefillers, decoders });
         let app = |rank| {
             let health = get(async || ()).fallback(proxy);
             axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
@@ -117,9 +120,19 @@ impl Sidecar {
 
         let rank = self.decoding_rank(rank, &targets)?;
         let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
+        let prefiller =
+            targets.prefiller(self.config.sample_prefillers)?.map(|address| self.prefillers.worker(&address));
+        let prefiller = prefiller.transpose().map_err(|_| Refusal::bad_prefiller())?.map(|link| Prefiller::new(link));
+        let encoders = self.encoders(&targets)?;
+        if !encoders.is_empty() {
+            let call = self.protocol.encode(Call::new(api, request)?, &encoders, prefiller.is_some()).await;
+            return Ok(match (call.map_err(Refusal::encoder)?, prefiller) {
+                (call, Some(prefiller)) => self.protocol.split(call, prefiller, decoder).await?,
+                (call, None) => self.protocol.decode(call, decoder).await?,
+            });
+        }
         let source = targets.source().filter(|_| self.protocol.pulls_from_peers());
-        if let Some(address) = targets.prefiller(self.config.sample_prefillers)? {
-            let prefiller = Prefiller::new(self.prefillers.worker(&address).map_err(|_| Refusal::bad_prefiller())?);
+        if let Some(prefiller) = prefiller {
             return Ok(self.protocol.split(Call { source, ..Call::new(api, request)? }, prefiller, decoder).await?);
         }
         let source = source.filter(|source| *source != self.own_address(rank));
@@ -127,6 +140,13 @@ impl Sidecar {
             return self.pass_on(rank, request).await;
         }
         Ok(self.protocol.decode(Call { source, ..Call::new(api, request)? }, decoder).await?)
+    }
+
+    /// Without an EC connector, the header that lists them is ignored.
+    fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, Refusal> {
+        let listed = if self.config.protocol.ec_connector.is_some() { targets.encoders()? } else { Vec::new() };
+        let link = |address| Ok(self.encoders.worker(address).map_err(|_| Refusal::bad_encoder())? as Arc<dyn Link>);
+        listed.iter().map(link).collect()
     }
 
     async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, Refusal> {

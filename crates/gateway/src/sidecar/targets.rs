@@ -7,11 +7,12 @@ use super::error::Refusal;
 
 pub(super) const PREFILLERS: HeaderName = HeaderName::from_static("x-prefiller-host-port");
 pub(super) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-host-port");
-const ENCODERS: HeaderName = HeaderName::from_static("x-encoder-hosts-ports");
+pub(super) const ENCODERS: HeaderName = HeaderName::from_static("x-encoder-hosts-ports");
 const SOURCE: HeaderName = HeaderName::from_static("x-kv-cache-source-host-port");
 
 pub(super) struct Targets {
     prefillers: Vec<String>,
+    encoders: Vec<String>,
     source: Option<HeaderValue>,
     rank: Option<HeaderValue>,
 }
@@ -19,17 +20,17 @@ pub(super) struct Targets {
 impl Targets {
     /// A worker with a sidecar of its own would act on these headers again, so they go no further.
     pub(super) fn take(headers: &mut HeaderMap) -> Self {
-        let entries = headers.get_all(PREFILLERS).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
-        let entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
-        let prefillers = entries.map(|entry| String::from_utf8_lossy(entry).into_owned()).collect();
-        headers.remove(PREFILLERS);
-        headers.remove(ENCODERS);
-        Self { prefillers, source: headers.remove(SOURCE), rank: headers.remove(RANK) }
+        let (prefillers, encoders) = (take_list(headers, PREFILLERS), take_list(headers, ENCODERS));
+        Self { prefillers, encoders, source: headers.remove(SOURCE), rank: headers.remove(RANK) }
     }
 
     pub(super) fn prefiller(&self, sample: bool) -> Result<Option<Address>, Refusal> {
         let chosen = if sample { fastrand::choice(&self.prefillers) } else { self.prefillers.first() };
         chosen.map(|entry| entry.parse().map_err(|_| Refusal::bad_prefiller())).transpose()
+    }
+
+    pub(super) fn encoders(&self) -> Result<Vec<Address>, Refusal> {
+        self.encoders.iter().map(|entry| entry.parse().map_err(|_| Refusal::bad_encoder())).collect()
     }
 
     /// A source is only a hint, so a malformed one is no error.
@@ -41,4 +42,12 @@ impl Targets {
     pub(super) fn rank_address(&self) -> Option<&HeaderValue> {
         self.rank.as_ref().filter(|address| !address.is_empty())
     }
+}
+
+fn take_list(headers: &mut HeaderMap, name: HeaderName) -> Vec<String> {
+    let entries = headers.get_all(&name).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+    let entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
+    let list = entries.map(|entry| String::from_utf8_lossy(entry).into_owned()).collect();
+    headers.remove(name);
+    list
 }

@@ -1,6 +1,8 @@
 //! The split protocols against recording workers, through the sidecar and through the router.
 
 mod chunked;
+mod coordinator;
+mod encode;
 mod failures;
 mod handshakes;
 mod legs;

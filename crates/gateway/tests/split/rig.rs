@@ -43,6 +43,7 @@ pub(crate) fn sidecar_config(protocol: Config, decode: SocketAddr) -> SidecarCon
         sample_prefillers: false,
         prefiller_tls: None,
         decoder_tls: None,
+        encoder_tls: None,
         max_idle_per_host: 8,
         max_body_size: 16 << 20,
         dns: DnsConfig { ttl: Duration::from_secs(30), timeout: Duration::from_secs(60) },

@@ -63,7 +63,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "NAME", alias = "connector")]
     #[serde(alias = "connector", deserialize_with = "as_its_flag")]
     pub kv_connector: Option<Connector>,
-    /// Not supported yet: ec-example or ec-nixl
+    /// ec-nixl, or ec-example (also called ec-shared-storage) [default: encoders are not used]
     #[arg(long, value_name = "NAME")]
     pub ec_connector: Option<String>,
     /// Pick at random among the prefill workers that a request lists [env: ENABLE_PREFILLER_SAMPLING]

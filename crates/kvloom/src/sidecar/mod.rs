@@ -3,18 +3,16 @@
 mod flags;
 mod settings;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use kvloom_gateway::{ServerTls, Sidecar, Timeouts, serve_with};
-use tokio::net::TcpListener;
 
 pub(crate) use self::flags::Flags;
 use self::settings::{Serving, Settings};
-use crate::listen::stop_signal;
+use crate::listen::{bind, stop_signal};
 
 const DRAIN: Duration = Duration::from_secs(60);
 
@@ -50,14 +48,4 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     }
     join_all(servers).await;
     Ok(())
-}
-
-/// No host means every interface. The IPv6 wildcard takes IPv4 too, but not every machine has IPv6.
-async fn bind(host: Option<&str>, port: u16) -> anyhow::Result<TcpListener> {
-    let everywhere: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
-    let listener = match host {
-        Some(host) => TcpListener::bind((host, port)).await,
-        None => TcpListener::bind(&everywhere[..]).await,
-    };
-    listener.with_context(|| format!("cannot listen on port {port} of {}", host.unwrap_or("this machine")))
 }

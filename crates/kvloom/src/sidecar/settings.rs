@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use kvloom_disagg::{Config, Connector, MoriioConfig, MoriioHosts, MoriioPorts, P2pPorts, Retries};
 use kvloom_gateway::{DnsConfig, SidecarConfig, Trust};
@@ -60,6 +60,7 @@ impl Settings {
                 .unwrap_or_else(|| env.is_on("ENABLE_PREFILLER_SAMPLING")),
             prefiller_tls: options.trust(Stage::Prefiller),
             decoder_tls: options.trust(Stage::Decoder),
+            encoder_tls: options.trust(Stage::Encoder),
             max_idle_per_host: given(options.max_idle_conns_per_host).unwrap_or(1024),
             max_body_size: options.max_body_size.unwrap_or(ByteSize::mib(512)).as_u64().try_into()?,
             dns: DnsConfig {
@@ -145,11 +146,6 @@ impl Env<'_> {
 }
 
 fn refuse_unsupported(options: &Options, env: &Env) -> anyhow::Result<()> {
-    match options.ec_connector.as_deref() {
-        None | Some("") => {}
-        Some("ec-example" | "ec-nixl") => bail!("--ec-connector is not supported yet: there is no encode stage"),
-        Some(other) => bail!("--ec-connector must be ec-example or ec-nixl, not {other:?}"),
-    }
     if let Some(pool) = given(options.inference_pool.clone().or_else(|| env.text("INFERENCE_POOL"))) {
         let is_valid = pool.split('/').count() <= 2 && pool.split('/').all(|part| !part.is_empty());
         ensure!(is_valid, "--inference-pool must be NAME or NAMESPACE/NAME, not {pool:?}");
@@ -167,8 +163,10 @@ fn refuse_unsupported(options: &Options, env: &Env) -> anyhow::Result<()> {
 fn protocol(options: &Options, moriio: MoriioFlags, env: &Env, port: u16, ranks: u16) -> anyhow::Result<Config> {
     let default = Config::default();
     let port_of = |flag: Option<u16>, name, default| flag.or_else(|| env.parsed(name)).unwrap_or(default);
+    let ec_connector = given(options.ec_connector.clone()).map(|name| name.parse());
     let config = Config {
         connector: options.kv_connector.unwrap_or_default(),
+        ec_connector: ec_connector.transpose().map_err(|error| anyhow::anyhow!("--ec-connector: {error}"))?,
         retries: Retries {
             most: options.prefill_max_retries.unwrap_or(default.retries.most),
             backoff: options.prefill_retry_backoff.map_or(default.retries.backoff, Into::into),

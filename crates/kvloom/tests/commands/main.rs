@@ -2,6 +2,7 @@
 
 mod chat;
 mod compare;
+mod images;
 mod precise;
 mod publishing;
 mod ranks;

@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kvloom_api::kv_events::{Event, Removed, Stored, short_hash};
+use kvloom_api::kv_events::{Event, ImageInBlock, Removed, Stored, short_hash};
 use kvloom_engine::{BlockHash, Observer};
 use tokio::sync::Notify;
 
@@ -51,10 +51,18 @@ pub(super) struct NoteTaker(pub(super) Arc<Notebook>);
 impl Observer for NoteTaker {
     fn stored(&mut self, block: kvloom_engine::Stored<'_>) {
         let (hash, parent) = (short_hash(&block.hash.0), block.parent.map(|parent| short_hash(&parent.0)));
+        let images = |index| {
+            block.images.iter().map(move |image| ImageInBlock {
+                block: index,
+                hash: hex::encode(image.hash),
+                offset: image.tokens.start as i64 - block.position as i64,
+            })
+        };
         let mut events = self.0.lock();
         if let Some(Event::Stored(last)) = events.last_mut()
             && last.hashes.last() == parent.as_ref()
         {
+            last.images.extend(images(last.hashes.len()));
             last.hashes.push(hash);
             return last.tokens.extend(block.tokens);
         }
@@ -65,6 +73,7 @@ impl Observer for NoteTaker {
             block_size: block.tokens.len(),
             medium: Some(MEDIUM.into()),
             cache_salt: block.salt.map(Into::into),
+            images: images(0).collect(),
             ..Stored::default()
         };
         self.0.push(&mut events, Event::Stored(stored));

@@ -1,14 +1,16 @@
-//! The prefill side of a transfer: a TCP port on which leased blocks are served.
+//! The prefill side of a transfer: a TCP port on which leased blocks, and images' embeddings, are served.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::serve::Listener;
-use kvloom_engine::BlockHash;
+use kvloom_engine::{BlockHash, Encoder};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::embeddings;
 use super::lease::Leases;
 use super::wire::{MAX_BLOCKS, Wire};
 
@@ -30,6 +32,7 @@ impl Default for ChannelOptions {
 #[derive(Clone)]
 pub struct KvChannel {
     pub(super) leases: Leases,
+    encoders: Arc<Mutex<Vec<Encoder>>>,
     pub(super) address: SocketAddr,
     advertised_host: Option<String>,
 }
@@ -38,7 +41,8 @@ impl KvChannel {
     /// Serves on `listener` for as long as the runtime lives.
     pub fn start(mut listener: TcpListener, options: ChannelOptions) -> io::Result<Self> {
         let (leases, address) = (Leases::new(options.lease_duration), listener.local_addr()?);
-        let served = leases.clone();
+        let channel = Self { leases, encoders: Arc::default(), address, advertised_host: options.advertised_host };
+        let served = channel.clone();
         tokio::spawn(async move {
             loop {
                 let (stream, _) = Listener::accept(&mut listener).await;
@@ -46,7 +50,12 @@ impl KvChannel {
                 tokio::spawn(serve(stream, served.clone()));
             }
         });
-        Ok(Self { leases, address, advertised_host: options.advertised_host })
+        Ok(channel)
+    }
+
+    /// Serves what `encoder` has cached.
+    pub(crate) fn add_encoder(&self, encoder: Encoder) {
+        self.encoders.lock().unwrap_or_else(PoisonError::into_inner).push(encoder);
     }
 
     /// Ends a lease, if there is one of that id.
@@ -66,9 +75,14 @@ impl KvChannel {
 }
 
 /// The connection owns its lease, so the lease ends however the connection does.
-async fn serve(stream: TcpStream, leases: Leases) -> io::Result<()> {
+async fn serve(stream: TcpStream, channel: KvChannel) -> io::Result<()> {
     let mut wire = Wire::new(stream)?;
-    let Some(lease) = leases.take(&wire.receive_text().await?) else { return Ok(()) };
+    let opening = wire.receive_text().await?;
+    if let Some(hash) = embeddings::asked_for(&opening) {
+        let encoders = channel.encoders.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        return embeddings::serve(wire, hash, &encoders).await;
+    }
+    let Some(lease) = channel.leases.take(&opening) else { return Ok(()) };
     wire.greet(lease.worker.engine.kv_format()).await?;
     let held: HashMap<_, _> = (lease.prompts.iter())
         .flat_map(|prompt| prompt.hashes().iter().enumerate().map(move |(index, hash)| (*hash, (prompt, index))))

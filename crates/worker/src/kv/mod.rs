@@ -2,6 +2,7 @@
 //! workers, and to and from disk. Whatever fails here costs a recompute and nothing more.
 
 mod channel;
+mod embeddings;
 mod gather;
 mod handshake;
 mod keep;
@@ -10,6 +11,7 @@ mod pull;
 mod wire;
 
 pub use channel::{ChannelOptions, KvChannel};
+pub(crate) use embeddings::Holder;
 pub(crate) use gather::gather;
 pub(crate) use handshake::Offer;
 pub(crate) use keep::{Keeper, Keeping};

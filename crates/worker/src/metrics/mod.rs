@@ -6,7 +6,7 @@ mod timeline;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kvloom_engine::Engine;
+use kvloom_engine::{Encoder, EncoderStats, Engine};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::Counter;
@@ -30,7 +30,13 @@ impl Metrics {
         registry
     }
 
-    pub(crate) fn add_worker(&self, engine: Engine, model_name: &str, index: usize) -> Arc<WorkerMetrics> {
+    pub(crate) fn add_worker(
+        &self,
+        engine: Engine,
+        encoder: Option<Encoder>,
+        model_name: &str,
+        index: usize,
+    ) -> Arc<WorkerMetrics> {
         let worker = Arc::new(WorkerMetrics {
             labels: [("engine", index.to_string()), ("model_name", model_name.into())],
             histograms: Histograms::new(engine.info().max_model_len),
@@ -40,6 +46,7 @@ impl Metrics {
             outcomes: Default::default(),
             kv: KvMetrics::default(),
             pinned_tokens: Gauge::default(),
+            images: ImageMetrics { encoder, ..ImageMetrics::default() },
             engine,
         });
         self.workers.lock().unwrap_or_else(PoisonError::into_inner).push(worker.clone());
@@ -72,6 +79,24 @@ pub(crate) struct WorkerMetrics {
     histograms: Histograms,
     pub(crate) kv: KvMetrics,
     pub(crate) pinned_tokens: Gauge,
+    pub(crate) images: ImageMetrics,
+}
+
+/// Where images' embeddings came from.
+#[derive(Default)]
+pub(crate) struct ImageMetrics {
+    encoder: Option<Encoder>,
+    pub(crate) queries: Counter,
+    pub(crate) hits: Counter,
+    pub(crate) pulled: Counter,
+    pub(crate) failed_pulls: Counter,
+    pub(crate) loaded: Counter,
+}
+
+impl ImageMetrics {
+    fn encoder(&self) -> EncoderStats {
+        self.encoder.as_ref().map(Encoder::stats).unwrap_or_default()
+    }
 }
 
 /// KV that moved between workers, and to and from disk.

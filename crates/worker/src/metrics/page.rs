@@ -18,7 +18,13 @@ type Read<T> = fn(&WorkerMetrics, &Stats) -> T;
 type Pick = fn(&Histograms) -> &Histogram;
 type Labels = Vec<(&'static str, String)>;
 
-const GAUGES: [Series<Read<f64>>; 5] = [
+const GAUGES: [Series<Read<f64>>; 7] = [
+    ("kvloom_images_waiting", "Images that the encoder has yet to finish.", |worker, _| {
+        worker.images.encoder().waiting as f64
+    }),
+    ("kvloom_encoder_cache_bytes", "Embeddings in the encoder cache.", |worker, _| {
+        worker.images.encoder().cache_bytes as f64
+    }),
     ("kvloom_pinned_tokens", "Tokens of the live conversations at home here.", |worker, _| {
         worker.pinned_tokens.get() as f64
     }),
@@ -30,7 +36,7 @@ const GAUGES: [Series<Read<f64>>; 5] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 15] = [
+const COUNTERS: [Series<Read<u64>>; 21] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
@@ -48,6 +54,12 @@ const COUNTERS: [Series<Read<u64>>; 15] = [
     ("kvloom_kv_blocks_stored", "Blocks written to disk.", |worker, _| worker.kv.stored_blocks.get()),
     ("kvloom_kv_blocks_loaded", "Blocks read from disk.", |worker, _| worker.kv.loaded_blocks.get()),
     ("kvloom_kv_stores_failed", "Prompts that could not be written.", |worker, _| worker.kv.failed_stores.get()),
+    ("vllm:mm_cache_queries", "Images looked up in the encoder cache.", |worker, _| worker.images.queries.get()),
+    ("vllm:mm_cache_hits", "Images found in the encoder cache.", |worker, _| worker.images.hits.get()),
+    ("kvloom_images_encoded", "Images run through the encoder.", |worker, _| worker.images.encoder().images_encoded),
+    ("kvloom_images_pulled", "Embeddings taken from other workers.", |worker, _| worker.images.pulled.get()),
+    ("kvloom_image_pulls_failed", "Pulls of embeddings that failed.", |worker, _| worker.images.failed_pulls.get()),
+    ("kvloom_images_loaded", "Embeddings read from disk.", |worker, _| worker.images.loaded.get()),
 ];
 
 const HISTOGRAMS: [Series<Pick>; 13] = [

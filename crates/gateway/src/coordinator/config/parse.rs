@@ -1,0 +1,163 @@
+//! From a config file's text and the environment to a checked [`Config`].
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Config, LegParams, Pipeline, Remote, Server, Step};
+
+const DEFAULT_LOG_LEVEL: u8 = 2;
+const STEP_TYPES: &str = "replace-media-urls, render, conditional-decode, encode, prefill, decode";
+
+/// Names the fault and its place.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+fn fault(place: &str, cause: impl std::fmt::Display) -> ConfigError {
+    ConfigError(if place.is_empty() { cause.to_string() } else { format!("{place}: {cause}") })
+}
+
+#[derive(Deserialize)]
+struct File {
+    log_level: Option<u8>,
+    #[serde(default)]
+    server: Server,
+    gateway: Remote,
+    #[serde(default)]
+    pipeline: Pipeline,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    #[serde(rename = "type")]
+    kind: String,
+    params: Option<Value>,
+}
+
+impl Config {
+    /// `env` looks up a variable. Also returns the places of the keys that mean nothing here: llm-d ignores unknown
+    /// keys, and its newer files have more.
+    pub fn parse(yaml: &str, env: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), ConfigError> {
+        let tree = serde_saphyr::from_str::<Option<serde_json::Map<_, _>>>(yaml);
+        let mut tree = Value::from(tree.map_err(|error| fault("", error.without_snippet()))?.unwrap_or_default());
+        drop_nulls(&mut tree);
+        override_from(&env, &mut tree)?;
+        let listed = tree.get_mut("pipeline").and_then(Value::as_object_mut).and_then(|keys| keys.remove("steps"));
+        let mut reader = Reader::default();
+        let File { log_level, server, gateway, mut pipeline } = reader.read("", tree)?;
+        let listed: Vec<Listed> = reader.read("pipeline.steps", listed.unwrap_or(json!([])))?;
+        pipeline.steps =
+            listed.into_iter().enumerate().map(|(index, step)| reader.step(index, step)).collect::<Result<_, _>>()?;
+        let config = Self { log_level: log_level.unwrap_or(DEFAULT_LOG_LEVEL), server, gateway, pipeline };
+        config.check().map(|()| (config, reader.ignored))
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        if self.server.host_and_port().is_none() {
+            return Err(fault("server.listen_addr", "expected HOST:PORT or :PORT"));
+        }
+        let steps = &self.pipeline.steps;
+        if steps.iter().position(|step| matches!(step, Step::Decode(_))).is_none_or(|at| at + 1 != steps.len()) {
+            return Err(fault("pipeline.steps", "there must be one decode step, and it must be the last"));
+        }
+        let unrendered = steps.iter().take_while(|step| !matches!(step, Step::Render(_)));
+        let needs_tokens = |params: &LegParams| !params.use_openai_format.unwrap_or(self.pipeline.use_openai_format);
+        for (index, step) in unrendered.enumerate() {
+            if matches!(step, Step::Encode(params) | Step::Prefill(params) | Step::Decode(params) if needs_tokens(params))
+            {
+                let cause = "with use_openai_format false, a render step must come before it";
+                return Err(fault(&format!("pipeline.steps[{index}]"), cause));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A key with nothing after it, as a template leaves one, is an absent key.
+fn drop_nulls(tree: &mut Value) {
+    match tree {
+        Value::Object(keys) => {
+            keys.retain(|_, value| !value.is_null());
+            keys.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+/// Each setting outside the steps has a variable such as `COORDINATOR_SERVER_LISTEN_ADDR`.
+fn override_from(env: &impl Fn(&str) -> Option<String>, tree: &mut Value) -> Result<(), ConfigError> {
+    let given = |name: &str| env(name).filter(|text| !text.is_empty());
+    // llm-d's own name for it. Kubernetes may have set it to a service's URL, which is no error.
+    if let Some(port) = given("SGLANG_BOOTSTRAP_PORT").and_then(|text| text.parse::<u16>().ok()) {
+        put(tree, &["pipeline", "sglang_bootstrap_port"], port.into());
+    }
+    let gateway = Remote::deserialize(json!({"address": "http://any"})).expect("only the address has no default");
+    let shape =
+        json!({"log_level": 0, "server": Server::default(), "gateway": gateway, "pipeline": Pipeline::default()});
+    for (section, content) in shape.as_object().into_iter().flatten() {
+        let settings: Vec<_> = match content.as_object() {
+            Some(keys) => keys.iter().map(|(key, example)| (vec![section.as_str(), key], example)).collect(),
+            None => vec![(vec![section.as_str()], content)],
+        };
+        for (path, example) in settings {
+            let name = format!("COORDINATOR_{}", path.join("_").to_uppercase());
+            let Some(text) = given(&name) else { continue };
+            let value = match (example, text.to_lowercase().as_str()) {
+                (Value::String(_), _) => text.into(),
+                (Value::Bool(_), "1" | "t" | "true") => true.into(),
+                (Value::Bool(_), "0" | "f" | "false") => false.into(),
+                (Value::Number(_), digits) => {
+                    digits.parse::<u64>().map_err(|_| fault(&name, "expected a number"))?.into()
+                }
+                (Value::Bool(_), _) => return Err(fault(&name, "expected true or false")),
+                _ => return Err(fault(&name, "it can be set only in the file")),
+            };
+            put(tree, &path, value);
+        }
+    }
+    Ok(())
+}
+
+/// A section that is no mapping is left for the reader to report.
+fn put(tree: &mut Value, path: &[&str], value: Value) {
+    match (path, &*tree) {
+        ([], _) => *tree = value,
+        ([key, rest @ ..], Value::Object(_) | Value::Null) => put(&mut tree[key], rest, value),
+        _ => {}
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    ignored: Vec<String>,
+}
+
+impl Reader {
+    /// `place` is where `value` stands in the file.
+    fn read<T: DeserializeOwned>(&mut self, place: &str, value: Value) -> Result<T, ConfigError> {
+        let within = |path: String| format!("{place}.{path}").replace(".[", "[").trim_matches('.').to_owned();
+        let mut note = |path: serde_ignored::Path| self.ignored.push(within(path.to_string()));
+        let read = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note));
+        read.map_err(|error| fault(&within(error.path().to_string()), error.inner()))
+    }
+
+    fn step(&mut self, index: usize, Listed { kind, params }: Listed) -> Result<Step, ConfigError> {
+        let (place, params) = (format!("pipeline.steps[{index}].params"), params.unwrap_or(json!({})));
+        Ok(match kind.as_str() {
+            "replace-media-urls" => Step::ReplaceMediaUrls(self.read(&place, params)?),
+            "render" => Step::Render(self.read(&place, params)?),
+            "conditional-decode" => Step::ConditionalDecode(self.read(&place, params)?),
+            "encode" => Step::Encode(self.read(&place, params)?),
+            "prefill" => Step::Prefill(self.read(&place, params)?),
+            "decode" => Step::Decode(self.read(&place, params)?),
+            _ => {
+                return Err(fault(
+                    &format!("pipeline.steps[{index}].type"),
+                    format_args!("{kind:?} is none of {STEP_TYPES}"),
+                ));
+            }
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! One request on its way through the pipeline. This decides what each leg is made of; how legs are capped, what they
+//! are told of each other and what is read from their replies belongs to `kvloom_disagg`.
+
+use axum::response::Response;
+use http::{HeaderValue, StatusCode, Uri};
+use kvloom_api::{ApiType, JsonObject};
+use kvloom_disagg::{
+    Call, EcConnector, Encoded, EncoderLeg, Failure, Link, Prefilled, Prefiller, Rivals, Staged, StagedConnector,
+    drop_repeats,
+};
+
+use super::config::{LegParams, Pipeline};
+use super::error::Fault;
+use super::render::{Rendered, hint};
+use super::{Coordinator, REQUEST_ID, Stage};
+
+/// A step's parameters, with the pipeline's for those that it does not set.
+pub(super) struct Rules {
+    kv_connector: StagedConnector,
+    ec_connector: EcConnector,
+    /// Whether a conversation's leg keeps its API. If not, it is sent as the generate request that it renders to.
+    keeps_api: bool,
+    at_once: usize,
+}
+
+impl Rules {
+    pub(super) fn new(pipeline: &Pipeline, params: &LegParams) -> Self {
+        Self {
+            kv_connector: params.kv_connector.unwrap_or(pipeline.kv_connector),
+            ec_connector: params.ec_connector.unwrap_or(pipeline.ec_connector).0,
+            keeps_api: params.use_openai_format.unwrap_or(pipeline.use_openai_format),
+            at_once: params.max_parallel.get(),
+        }
+    }
+}
+
+pub(super) struct Run<'a> {
+    coordinator: &'a Coordinator,
+    call: Call,
+    rendered: Option<Rendered>,
+    /// For the first worker to compute the prompt.
+    encoded: Encoded,
+    prefilled: Option<Prefilled>,
+}
+
+impl<'a> Run<'a> {
+    pub(super) fn new(coordinator: &'a Coordinator, call: Call) -> Self {
+        Self { coordinator, call, rendered: None, encoded: Encoded::default(), prefilled: None }
+    }
+
+    pub(super) async fn through(mut self, stages: &[Stage]) -> Result<Response, Fault> {
+        for stage in stages {
+            match stage {
+                Stage::Inline(inliner) => inliner.inline(&mut self.call).await?,
+                Stage::Render(renderer) => self.rendered = renderer.render(&mut self.call).await?,
+                Stage::TryDecode => {
+                    let mut leg = self.hinted();
+                    leg.headers.insert("prefer", HeaderValue::from_static("if-available"));
+                    let reply = relay(&self.coordinator.decoders, leg).await?;
+                    if reply.status() != StatusCode::PRECONDITION_FAILED {
+                        return Ok(reply);
+                    }
+                }
+                Stage::Encode(rules) => {
+                    let legs = self.encoder_legs(rules);
+                    let sends = legs.iter().map(|leg| self.coordinator.encoders.send(leg.call.request())).collect();
+                    let encoded = rules.ec_connector.encode(sends, rules.at_once, Rivals::Fail).await;
+                    self.encoded = encoded.map_err(|failure| Fault::of_leg("encode", failure))?;
+                }
+                Stage::Prefill(rules) if self.connector(rules).can_split(&self.call) => {
+                    let leg = self.prefill_leg(rules).with_encoded(&std::mem::take(&mut self.encoded));
+                    let prefiller = Prefiller::new(self.coordinator.prefillers.clone());
+                    self.prefilled = Some(self.connector(rules).prefill(leg, prefiller).await.map_err(Failure::from)?);
+                }
+                Stage::Prefill(_) => {}
+                Stage::Decode(rules) => {
+                    let (leg, decoders) = (self.decode_leg().with_encoded(&self.encoded), &self.coordinator.decoders);
+                    let Some(prefilled) = self.prefilled.take() else { return relay(decoders, leg).await };
+                    return Ok(self.connector(rules).decode(prefilled, leg, decoders).await?);
+                }
+            }
+        }
+        Err(Fault::Internal("the pipeline has no decode step".into()))
+    }
+
+    fn connector(&self, rules: &Rules) -> Staged<'a> {
+        let pipeline = &self.coordinator.config.pipeline;
+        Staged {
+            connector: rules.kv_connector,
+            sglang_bootstrap_host: Some(pipeline.sglang_bootstrap_host.as_str()).filter(|host| !host.is_empty()),
+            sglang_bootstrap_port: pipeline.sglang_bootstrap_port,
+        }
+    }
+
+    /// The client's request, with its tokens beside it if they are known.
+    fn hinted(&self) -> Call {
+        match &self.rendered {
+            Some(Rendered { ids, features, .. }) => self.call.clone().with_field("tokens", hint(ids, features)),
+            None => self.call.clone(),
+        }
+    }
+
+    /// A generate request has no parts: its client has dealt with its media.
+    fn encoder_legs(&self, rules: &Rules) -> Vec<EncoderLeg> {
+        let (call, parts) = (&self.call, self.call.api.media_parts(&self.call.body));
+        let mut legs: Vec<_> = match &self.rendered {
+            None => parts.iter().map(|part| call.part_leg(part)).collect(),
+            Some(Rendered { ids, features, .. }) if rules.keeps_api => {
+                let legs = parts.iter().zip(&features.0).map(|(part, feature)| {
+                    let (ids, alone) = feature.alone(ids);
+                    let call = call.part_leg(part).call.with_field("tokens", hint(&ids, &alone));
+                    EncoderLeg { call, identity: Some(feature.hash.clone()) }
+                });
+                legs.collect()
+            }
+            Some(Rendered { ids, features, .. }) => features.0.iter().map(|one| call.feature_leg(ids, one)).collect(),
+        };
+        drop_repeats(&mut legs);
+        legs.iter_mut().for_each(|leg| leg.call.headers = call.headers.clone());
+        legs
+    }
+
+    fn prefill_leg(&self, rules: &Rules) -> Call {
+        let id = self.call.headers[REQUEST_ID].to_str().unwrap_or_default();
+        match (self.call.api, self.rendered.as_ref().filter(|_| !rules.keeps_api)) {
+            (ApiType::Completions | ApiType::Generate, _) => self.call.clone().with_field("request_id", id),
+            (ApiType::Chat | ApiType::Responses | ApiType::Messages, None) => self.hinted(),
+            (ApiType::Chat | ApiType::Responses | ApiType::Messages, Some(rendered)) => {
+                let (api, mut body) = (ApiType::Generate, rendered.request.clone());
+                // None of the client's sampling bears on the prompt's KV, and some would cost the prefill worker time.
+                body.set("sampling_params", JsonObject::default());
+                body.set("request_id", id);
+                body.remove("features");
+                if !rendered.features.0.is_empty() {
+                    body.set("features", &rendered.features);
+                }
+                ["model", "cache_salt"].iter().for_each(|name| body.copy(name, &self.call.body));
+                Call { api, uri: Uri::from_static(api.path()), body, ..self.call.clone() }
+            }
+        }
+    }
+
+    /// vLLM takes a chat part's `uuid` as its hash, and so finds the KV that was filed under the rendered one.
+    fn decode_leg(&self) -> Call {
+        let mut leg = self.hinted();
+        if let (ApiType::Chat, Some(rendered)) = (leg.api, &self.rendered) {
+            let mut parts = leg.api.media_parts(&leg.body);
+            parts.iter_mut().zip(&rendered.features.0).for_each(|(part, feature)| part.json.set("uuid", &feature.hash));
+            leg.api.put_media_parts(&mut leg.body, &parts);
+        }
+        leg
+    }
+}
+
+async fn relay(decoders: &dyn Link, leg: Call) -> Result<Response, Fault> {
+    Ok(decoders.send(leg.request()).await.map_err(Failure::decode)?)
+}
