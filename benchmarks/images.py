@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("servers", nargs="+", metavar="NAME=URL")
     parser.add_argument("--size", default="1024x768", help="the image's width and height")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-split", action="store_true", help="ask for one tile; check each server's token count")
+    parser.add_argument("--no-split", action="store_true", help="one tile; vLLM needs --trust-request-mm-kwargs")
     parser.add_argument("--moved", action="store_true", help="also show the image after other text")
     arguments = parser.parse_args()
     servers = dict(server.split("=", 1) for server in arguments.servers)
