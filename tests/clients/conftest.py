@@ -1,23 +1,11 @@
 import contextlib
-import json
 import re
 import subprocess
 import threading
 import urllib.request
-from pathlib import Path
 
 import pytest
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="session")
-def binary():
-    """The `kvloom` that `cargo test` builds, brought up to date."""
-    build = ["cargo", "test", "--workspace", "--test", "commands", "--no-run", "--message-format", "json"]
-    messages = map(json.loads, subprocess.check_output(build, cwd=ROOT).splitlines())
-    return next(m["executable"] for m in messages if m.get("executable") and m["target"]["kind"] == ["bin"])
+from programs import MODEL
 
 
 @contextlib.contextmanager
@@ -45,8 +33,3 @@ def url(binary, request):
         with urllib.request.urlopen(f"{url}/metrics") as page:
             pulled = re.findall(r"^kvloom_kv_blocks_pulled_total\S* (\d+)", page.read().decode(), re.MULTILINE)
         assert any(map(int, pulled)) == is_split
-
-
-@pytest.fixture(scope="session")
-def model():
-    return MODEL

@@ -43,7 +43,7 @@ pub use error::ApiError;
 pub use generate::{Render, Tokenized};
 pub use media::{EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, ImageInput, Media, MediaPart, STAGE_HEADER};
 pub use messages::{BILLING_BLOCK, count_tokens};
-pub use metrics::metrics_response;
+pub use metrics::{metrics_response, metrics_response_of};
 pub use models::model_list;
 pub use options::{MaxTokens, Options, Sampling, Stop};
 pub use output::{Candidate, Finish, Generated, Output, PromptInfo, Scored, Usage};

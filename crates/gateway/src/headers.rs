@@ -6,6 +6,13 @@ use http::{Request, Response, Version};
 /// Names the worker that answered.
 pub const WORKER_HEADER: HeaderName = HeaderName::from_static("x-kvloom-worker");
 
+/// The headers by which a client steers llm-d: each one's name, and its older one.
+pub(crate) const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
+pub(crate) const FAIRNESS_ID: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+pub(crate) const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+pub(crate) const FIRST_TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
+pub(crate) const TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"];
+
 static HOP_BY_HOP: [HeaderName; 9] = [
     header::CONNECTION,
     HeaderName::from_static("keep-alive"),
@@ -17,6 +24,12 @@ static HOP_BY_HOP: [HeaderName; 9] = [
     header::TRANSFER_ENCODING,
     header::UPGRADE,
 ];
+
+/// The value of the first of `names` that has one.
+pub(crate) fn control<'a>(headers: &'a HeaderMap, names: [&str; 2]) -> Option<&'a str> {
+    let values = names.into_iter().filter_map(|name| str::from_utf8(headers.get(name)?.as_bytes()).ok());
+    values.map(str::trim).find(|value| !value.is_empty())
+}
 
 /// Removes the headers that describe one connection rather than the message (RFC 9110, section 7.6.1).
 pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {

@@ -5,18 +5,26 @@
 
 mod base_url;
 pub mod coordinator;
+pub mod discovery;
 pub mod events;
+mod fetcher;
 mod headers;
+mod kube;
+mod picker;
 mod router;
 mod server;
 mod sidecar;
 mod tls;
+mod tls_policy;
 mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use headers::WORKER_HEADER;
+pub use kube::{Cluster, Election, KubeError};
+pub use picker::{Picker, PickerError, PickerOptions};
 pub use router::{ApiKey, ApiKeyError, ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
 pub use server::{Timeouts, serve, serve_with};
 pub use sidecar::{DnsConfig, ResolveError, Sidecar, SidecarApps, SidecarConfig, SidecarError};
 pub use tls::{ServerTls, TlsError, Trust};
+pub use tls_policy::TlsPolicy;
 pub use upstream::{Dialer, TlsRootsError, Upstream};

@@ -20,19 +20,21 @@ const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct TlsError(String);
+pub struct TlsError(pub(crate) String);
 
 /// The server's side of TLS 1.2 and 1.3.
 #[derive(Clone)]
 pub struct ServerTls(pub(crate) TlsAcceptor);
 
 impl ServerTls {
-    /// With a new certificate for `localhost`, which no client can verify.
+    /// With a new certificate for `localhost`, which no client can verify. Its key is RSA, as llm-d's is: with its
+    /// default settings, Envoy refuses the elliptic curve that the library would choose.
     pub fn self_signed() -> Result<Self, TlsError> {
         let failed = |error: &dyn std::error::Error| TlsError(format!("cannot make a certificate: {error}"));
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).map_err(|error| failed(&error))?;
-        let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-        let pair = CertifiedKey::from_der(vec![made.cert.into()], key, &provider()).map_err(|error| failed(&error))?;
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).map_err(|error| failed(&error))?;
+        let made = rcgen::CertificateParams::new(["localhost".to_owned()]).and_then(|names| names.self_signed(&key));
+        let (made, key) = (made.map_err(|error| failed(&error))?, PrivateKeyDer::Pkcs8(key.serialize_der().into()));
+        let pair = CertifiedKey::from_der(vec![made.into()], key, &provider()).map_err(|error| failed(&error))?;
         Ok(Self::with(SingleCertAndKey::from(pair)))
     }
 
@@ -76,7 +78,10 @@ fn read_pair(folder: &Path) -> Result<Arc<CertifiedKey>, TlsError> {
     CertifiedKey::from_der(chain, key, &provider()).map(Arc::new).map_err(unusable)
 }
 
-fn read_pem<T>(path: &Path, parse: impl Fn(&[u8]) -> Result<T, rustls::pki_types::pem::Error>) -> Result<T, TlsError> {
+pub(crate) fn read_pem<T>(
+    path: &Path,
+    parse: impl Fn(&[u8]) -> Result<T, rustls::pki_types::pem::Error>,
+) -> Result<T, TlsError> {
     let failed = |error: &dyn std::error::Error| TlsError(format!("cannot read {}: {error}", path.display()));
     let text = std::fs::read_to_string(path).map_err(|error| failed(&error))?;
     parse(text.trim_start_matches('\u{feff}').as_bytes()).map_err(|error| failed(&error))

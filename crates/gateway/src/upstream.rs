@@ -167,7 +167,7 @@ impl Link for Upstream {
 }
 
 /// The client's own message is only ever "client error (Connect)" or the like.
-fn root_cause(mut error: &dyn Error) -> String {
+pub(crate) fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

@@ -2,15 +2,19 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod check;
 mod client;
 mod compare;
 mod config_file;
 mod coordinator;
 mod engine;
+mod epp;
+mod go_flags;
 mod images;
 mod kv;
 mod listen;
 mod log;
+mod pool;
 mod publish;
 mod ranks;
 mod route;
@@ -37,6 +41,10 @@ enum Command {
     Sidecar(Box<sidecar::Flags>),
     /// Run each request through encode, prefill and decode workers behind a gateway, as llm-d's coordinator does
     Coordinator(coordinator::Command),
+    /// Tell Envoy where each request goes: a drop-in for llm-d's endpoint picker
+    Epp(Box<epp::Command>),
+    /// Check a picker's, a sidecar's or a coordinator's config file, and print what it comes to
+    Check(check::Command),
     /// Talk to a running server from the terminal
     Chat(chat::Command),
     /// Measure what reusing documents' KV gains and costs on your own cases
@@ -51,6 +59,8 @@ impl Command {
             Self::Route(command) => command.run().await,
             Self::Sidecar(flags) => sidecar::run(*flags).await,
             Self::Coordinator(command) => command.run().await,
+            Self::Epp(command) => command.run().await,
+            Self::Check(command) => command.run(),
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
         }

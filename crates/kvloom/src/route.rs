@@ -12,6 +12,7 @@ use kvloom_route::{Policy, QueueSize, Role, RouterConfig};
 
 use crate::config_file::ConfigFlag;
 use crate::listen::ListenFlags;
+use crate::pool::PoolFlags;
 use crate::ranks::RankFlags;
 use crate::subscribe::SubscribeFlags;
 
@@ -39,6 +40,8 @@ pub(crate) struct Command {
     #[command(flatten)]
     events: SubscribeFlags,
     #[command(flatten)]
+    pool: PoolFlags,
+    #[command(flatten)]
     listen: ListenFlags,
 }
 
@@ -52,10 +55,11 @@ impl Command {
         let (config, urls) =
             (self.router.config(&self.listen)?, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
         let events = self.events.open(&urls, config.data_parallel_size).await?;
-        let config = GatewayConfig { auto_spans, events, worker_key: self.worker_api_key.clone(), ..config };
+        let pool = self.pool.open(None)?.map(|found| found.pool);
+        let config = GatewayConfig { auto_spans, events, pool, worker_key: self.worker_api_key.clone(), ..config };
         ensure!(
-            !self.workers.is_empty() || config.admin_key.is_some(),
-            "give the URL of a worker, or --admin-key to add workers later"
+            !self.workers.is_empty() || config.admin_key.is_some() || config.pool.is_some(),
+            "give the URL of a worker, a pool to follow, or --admin-key to add workers later"
         );
         let mut workers = Vec::new();
         for (urls, role) in
@@ -130,6 +134,7 @@ impl RouterFlags {
             auto_spans: None,
             data_parallel_size: self.ranks.data_parallel_size,
             events: None,
+            pool: None,
             max_body_size: listen.max_body_size(),
             health_interval: Duration::from_millis(self.health_interval_ms.into()),
             retries: self.retries,

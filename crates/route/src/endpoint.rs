@@ -6,6 +6,7 @@ use crate::backlog::Backlog;
 use crate::breaker::Breaker;
 use crate::index::Receipt;
 use crate::pace::{Pace, Sample};
+use crate::recency::Fork;
 use crate::request::Search;
 use crate::{
     Charge, Coverage, Demand, Ending, Miss, Placement, PreciseIndex, PrefixIndex, PrefixMatch, RequestId, Seconds,
@@ -99,6 +100,8 @@ pub(crate) struct Endpoint {
     pub role: Role,
     pub up: bool,
     pub draining: bool,
+    /// Another program sends it its part of a request, so the driver sees no reply of its own.
+    pub behind_sidecar: bool,
     /// Empty if it has not said, and then it is taken to serve any.
     pub models: Vec<String>,
     /// Which of its worker's data-parallel ranks it is, if the router tells them apart.
@@ -121,6 +124,7 @@ impl Endpoint {
             role,
             up: false,
             draining: false,
+            behind_sidecar: false,
             models: Vec::new(),
             rank: None,
             index: PrefixIndex::default(),
@@ -143,8 +147,8 @@ impl Endpoint {
     }
 
     /// The one place where a match is published.
-    pub(crate) fn prefix_match(&self, now: Seconds, demand: &Demand) -> PrefixMatch {
-        let guess = self.index.lookup(&demand.prompt);
+    pub(crate) fn prefix_match(&self, now: Seconds, demand: &Demand, fork: &mut Fork) -> PrefixMatch {
+        let guess = self.index.lookup_after(&demand.prompt, fork);
         demand.tokens.as_ref().map_or(guess, |tokens| self.precise.lookup(now, tokens, guess))
     }
 
@@ -181,7 +185,7 @@ impl Endpoint {
         let receipt = self.index.insert(&search.demand.prompt);
         let tokens = search.demand.tokens.clone().inspect(|tokens| self.precise.sent(now, tokens));
         // Any other endpoint's whole reply is its first token.
-        let streamed = search.demand.streamed || self.role != Role::Decode;
+        let streamed = search.demand.streamed || self.role != Role::Decode && !self.behind_sidecar;
         let mut flight =
             Flight { placement, id, streamed, receipt, tokens, charge: None, timer: None, answered: false };
         if !placement.split {

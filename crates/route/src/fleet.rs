@@ -6,6 +6,7 @@ use crate::endpoint::Endpoint;
 use crate::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::policy::Candidate;
 use crate::ranks::seat;
+use crate::recency::Fork;
 use crate::request::Search;
 use crate::{
     Charge, ConversationId, EndpointId, Explanation, Homes, Miss, Pick, Placement, Quote, Refusal, RequestId, Role,
@@ -113,7 +114,7 @@ impl Fleet {
         let rank = search.demand.rank.filter(|_| !has_home && search.role == Role::Decode);
         let turn = self.endpoints.partition_point(|endpoint| endpoint.id.0 < self.turns[search.role as usize]);
         let able = self.endpoints[turn..].iter().chain(&self.endpoints[..turn]).filter(move |endpoint| {
-            let wanted = endpoint.role == search.role && !search.avoid.contains(&endpoint.id);
+            let wanted = endpoint.role == search.role && search.avoid.binary_search(&endpoint.id).is_err();
             let wanted = wanted && rank.is_none_or(|rank| endpoint.rank == Some(rank));
             wanted && endpoint.takes_requests() && endpoint.serves(model)
         });
@@ -126,10 +127,10 @@ impl Fleet {
         let eligible = self.eligible(now, search)?;
         let per_token = typical_per_token(eligible.clone());
         let all_full = !eligible.clone().any(|endpoint| self.has_slot(endpoint));
-        let mut candidates = Vec::with_capacity(self.endpoints.len());
+        let (mut candidates, mut fork) = (Vec::with_capacity(self.endpoints.len()), Fork::default());
         candidates.extend(eligible.filter(|endpoint| all_full || self.has_slot(endpoint)).map(|endpoint| Candidate {
             id: endpoint.id,
-            prefix: endpoint.prefix_match(now, &search.demand),
+            prefix: endpoint.prefix_match(now, &search.demand, &mut fork),
             load: endpoint.load(),
             capacity: endpoint.index.capacity(),
             wait: endpoint.backlog.wait(now, &endpoint.pace) + plan.get(&endpoint.id).unwrap_or(&0.0),
@@ -143,7 +144,8 @@ impl Fleet {
             Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
             None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
         };
-        let can_split = search.role == Role::Decode && self.can_split(now, self.required_model(search)?);
+        let might_split = search.role == Role::Decode && self.can_split(now, None);
+        let can_split = might_split && self.can_split(now, self.required_model(search)?);
         Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick })
     }
 

@@ -1,6 +1,6 @@
 //! The approximate prefix index: what one endpoint probably holds, judged by what it was sent and what it reports.
 
-use crate::recency::{Reach, Recency, Serial};
+use crate::recency::{Fork, Reach, Recency, Serial};
 use crate::{Prompt, Tokens, Usage};
 
 /// Assumed until the endpoint shows otherwise.
@@ -82,7 +82,12 @@ impl Default for PrefixIndex {
 impl PrefixIndex {
     /// Takes time logarithmic in the length of each stretch between forks, and changes nothing.
     pub fn lookup(&self, prompt: &Prompt) -> PrefixMatch {
-        let (held, seen) = self.recency.lookup(&prompt.blocks);
+        self.lookup_after(prompt, &mut Fork::default())
+    }
+
+    /// The same, as one of a series over endpoints.
+    pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
+        let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
         let (spans, seen_spans) = self.lookup_spans(prompt);
         let matched = held.tokens + spans;
         let evicted = seen.tokens + seen_spans - matched;

@@ -17,6 +17,7 @@ mod miss;
 mod pace;
 mod policy;
 mod precise;
+pub mod profiles;
 mod prompt;
 mod queue;
 mod ranks;

@@ -41,7 +41,8 @@ pub struct Prompt {
     /// Documents that a worker caches on their own. Each is a chain of one block.
     pub(crate) spans: Vec<Block>,
     tokens: Tokens,
-    has_attachments: bool,
+    /// The hash of each image or sound.
+    pub(crate) attachments: Vec<u64>,
 }
 
 impl Prompt {
@@ -63,7 +64,13 @@ impl Prompt {
 
     /// Whether its token ids say all that there is to say about its KV.
     pub fn is_plain(&self) -> bool {
-        !self.has_spans() && !self.has_attachments
+        !self.has_spans() && self.attachments.is_empty()
+    }
+
+    /// A name for its first `tokens`, or for all of it if it is shorter.
+    pub(crate) fn key_at(&self, tokens: Tokens) -> Option<u64> {
+        let within = self.blocks.partition_point(|block| block.end <= tokens);
+        self.blocks[..within].last().map(|block| block.key)
     }
 
     pub fn has_spans(&self) -> bool {
@@ -103,8 +110,9 @@ impl PromptBuilder {
     /// Adds content that is not text. All of it goes into one key.
     pub fn attachment(&mut self, content: &[u8]) {
         self.end_message();
-        self.prompt.has_attachments = true;
-        self.push_block(content, ATTACHMENT_TOKENS);
+        let hash = xxh3_64(content);
+        self.prompt.attachments.push(hash);
+        self.push_block(&hash.to_le_bytes(), ATTACHMENT_TOKENS);
     }
 
     /// Adds a document that matches at any position. What follows it is counted, but only further spans can match:

@@ -52,12 +52,15 @@ impl Run {
     }
 
     /// How many blocks it has in common with `blocks`, whose first is its own. Keys are chained, so the two agree up
-    /// to some point and never after. Most part early, hence the search from the front.
-    fn shared(&self, blocks: &[Block]) -> usize {
+    /// to some point and never after. Most part early, hence the search from the front, if `guess` is wrong.
+    fn shared(&self, blocks: &[Block], guess: usize) -> usize {
         let live = self.live();
         let agree = |count: usize| {
             live.get(count - 1).zip(blocks.get(count - 1)).is_some_and(|(entry, block)| entry.key == block.key)
         };
+        if guess > 0 && agree(guess) && !agree(guess + 1) {
+            return guess;
+        }
         let mut step = 1;
         while agree(2 * step) {
             step *= 2;
@@ -70,6 +73,11 @@ impl Run {
         count
     }
 }
+
+/// Where a prompt left the first run of the last endpoint that was asked. Most endpoints share the same system prompt
+/// with it and no more, so over a large fleet, trying there first saves most of the misses in the processor's cache.
+#[derive(Debug, Default)]
+pub(crate) struct Fork(usize);
 
 /// The longest prefix of a prompt within some part of the list.
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,10 +119,17 @@ impl Recency {
     }
 
     /// How much of a prompt is held, and how much is held or remembered. Leaves recency alone.
-    pub(crate) fn lookup(&self, mut rest: &[Block]) -> (Reach, Reach) {
+    pub(crate) fn lookup(&self, blocks: &[Block]) -> (Reach, Reach) {
+        self.lookup_after(blocks, &mut Fork::default())
+    }
+
+    pub(crate) fn lookup_after(&self, blocks: &[Block], fork: &mut Fork) -> (Reach, Reach) {
+        let mut rest = blocks;
         let (mut held, mut seen) = (Reach::default(), Reach::default());
         while let Some(run) = rest.first().and_then(|block| self.runs.get(&block.key)) {
-            let shared = run.shared(rest);
+            let is_first = rest.len() == blocks.len();
+            let shared = run.shared(rest, if is_first { fork.0 } else { 0 });
+            fork.0 = if is_first { shared } else { fork.0 };
             let last = run.live()[shared - 1];
             seen = Reach { tokens: last.end.into(), run: run.serial, branches: last.branches };
             if run.serial > self.horizon {
@@ -132,7 +147,7 @@ impl Recency {
         let blocks = &blocks[..blocks.partition_point(|block| block.end <= u32::MAX.into())];
         let mut entries = Vec::with_capacity(blocks.len());
         while let Some(mut run) = blocks.get(entries.len()).and_then(|block| self.take(block.key)) {
-            let shared = run.shared(&blocks[entries.len()..]);
+            let shared = run.shared(&blocks[entries.len()..], 0);
             entries.extend_from_slice(&run.live()[..shared]);
             run.start = run.live()[shared - 1].end.into();
             run.first += shared;

@@ -89,5 +89,6 @@ pub struct Quote {
 pub(crate) struct Search {
     pub demand: Arc<Demand>,
     pub role: Role,
+    /// In order.
     pub avoid: Vec<EndpointId>,
 }

@@ -1,5 +1,7 @@
 //! A request's life: submitted, perhaps held, placed, answered, finished.
 
+mod outside;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -147,7 +149,8 @@ impl Router {
     pub fn submit(&mut self, now: Seconds, demand: Arc<Demand>, role: Role, avoid: &[EndpointId]) -> RequestId {
         self.requests_submitted += 1;
         let id = RequestId(self.requests_submitted);
-        let search = Search { demand, role, avoid: avoid.to_vec() };
+        let mut search = Search { demand, role, avoid: avoid.to_vec() };
+        search.avoid.sort_unstable();
         self.expire(now);
         match self.fleet.choose(now, &search, &Plan::new()) {
             Err(refusal) => self.verdicts.push_back((id, Err(refusal))),

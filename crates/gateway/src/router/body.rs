@@ -56,8 +56,7 @@ pub(crate) async fn watch(
         }
         return Ok(Response::from_parts(head, rest));
     }
-    let awaited = first_token.sign();
-    let mut body = WatchedBody { first: None, rest, ticket, tail: Vec::new(), awaited, failed: false };
+    let mut body = WatchedBody { first: None, rest, ticket, tail: Tail::new(first_token), failed: false };
     let first = body.frame().await.transpose().map_err(|error| SendError::Failed(error.to_string()))?;
     body.first = first.and_then(|frame| frame.into_data().ok());
     Ok(Response::from_parts(head, Body::new(body)))
@@ -73,22 +72,36 @@ struct WatchedBody {
     first: Option<Bytes>,
     rest: Body,
     ticket: Ticket,
-    tail: Vec<u8>,
-    /// The text that will show the first token, until it has.
-    awaited: Option<&'static str>,
+    tail: Tail,
     failed: bool,
 }
 
-impl WatchedBody {
-    fn look_at(&mut self, data: &[u8]) {
+/// The end of what a reply has said so far.
+pub(crate) struct Tail {
+    text: Vec<u8>,
+    /// The text that will show the first token, until it has.
+    awaited: Option<&'static str>,
+}
+
+impl Tail {
+    pub(crate) fn new(first_token: FirstToken) -> Self {
+        Self { text: Vec::new(), awaited: first_token.sign() }
+    }
+
+    /// Returns whether `data` shows the first token.
+    pub(crate) fn look_at(&mut self, data: &[u8]) -> bool {
         let skipped = if self.awaited.is_some() { 0 } else { data.len().saturating_sub(TAIL_BYTES) };
-        self.tail.extend_from_slice(&data[skipped..]);
-        if self.awaited.take_if(|sign| memmem::find(&self.tail, sign.as_bytes()).is_some()).is_some() {
-            self.ticket.first_token();
+        self.text.extend_from_slice(&data[skipped..]);
+        let is_first = self.awaited.take_if(|sign| memmem::find(&self.text, sign.as_bytes()).is_some()).is_some();
+        if self.text.len() > 2 * TAIL_BYTES {
+            self.text.drain(..self.text.len() - TAIL_BYTES);
         }
-        if self.tail.len() > 2 * TAIL_BYTES {
-            self.tail.drain(..self.tail.len() - TAIL_BYTES);
-        }
+        is_first
+    }
+
+    /// `None` until the reply has shown that its prompt was computed.
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        (self.awaited.is_none() && !self.text.is_empty()).then(|| Ending::Served(last_usage(&self.text)))
     }
 }
 
@@ -102,9 +115,11 @@ impl http_body::Body for WatchedBody {
         }
         let frame = ready!(Pin::new(&mut self.rest).poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) => self.look_at(frame.data_ref().map_or(&[], |data| data)),
+            Some(Ok(frame)) if self.tail.look_at(frame.data_ref().map_or(&[], |data| data)) => {
+                self.ticket.first_token()
+            }
             Some(Err(_)) => self.failed = true,
-            None => {}
+            Some(Ok(_)) | None => {}
         }
         Poll::Ready(frame)
     }
@@ -123,8 +138,8 @@ impl Drop for WatchedBody {
     fn drop(&mut self) {
         if self.failed {
             self.ticket.set_ending(Ending::Failed);
-        } else if self.awaited.is_none() && !self.tail.is_empty() {
-            self.ticket.set_ending(Ending::Served(last_usage(&self.tail)));
+        } else if let Some(ending) = self.tail.ending() {
+            self.ticket.set_ending(ending);
         }
     }
 }

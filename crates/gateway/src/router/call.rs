@@ -13,17 +13,13 @@ use kvloom_route::Demand;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::auth::{KeyHolder, authorize_for_worker};
+use super::pool::Objective;
 use super::prompt::Fields;
 use super::ranks::read_wishes;
 use crate::{GatewayConfig, headers};
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
-/// llm-d's name, and its older one.
-static TENANT: [HeaderName; 2] = [
-    HeaderName::from_static("x-llm-d-inference-fairness-id"),
-    HeaderName::from_static("x-gateway-inference-fairness-id"),
-];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
@@ -55,6 +51,7 @@ impl Call {
             }
         }
         read_wishes(config, &head.headers, &body, &mut demand)?;
+        demand.priority = head.extensions.get().map_or(demand.priority, |&Objective(priority)| -i64::from(priority));
         let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
         Ok(Self { api, request: for_worker(config, head, body), demand })
     }
@@ -84,7 +81,7 @@ pub(crate) fn assign_id(headers: &mut HeaderMap) -> HeaderValue {
 }
 
 fn tenant(head: &Parts) -> u64 {
-    let named = || TENANT.iter().find_map(|name| head.headers.get(name)).map_or(0, |name| xxh3_64(name.as_bytes()));
+    let named = || headers::control(&head.headers, headers::FAIRNESS_ID).map_or(0, |name| xxh3_64(name.as_bytes()));
     head.extensions.get().map_or_else(named, |&KeyHolder(number)| number)
 }
 

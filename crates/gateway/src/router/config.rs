@@ -4,6 +4,7 @@ use std::time::Duration;
 use kvloom_api::AutoSpans;
 use kvloom_route::{CacheSize, Role, RouterConfig};
 
+use crate::discovery::PoolWatch;
 use crate::events::EventSources;
 use crate::{ApiKey, Upstream};
 
@@ -18,6 +19,8 @@ pub struct GatewayConfig {
     pub data_parallel_size: usize,
     /// With these, requests are matched by the precise index.
     pub events: Option<Arc<EventSources>>,
+    /// More workers, which come and go, and the policies for requests to them.
+    pub pool: Option<PoolWatch>,
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
     /// The pause between health checks of one worker.
@@ -40,6 +43,7 @@ impl Default for GatewayConfig {
             auto_spans: None,
             data_parallel_size: 1,
             events: None,
+            pool: None,
             max_body_size: kvloom_api::limits::BODY_BYTES,
             health_interval: Duration::from_secs(1),
             retries: 2,

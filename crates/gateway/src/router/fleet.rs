@@ -63,7 +63,7 @@ impl Fleet {
         let (alarm, alarms) = watch::channel(None);
         let epoch = Instant::now();
         let fleet = Arc::new(Self { epoch, state: Mutex::new(state), alarm, metrics: Metrics::default() });
-        tokio::spawn(keep_time(Arc::downgrade(&fleet), epoch, alarms));
+        tokio::spawn(keep_time(Arc::downgrade(&fleet), epoch, alarms, |fleet: &Self| fleet.update(|_, _| ())));
         fleet
     }
 
@@ -177,17 +177,22 @@ impl Fleet {
     }
 }
 
-/// Ends with the fleet.
-async fn keep_time(fleet: Weak<Fleet>, epoch: Instant, mut alarms: watch::Receiver<Option<Seconds>>) {
+/// Calls `wake` at each alarm. Ends with its owner.
+pub(crate) async fn keep_time<T>(
+    owner: Weak<T>,
+    epoch: Instant,
+    mut alarms: watch::Receiver<Option<Seconds>>,
+    wake: impl Fn(&T),
+) {
     loop {
         let delay = alarms.borrow_and_update().and_then(|time| Duration::try_from_secs_f64(time).ok());
         let changed = match delay.and_then(|delay| epoch.checked_add(delay)) {
             Some(deadline) => tokio::time::timeout_at(deadline, alarms.changed()).await,
             None => Ok(alarms.changed().await),
         };
-        let Some(fleet) = fleet.upgrade() else { return };
+        let Some(owner) = owner.upgrade() else { return };
         if changed.is_err() {
-            fleet.update(|_, _| ());
+            wake(&owner);
         }
     }
 }

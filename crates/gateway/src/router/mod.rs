@@ -5,22 +5,23 @@
 
 mod admin;
 mod auth;
-mod body;
-mod call;
+pub(crate) mod body;
+pub(crate) mod call;
 mod config;
 mod encode;
 mod explain;
 mod failover;
-mod fleet;
+pub(crate) mod fleet;
 mod forward;
 mod health;
 mod metrics;
+mod pool;
 mod precise;
-mod prompt;
+pub(crate) mod prompt;
 mod proxy;
 mod ranks;
 mod refusal;
-mod scrape;
+pub(crate) mod scrape;
 mod spans;
 mod split;
 mod ticket;

@@ -35,7 +35,12 @@ pub(crate) struct Fields<'a> {
     messages: Items<'a>,
     input: Raw<'a>,
     prompt: Raw<'a>,
+    #[serde(alias = "input_ids")]
     token_ids: Raw<'a>,
+    items: Raw<'a>,
+    max_tokens: Raw<'a>,
+    #[serde(alias = "max_output_tokens")]
+    max_completion_tokens: Raw<'a>,
     kv_transfer_params: Raw<'a>,
     ec_transfer_params: Raw<'a>,
     sampling_params: Raw<'a>,
@@ -161,7 +166,22 @@ impl<'a> Fields<'a> {
         Demand { prompt: builder.finish(), model: self.model(), ..Demand::default() }
     }
 
-    fn model(&self) -> Option<String> {
+    /// Whether it has the field that holds its route's prompt.
+    pub(crate) fn has(&self, field: &str) -> bool {
+        match field {
+            "messages" => !self.messages.0.is_empty(),
+            "prompt" => self.prompt.is_some(),
+            "input" => self.input.is_some(),
+            "items" => self.items.is_some(),
+            _ => self.token_ids.is_some(),
+        }
+    }
+
+    pub(crate) fn max_output(&self) -> Option<u64> {
+        parse(self.max_completion_tokens.or(self.max_tokens))
+    }
+
+    pub(crate) fn model(&self) -> Option<String> {
         parse(self.model).filter(|model: &String| !model.is_empty())
     }
 

@@ -19,7 +19,7 @@ use super::call::{Call, REQUEST_ID, assign_id};
 use super::fleet::Fleet;
 use super::forward::label;
 use super::refusal::{error_response, no_worker};
-use super::{admin, auth, explain, failover, metrics};
+use super::{admin, auth, explain, failover, metrics, pool};
 use crate::events::Tokenizer;
 use crate::{ENCODE_HEADER, GatewayConfig, WORKER_HEADER, WorkerSpec};
 
@@ -65,6 +65,9 @@ impl Gateway {
             gateway.enlist(worker).inspect_err(|known| tracing::warn!("{} is listed twice", known.name())).ok()
         });
         join_all(members.map(|member| gateway.watch(member))).await;
+        if let Some(pool) = &gateway.config.pool {
+            tokio::spawn(gateway.clone().follow_pool(pool.clone()));
+        }
         gateway
     }
 
@@ -72,7 +75,11 @@ impl Gateway {
     pub fn into_app(self, mut registry: Registry) -> axum::Router {
         metrics::register(&self.fleet, &mut registry);
         let registry = Arc::new(registry);
-        let mut app = forwarded_routes()
+        let mut app = forwarded_routes();
+        if self.config.pool.is_some() {
+            app = app.route_layer(from_fn_with_state(self.clone(), pool::apply_policies));
+        }
+        app = app
             .route("/kvloom/explain", post(explain::explain))
             .route("/metrics", get(async move || metrics_response(&registry)))
             .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))

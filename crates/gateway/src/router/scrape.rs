@@ -4,7 +4,7 @@ use kvloom_route::{CacheSize, Tokens};
 use serde_json::Value;
 
 /// A larger cache is a garbled figure.
-const MAX_CACHE_TOKENS: Tokens = 1 << 32;
+pub(crate) const MAX_CACHE_TOKENS: Tokens = 1 << 32;
 
 /// What vLLM's or SGLang's metrics tell of a worker. The series of its ranks are added up.
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ impl Scrape {
 }
 
 /// The labels and the value of each series that has one of `names`.
-fn samples<'a>(page: &'a str, names: &'a [&str]) -> impl Iterator<Item = (&'a str, f64)> {
+pub(crate) fn samples<'a>(page: &'a str, names: &[&str]) -> impl Iterator<Item = (&'a str, f64)> {
     page.lines().filter_map(|line| {
         let rest = names.iter().find_map(|name| line.strip_prefix(name))?;
         let (labels, rest) = match rest.strip_prefix('{') {

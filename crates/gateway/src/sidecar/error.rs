@@ -17,6 +17,8 @@ pub(super) enum Refusal {
     Relayed(Box<http::Response<Bytes>>),
     /// llm-d gives this one a shape of its own.
     TimedOut(String),
+    /// And this one is plain text.
+    OutsidePool,
 }
 
 impl Refusal {
@@ -53,6 +55,9 @@ impl Refusal {
                 let code = status.as_u16();
                 let envelope = json!({"object": "error", "message": message, "type": kind, "param": "", "code": code});
                 (status, Json(envelope)).into_response()
+            }
+            Self::OutsidePool => {
+                (StatusCode::FORBIDDEN, "Forbidden: the prefill target is not in the pool\n").into_response()
             }
             Self::Relayed(reply) => reply.map(Body::from),
             Self::TimedOut(message) => (StatusCode::GATEWAY_TIMEOUT, Json(json!({"error": message}))).into_response(),

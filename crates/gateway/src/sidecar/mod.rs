@@ -2,7 +2,7 @@
 
 mod error;
 mod resolver;
-mod targets;
+pub(crate) mod targets;
 
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use prometheus_client::registry::Registry;
 use self::error::Refusal;
 pub use self::resolver::{DnsConfig, ResolveError};
 use self::targets::Targets;
+use crate::discovery::PoolWatch;
 use crate::{BaseUrlError, Dialer, TlsRootsError, Trust, Upstream, headers};
 
 #[derive(Clone, Debug)]
@@ -41,6 +42,8 @@ pub struct SidecarConfig {
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
     pub dns: DnsConfig,
+    /// If it is given, only its pods are called.
+    pub pool: Option<PoolWatch>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -120,8 +123,11 @@ impl Sidecar {
 
         let rank = self.decoding_rank(rank, &targets)?;
         let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
-        let prefiller =
-            targets.prefiller(self.config.sample_prefillers)?.map(|address| self.prefillers.worker(&address));
+        let prefiller = targets.prefiller(self.config.sample_prefillers)?;
+        if prefiller.as_ref().is_some_and(|address| !self.may_call(address)) {
+            return Err(Refusal::OutsidePool);
+        }
+        let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
         let prefiller = prefiller.transpose().map_err(|_| Refusal::bad_prefiller())?.map(|link| Prefiller::new(link));
         let encoders = self.encoders(&targets)?;
         if !encoders.is_empty() {
@@ -131,7 +137,7 @@ impl Sidecar {
                 (call, None) => self.protocol.decode(call, decoder).await?,
             });
         }
-        let source = targets.source().filter(|_| self.protocol.pulls_from_peers());
+        let source = targets.source().filter(|source| self.protocol.pulls_from_peers() && self.may_call(source));
         if let Some(prefiller) = prefiller {
             return Ok(self.protocol.split(Call { source, ..Call::new(api, request)? }, prefiller, decoder).await?);
         }
@@ -146,7 +152,7 @@ impl Sidecar {
     fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, Refusal> {
         let listed = if self.config.protocol.ec_connector.is_some() { targets.encoders()? } else { Vec::new() };
         let link = |address| Ok(self.encoders.worker(address).map_err(|_| Refusal::bad_encoder())? as Arc<dyn Link>);
-        listed.iter().map(link).collect()
+        listed.iter().filter(|address| self.may_call(address)).map(link).collect()
     }
 
     async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, Refusal> {
@@ -158,6 +164,12 @@ impl Sidecar {
         let Some(named) = targets.rank_address().filter(|_| asked_on == 0) else { return Ok(asked_on) };
         let mut ranks = 0..self.config.ranks;
         ranks.find(|&rank| *named == self.own_address(rank).to_string()).ok_or_else(Refusal::unknown_rank)
+    }
+
+    /// Until the pool is known, nobody is in it.
+    fn may_call(&self, address: &Address) -> bool {
+        let has_host = |pool: &PoolWatch| pool.borrow().as_ref().is_some_and(|pool| pool.hosts.contains(&address.host));
+        self.config.pool.as_ref().is_none_or(has_host)
     }
 
     fn own_address(&self, rank: u16) -> Address {

@@ -5,10 +5,10 @@ use kvloom_disagg::Address;
 
 use super::error::Refusal;
 
-pub(super) const PREFILLERS: HeaderName = HeaderName::from_static("x-prefiller-host-port");
-pub(super) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-host-port");
-pub(super) const ENCODERS: HeaderName = HeaderName::from_static("x-encoder-hosts-ports");
-const SOURCE: HeaderName = HeaderName::from_static("x-kv-cache-source-host-port");
+pub(crate) const PREFILLERS: HeaderName = HeaderName::from_static("x-prefiller-host-port");
+pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-host-port");
+pub(crate) const ENCODERS: HeaderName = HeaderName::from_static("x-encoder-hosts-ports");
+pub(crate) const SOURCE: HeaderName = HeaderName::from_static("x-kv-cache-source-host-port");
 
 pub(super) struct Targets {
     prefillers: Vec<String>,

@@ -46,6 +46,7 @@ pub(crate) fn sidecar_config(protocol: Config, decode: SocketAddr) -> SidecarCon
         encoder_tls: None,
         max_idle_per_host: 8,
         max_body_size: 16 << 20,
+        pool: None,
         dns: DnsConfig { ttl: Duration::from_secs(30), timeout: Duration::from_secs(60) },
     }
 }

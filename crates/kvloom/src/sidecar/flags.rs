@@ -6,11 +6,12 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, ValueEnum};
+use clap::ValueEnum;
 use kvloom_disagg::Connector;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+
+use crate::go_flags::{LoggingFlags, go_style};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_args = go_style)]
@@ -27,18 +28,6 @@ pub(crate) struct Flags {
     pub moriio: MoriioFlags,
     #[command(flatten)]
     _logging: LoggingFlags,
-}
-
-/// As in Go, a switch stands alone or takes `=false`, and a list is repeated or has commas.
-fn go_style(arg: Arg) -> Arg {
-    if arg.get_value_parser().type_id() == clap::builder::ValueParser::bool().type_id() {
-        let arg = arg.action(ArgAction::Set).value_parser(BoolishValueParser::new()).value_name("BOOL");
-        arg.num_args(0..=1).require_equals(true).default_missing_value("true").hide_possible_values(true)
-    } else if matches!(arg.get_action(), ArgAction::Append) {
-        arg.value_delimiter(',')
-    } else {
-        arg
-    }
 }
 
 /// What may be given as a flag or in YAML.
@@ -100,7 +89,7 @@ pub(crate) struct Options {
     /// The stages whose certificates are not checked
     #[arg(long, value_name = "STAGES")]
     pub tls_insecure_skip_verify: Option<Vec<Stage>>,
-    /// Not supported yet: call only the pods of --inference-pool
+    /// Call only the pods of --inference-pool
     #[arg(long)]
     pub enable_ssrf_protection: Option<bool>,
     /// For --enable-ssrf-protection [env: INFERENCE_POOL]
@@ -181,16 +170,4 @@ pub(crate) struct MoriioFlags {
     /// The hosts of the decode worker's ranks
     #[arg(long = "moriio-decode-hosts", value_name = "HOSTS")]
     pub decode_hosts: Vec<String>,
-}
-
-/// Manifests pass these to llm-d's logger. Ours is set by `KVLOOM_LOG`.
-#[derive(clap::Args)]
-struct LoggingFlags {
-    #[arg(short, long, hide = true)]
-    v: Option<String>,
-    #[arg(long, hide = true)]
-    zap_devel: Option<bool>,
-    #[arg(long, hide = true)]
-    #[arg(aliases = ["zap-encoder", "zap-stacktrace-level", "zap-time-encoding"])]
-    zap_log_level: Option<String>,
 }

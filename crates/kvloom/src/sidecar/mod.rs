@@ -6,9 +6,11 @@ mod settings;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::{Args, FromArgMatches};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use kvloom_gateway::{ServerTls, Sidecar, Timeouts, serve_with};
+use kvloom_gateway::discovery::watch_cluster;
+use kvloom_gateway::{Cluster, ServerTls, Sidecar, Timeouts, serve_with};
 
 pub(crate) use self::flags::Flags;
 use self::settings::{Serving, Settings};
@@ -16,16 +18,27 @@ use crate::listen::{bind, stop_signal};
 
 const DRAIN: Duration = Duration::from_secs(60);
 
+/// What a configuration file comes to, with no flags.
+pub(crate) fn check(text: &str) -> anyhow::Result<String> {
+    let no_flags = Flags::augment_args(clap::Command::new("sidecar")).try_get_matches_from(["sidecar"])?;
+    let settings = Settings::resolve(Flags::from_arg_matches(&no_flags)?, Some(text), |name| std::env::var(name).ok())?;
+    Ok(format!("{settings:#?}"))
+}
+
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let read = |path: &String| std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
     let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
-    let Settings { mut sidecar, host, serving, metrics } =
+    let Settings { mut sidecar, host, serving, metrics, allowlist } =
         Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
     let (scheme, tls) = match serving {
         Serving::Plain => ("http", None),
         Serving::SelfSigned => ("https", Some(ServerTls::self_signed()?)),
         Serving::Certificate(folder) => ("https", Some(ServerTls::from_folder(&folder)?)),
     };
+
+    if let Some(query) = allowlist {
+        sidecar.pool = Some(watch_cluster(&Cluster::find(None)?, query));
+    }
 
     let mut listeners = Vec::new();
     for rank in 0..sidecar.ranks {

@@ -8,9 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use kvloom_disagg::{Config, Connector, MoriioConfig, MoriioHosts, MoriioPorts, P2pPorts, Retries};
+use kvloom_gateway::discovery::PoolQuery;
 use kvloom_gateway::{DnsConfig, SidecarConfig, Trust};
 
 use super::flags::{Flags, MoriioFlags, Options, Stage};
+use crate::pool::named_pool;
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -19,6 +21,8 @@ pub(crate) struct Settings {
     pub host: Option<String>,
     pub serving: Serving,
     pub metrics: Option<(Option<String>, u16)>,
+    /// The pool whose pods alone may be called.
+    pub allowlist: Option<PoolQuery>,
 }
 
 #[derive(Debug)]
@@ -39,7 +43,10 @@ impl Settings {
         let yaml = serde_saphyr::from_str::<Option<Options>>(file.or(flags.configuration.as_deref()).unwrap_or(""));
         let yaml = yaml.map_err(|error| anyhow::anyhow!("bad configuration: {}", error.without_snippet()))?;
         let options = flags.options.over(yaml.unwrap_or_default());
-        refuse_unsupported(&options, &env)?;
+        if options.tracing == Some(true) {
+            tracing::warn!("--tracing exports no spans; trace headers are passed on to the workers");
+        }
+        let allowlist = allowlist(&options, &env)?;
 
         let (port, ranks) = (options.port.unwrap_or(8000), options.data_parallel_size.unwrap_or(1));
         let model_server_port = options.model_server_port.unwrap_or(8200);
@@ -63,6 +70,7 @@ impl Settings {
             encoder_tls: options.trust(Stage::Encoder),
             max_idle_per_host: given(options.max_idle_conns_per_host).unwrap_or(1024),
             max_body_size: options.max_body_size.unwrap_or(ByteSize::mib(512)).as_u64().try_into()?,
+            pool: None,
             dns: DnsConfig {
                 ttl: seconds("MORIIO_DNS_RESOLVE_TTL_SECONDS", 30),
                 timeout: seconds("MORIIO_DNS_RESOLVE_TIMEOUT_SECONDS", 5),
@@ -79,7 +87,7 @@ impl Settings {
             None => env.text("MORIIO_METRICS_ADDR").map(|address| metrics_address(&address)).transpose()?,
         };
         let metrics = metrics.map(|(own_host, port)| (own_host.or(host.clone()), port));
-        Ok(Self { sidecar, host, serving, metrics })
+        Ok(Self { sidecar, host, serving, metrics, allowlist })
     }
 }
 
@@ -145,19 +153,14 @@ impl Env<'_> {
     }
 }
 
-fn refuse_unsupported(options: &Options, env: &Env) -> anyhow::Result<()> {
-    if let Some(pool) = given(options.inference_pool.clone().or_else(|| env.text("INFERENCE_POOL"))) {
-        let is_valid = pool.split('/').count() <= 2 && pool.split('/').all(|part| !part.is_empty());
-        ensure!(is_valid, "--inference-pool must be NAME or NAMESPACE/NAME, not {pool:?}");
-    }
-    ensure!(
-        options.enable_ssrf_protection != Some(true),
-        "--enable-ssrf-protection is not supported yet: the sidecar cannot watch an --inference-pool"
-    );
-    if options.tracing == Some(true) {
-        tracing::warn!("--tracing exports no spans; trace headers are passed on to the workers");
-    }
-    Ok(())
+fn allowlist(options: &Options, env: &Env) -> anyhow::Result<Option<PoolQuery>> {
+    let named = given(options.inference_pool.clone().or_else(|| env.text("INFERENCE_POOL")));
+    let pool = named
+        .map(|name| named_pool("--inference-pool", &name, "default", given(options.pool_group.clone())))
+        .transpose()?;
+    let is_on = options.enable_ssrf_protection == Some(true);
+    ensure!(!is_on || pool.is_some(), "--enable-ssrf-protection requires --inference-pool");
+    Ok(pool.filter(|_| is_on).map(|pool| PoolQuery { with_policies: false, ..pool }))
 }
 
 fn protocol(options: &Options, moriio: MoriioFlags, env: &Env, port: u16, ranks: u16) -> anyhow::Result<Config> {

@@ -1,0 +1,160 @@
+//! Profile handlers: read from their parameters, then tied to the profiles and deciders that they name.
+
+use kvloom_route::RouterConfig;
+use kvloom_route::profiles::{Decider, Disaggregation, Handler, Plan};
+use serde::Deserialize;
+
+use crate::Fault;
+use crate::parameters::{Link, Parameters};
+use crate::plugin::{Kind, variant};
+use crate::plugins::Plugins;
+
+#[derive(Clone)]
+pub(crate) struct HandlerSpec {
+    form: Form,
+    primary_port: Option<u16>,
+}
+
+#[derive(Clone)]
+enum Form {
+    Policy(RouterConfig),
+    Single,
+    Header { name: String, default: Named },
+    Stages { decode: Named, prefill: Box<StageSpec>, encode: Box<StageSpec>, order: StageOrder },
+}
+
+/// A profile's name, and where it is written or would be.
+#[derive(Clone)]
+struct Named {
+    path: String,
+    name: String,
+    is_default: bool,
+}
+
+#[derive(Clone)]
+struct StageSpec {
+    profile: Named,
+    decider: Option<Link>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StageOrder {
+    #[default]
+    DecodeFirst,
+    PrefillFirst,
+}
+
+/// `None` if that is no type of handler.
+pub(crate) fn read(r#type: &str, given: &mut Parameters) -> Result<Option<HandlerSpec>, Fault> {
+    let (form, primary_port) = match r#type {
+        "single-profile-handler" => return given.none(Some(HandlerSpec { form: Form::Single, primary_port: None })),
+        "kvloom-profile-handler" => (Form::Policy(policy(given)?), None),
+        "data-parallel-profile-handler" => (Form::Single, Some(given.given("primaryPort")?.unwrap_or(8000))),
+        "header-profile-handler" => {
+            let name = given.given("headerName")?.unwrap_or_else(|| "EPP-Profile".to_owned());
+            (Form::Header { name, default: profile(given, "defaultProfile", "decode")? }, None)
+        }
+        "disagg-profile-handler" => (stages(given)?, None),
+        "pd-profile-handler" => {
+            given.consumes(&[Kind::PrefixProducer])?.ignore("prefixPluginType prefixPluginName");
+            let mut form = stages(given)?;
+            if let Form::Stages { prefill, .. } = &mut form {
+                let (path, name) = (given.place("deciderPluginName"), "prefix-based-pd-decider".to_owned());
+                prefill.decider.get_or_insert(Link { path, name, kind: Kind::Decider });
+            }
+            (form, given.given("primaryPort")?)
+        }
+        _ => return Ok(None),
+    };
+    given.done(Some(HandlerSpec { form, primary_port }))
+}
+
+fn policy(given: &mut Parameters) -> Result<RouterConfig, Fault> {
+    let mut config = RouterConfig::default();
+    if let Some(name) = given.given::<String>("policy")? {
+        config.policy = name.parse().map_err(|error| given.fault("policy", error))?;
+    }
+    config.min_split_tokens = given.take("minSplitTokens")?.unwrap_or(config.min_split_tokens);
+    config.max_in_flight = given.given("maxInFlight")?;
+    config.queue_limit.requests = given.take("maxQueueRequests")?.unwrap_or(config.queue_limit.requests);
+    Ok(config)
+}
+
+fn profile(given: &mut Parameters, key: &str, default: &str) -> Result<Named, Fault> {
+    let name = given.given::<String>(key)?;
+    Ok(Named { path: given.place(key), is_default: name.is_none(), name: name.unwrap_or_else(|| default.to_owned()) })
+}
+
+/// What is left of the old, flat form after the nested one has been read is unknown, so the two cannot be mixed.
+fn stages(given: &mut Parameters) -> Result<Form, Fault> {
+    let is_nested = given.has("profiles") || given.has("deciders");
+    let [decode, prefill, encode, prefill_decider, encode_decider] = if is_nested {
+        ["profiles.decode", "profiles.prefill", "profiles.encode", "deciders.prefill", "deciders.encode"]
+    } else {
+        let decider =
+            if given.has("prefillDeciderPluginName") { "prefillDeciderPluginName" } else { "deciderPluginName" };
+        ["decodeProfile", "prefillProfile", "encodeProfile", decider, "encodeDeciderPluginName"]
+    };
+    let mut stage = |key, default, decider| {
+        let profile = profile(given, key, default)?;
+        Ok::<_, Fault>(Box::new(StageSpec { profile, decider: given.link(decider, Kind::Decider)? }))
+    };
+    let (prefill, encode) = (stage(prefill, "prefill", prefill_decider)?, stage(encode, "encode", encode_decider)?);
+    let order = given.take("stageOrder")?.unwrap_or_default();
+    if order == StageOrder::PrefillFirst && prefill.decider.is_some() {
+        return Err(
+            given.fault(prefill_decider, "with stageOrder prefill-first, prefill always runs and takes no decider")
+        );
+    }
+    Ok(Form::Stages { decode: profile(given, decode, "decode")?, prefill, encode, order })
+}
+
+impl HandlerSpec {
+    pub(crate) fn runs_profiles(&self) -> bool {
+        !matches!(self.form, Form::Policy(_))
+    }
+
+    /// `plan` has its profiles.
+    pub(crate) fn install(self, plugins: &mut Plugins, plan: &mut Plan) -> Result<(), Fault> {
+        let find = |Named { path, name, .. }: &Named| {
+            let position = plan.profiles.iter().position(|profile| profile.name == *name);
+            position.ok_or_else(|| Fault::new(path, format!("no scheduling profile is named `{name}`")))
+        };
+        let count = plan.profiles.len();
+        plan.handler = match self.form {
+            Form::Policy(_) if count > 0 => {
+                let message = "kvloom-profile-handler runs no profiles; within one, use kvloom-cost-scorer";
+                return Err(Fault::new("schedulingProfiles", message));
+            }
+            Form::Single if count > 1 => {
+                let message = "several profiles need a handler that chooses among them, such as disagg-profile-handler";
+                return Err(Fault::new("schedulingProfiles[1]", message));
+            }
+            Form::Policy(config) => Handler::Policy(config),
+            Form::Single => Handler::Single,
+            Form::Header { name, default } => {
+                if !default.is_default {
+                    find(&default)?;
+                }
+                Handler::Header { name, default: default.name }
+            }
+            Form::Stages { decode, prefill, encode, order } => {
+                let mut stage = |StageSpec { profile, decider }, always: Option<Decider>| {
+                    let get = |link: Link| plugins.get(&link.path, &link.name, "a decider", variant!(Decider));
+                    let decider = decider.map(get).transpose()?.or(always);
+                    if decider.is_none() && profile.is_default {
+                        return Ok(None);
+                    }
+                    find(&profile).map(|position| decider.map(|decider| (position, decider)))
+                };
+                let prefill_first = order == StageOrder::PrefillFirst;
+                let prefill = stage(*prefill, prefill_first.then_some(Decider::Always))?;
+                let encode = stage(*encode, None)?;
+                Handler::Disaggregation(Disaggregation { decode: find(&decode)?, prefill, encode, prefill_first })
+            }
+        };
+        plan.primary_port = self.primary_port;
+        Ok(())
+    }
+}

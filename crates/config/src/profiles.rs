@@ -1,0 +1,84 @@
+//! Puts the scheduling profiles and their handler together.
+
+use std::collections::HashSet;
+
+use kvloom_route::profiles::{Filter, Plan, Profile, Scorer};
+
+use crate::Fault;
+use crate::document::{Document, ProfileSpec, Weighted};
+use crate::plugin::{Plugin, variant};
+use crate::plugins::{Declared, Plugins};
+
+pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<Plan, Fault> {
+    plugins.only(variant!(Handler))?;
+    let (_, handler) = plugins.ensure("single-profile-handler", variant!(Handler))?;
+    if document.scheduling_profiles.is_empty() && handler.runs_profiles() {
+        let is_stage = |one: &&Declared| {
+            matches!(one.plugin, Plugin::Filter(_) | Plugin::Scorer(_) | Plugin::PreciseScorer(_) | Plugin::Picker(_))
+        };
+        let stages =
+            plugins.iter().filter(is_stage).map(|one| Weighted { plugin_ref: one.spec.name.clone(), weight: None });
+        document.scheduling_profiles.push(ProfileSpec { name: "default".into(), plugins: stages.collect() });
+    }
+    let (mut plan, mut names) = (Plan::default(), HashSet::new());
+    for (position, spec) in document.scheduling_profiles.iter_mut().enumerate() {
+        let path = format!("schedulingProfiles[{position}]");
+        if spec.name.is_empty() || !names.insert(spec.name.clone()) {
+            return Err(Fault::new(format!("{path}.name"), format!("empty or duplicate profile name `{}`", spec.name)));
+        }
+        plan.profiles.push(profile(&path, spec, plugins)?);
+    }
+    handler.install(plugins, &mut plan)?;
+    plan.admitters = plugins.iter().map(|one| &one.plugin).filter_map(variant!(Admitter)).collect();
+    Ok(plan)
+}
+
+/// A plugin that is no stage is passed over: llm-d's own charts list producers in profiles.
+fn profile(path: &str, spec: &mut ProfileSpec, plugins: &mut Plugins) -> Result<Profile, Fault> {
+    let (mut profile, mut picker) = (Profile { name: spec.name.clone(), ..Profile::default() }, None);
+    for (position, Weighted { plugin_ref, weight }) in spec.plugins.iter_mut().enumerate() {
+        let path = format!("{path}.plugins[{position}].pluginRef");
+        let declared = plugins.named(&path, plugin_ref)?;
+        let (plugin, producer) = (declared.plugin.clone(), declared.links.first().cloned());
+        let mut scorer = match plugin {
+            Plugin::Scorer(scorer) => scorer,
+            Plugin::PreciseScorer(_) => Scorer::Prefix(Default::default()),
+            other => {
+                match other {
+                    Plugin::Filter(Filter::Session(mut session)) => {
+                        session.profile.clone_from(&spec.name);
+                        profile.filters.push(Filter::Session(session));
+                    }
+                    Plugin::Filter(filter) => profile.filters.push(filter),
+                    Plugin::Detector(detector) => profile.filters.push(Filter::Saturation(detector)),
+                    Plugin::Picker(_) if picker.is_some() => {
+                        return Err(Fault::new(path, "a profile takes one picker"));
+                    }
+                    Plugin::Picker(own) => picker = Some(own),
+                    _ => {}
+                }
+                continue;
+            }
+        };
+        match (&mut scorer, producer) {
+            (Scorer::Session(session), _) => session.profile.clone_from(&spec.name),
+            (Scorer::Prefix(prefix), Some(link)) => {
+                prefix.reads_burst = matches!(plugins.named(&link.path, &link.name)?.plugin, Plugin::Burst(_));
+            }
+            (Scorer::ContextLength(lengths), _) if lengths.enable_filtering => {
+                profile.filters.push(Filter::ContextLength(lengths.clone()));
+            }
+            _ => {}
+        }
+        profile.scorers.push((scorer, *weight.get_or_insert(1.0)));
+    }
+    profile.picker = match picker {
+        Some(picker) => picker,
+        None => {
+            let (name, picker) = plugins.ensure("max-score-picker", variant!(Picker))?;
+            spec.plugins.push(Weighted { plugin_ref: name, weight: None });
+            picker
+        }
+    };
+    Ok(profile)
+}

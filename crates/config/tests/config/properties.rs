@@ -1,0 +1,67 @@
+use kvloom_config::PickerConfig;
+use kvloom_route::Ending;
+use kvloom_route::profiles::{Job, Stage};
+
+use crate::{HEAD, Pool, address, with_media};
+
+const STAGED: &str = "
+schedulingProfiles:
+- {name: encode, plugins: [pluginRef: encode-filter]}
+- {name: prefill, plugins: [pluginRef: prefill-filter, pluginRef: token-load-scorer]}
+- {name: decode, plugins: [pluginRef: decode-filter, pluginRef: kvloom-cost-scorer]}
+plugins:
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: p, encode: e}}}
+- {type: prefix-based-pd-decider, name: p, parameters: {nonCachedTokens: 100}}
+- {type: always-disagg-multimodal-decider, name: e}
+- type: burst-prefix-cache-producer
+- type: encode-filter
+- type: prefill-filter
+- type: decode-filter
+- type: token-load-scorer
+- type: kvloom-cost-scorer
+";
+const DETECTOR: &str =
+    "- {type: concurrency-detector, name: d, parameters: {concurrencyMode: hybrid, maxConcurrency: 4}}
+flowControl: {saturationDetector: {pluginRef: d}, enableEviction: true, maxRequests: 8, defaultRequestTTL: 1s}
+";
+const ROLES: [&str; 4] = ["decode", "prefill", "both", "encode"];
+
+#[test]
+fn whatever_happens_every_request_gives_back_what_it_took() {
+    let bodies = [STAGED, "plugins:\n- type: kvloom-profile-handler\n"];
+    for seed in 0..40 {
+        let (mut rng, gate) = (fastrand::Rng::with_seed(seed), seed % 4 < 2);
+        let text = format!("{HEAD}{}{DETECTOR}featureGates: [flowControl={gate}]", bodies[seed as usize % 2]);
+        let (mut pool, mut open) = (Pool::of(PickerConfig::compile(&text).unwrap(), &ROLES), Vec::new());
+        for _ in 0..300 {
+            let (job, pod) = (rng.choice(0..open.len()), rng.usize(..pool.ids.len()));
+            match (rng.u8(..16), job) {
+                (0, _) => pool.add(ROLES[rng.usize(..4)]),
+                (1, _) => pool.scheduler.remove(pool.now, pool.ids[pod]),
+                (2..4, Some(job)) => pool.scheduler.first_token(pool.now, open[job]),
+                (4, Some(job)) => pool.scheduler.served_by(pool.now, open[job], &address(pod)),
+                (5..10, Some(job)) => {
+                    let ending = [Ending::Served(None), Ending::Abandoned, Ending::Failed][rng.usize(..3)];
+                    pool.scheduler.finish(pool.now, open.swap_remove(job), ending);
+                }
+                _ => {
+                    let job = with_media(rng.u32(..3)..rng.u32(..900), &["a"][..rng.usize(..2)]);
+                    open.push(pool.submit(Job { priority: rng.i32(-1..2), only_if_cached: rng.u8(..8) == 0, ..job }));
+                }
+            }
+            for (id, outcome) in pool.after(rng.f64() / 20.0) {
+                assert!(open.contains(&id), "seed {seed}");
+                let is_present = |told: &String| pool.scheduler.pods().iter().any(|pod| pod.address == *told);
+                assert!(
+                    outcome.iter().all(|told| told.destinations.iter().chain(&told.prefill).all(is_present)),
+                    "seed {seed}"
+                );
+            }
+        }
+        open.into_iter().for_each(|id| pool.finish(id));
+        assert_eq!((pool.after(10.0), pool.scheduler.next_wake(pool.now)), (vec![], None), "seed {seed}");
+        for stage in [Stage::Encode, Stage::Prefill, Stage::Decode] {
+            assert_eq!(pool.scheduler.saturation(pool.now, stage).unwrap_or(0.0), 0.0, "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Profile handlers, deciders, and the default policy.
+
+use std::sync::Arc;
+
+use kvloom_config::PickerConfig;
+use kvloom_route::profiles::{Job, Rejection, Subset};
+use kvloom_route::{CacheEvent, Demand, Scope, StoredBlocks, Tier, TokenPrompt};
+
+use crate::{Pool, address, number, only_on, prompt, with_header, with_media};
+
+const PROFILES: &str = "schedulingProfiles:
+- {name: encode, plugins: [pluginRef: encode-filter]}
+- {name: prefill, plugins: [pluginRef: prefill-filter, pluginRef: topology-affinity-filter]}
+- {name: decode, plugins: [pluginRef: decode-filter, pluginRef: prefix-cache-scorer]}
+plugins:
+- type: encode-filter
+- type: prefill-filter
+- type: decode-filter
+- type: topology-affinity-filter
+- type: prefix-cache-scorer
+- type: always-disagg-multimodal-decider
+- {type: prefix-based-pd-decider, parameters: {nonCachedTokens: 100}}
+";
+const SPLITTER: &str = "{type: disagg-profile-handler, parameters: {deciders: \
+    {prefill: prefix-based-pd-decider, encode: always-disagg-multimodal-decider}}}";
+const PODS: [&str; 3] = ["decode", "prefill", "encode"];
+
+#[track_caller]
+fn staged(handler: &str, pods: &[&str]) -> Pool {
+    Pool::new(&format!("{PROFILES}- {handler}"), pods)
+}
+
+/// The pods that decode, prefill and encode.
+#[track_caller]
+fn stages(pool: &mut Pool, job: Job) -> (usize, Option<usize>, Option<usize>) {
+    let decision = pool.run(job).unwrap();
+    (
+        number(&decision.destinations[0]),
+        decision.prefill.as_deref().map(number),
+        decision.encode.first().map(|one| number(one)),
+    )
+}
+
+#[test]
+fn a_request_is_split_when_its_decoder_lacks_enough_of_it() {
+    let flat = "{type: disagg-profile-handler, parameters: {deciderPluginName: prefix-based-pd-decider}}";
+    for handler in [SPLITTER, flat, "type: pd-profile-handler"] {
+        let pool = &mut staged(handler, &PODS);
+        assert_eq!(stages(pool, prompt(0..99)), (0, None, None));
+        assert_eq!(stages(pool, prompt(1000..1500)), (0, Some(1), None));
+        assert_eq!(stages(pool, prompt(1000..1520)), (0, None, None));
+    }
+    assert_eq!(stages(&mut staged(SPLITTER, &PODS), with_media(0..10, &["a"])), (0, Some(1), Some(2)));
+    assert_eq!(stages(&mut staged(SPLITTER, &["decode"]), with_media(0..10, &["a"])), (0, None, None));
+    assert_eq!(stages(&mut staged("type: disagg-profile-handler", &PODS), prompt(0..500)), (0, None, None));
+    let first = "{type: disagg-profile-handler, parameters: {stageOrder: prefill-first}}";
+    assert_eq!(stages(&mut staged(first, &PODS), prompt(0..5)), (0, Some(1), None));
+    assert_eq!(staged(SPLITTER, &["prefill"]).run(prompt(0..5)), Err(Rejection::Filtered));
+}
+
+#[test]
+fn the_decider_reads_the_precise_index_too() {
+    let mut pool = staged(&format!("{SPLITTER}\n- type: precise-prefix-cache-producer"), &PODS);
+    let (scope, ids) = (Scope::new(None, None), Vec::from_iter(0..512));
+    let stored = StoredBlocks { parent: None, scope, hashes: (1..=32).collect(), tokens: ids, tier: Tier::Device };
+    pool.scheduler.router().apply_events(pool.ids[0], &[CacheEvent::Cleared, CacheEvent::Stored(stored)]);
+    let tokenized = |ids: std::ops::Range<u32>| {
+        let tokens = Some(Arc::new(TokenPrompt::new(scope, ids.clone().collect())));
+        Job { demand: Arc::new(Demand { tokens, ..(*prompt(ids).demand).clone() }), ..Job::default() }
+    };
+    assert_eq!(stages(&mut pool, tokenized(0..560)), (0, None, None));
+    assert_eq!(stages(&mut pool, tokenized(1..560)), (0, Some(1), None));
+}
+
+#[test]
+fn prefill_runs_beside_its_decoder() {
+    let pods =
+        ["decode kubernetes.io/hostname=b", "prefill kubernetes.io/hostname=a", "prefill kubernetes.io/hostname=b"];
+    let pool = &mut staged(SPLITTER, &pods);
+    assert!((1..20).all(|round| stages(pool, prompt(round * 1000..round * 1000 + 200)) == (0, Some(2), None)));
+}
+
+#[test]
+fn a_header_chooses_the_profile() {
+    let mut pool = staged("type: header-profile-handler", &PODS);
+    assert_eq!(
+        ["decode", "prefill", "encode", ""].map(|name| pool.pick(with_header("epp-profile", name))),
+        [0, 1, 2, 0]
+    );
+    assert_eq!(pool.run(with_header("epp-profile", "other")), Err(Rejection::UnknownProfile));
+}
+
+#[test]
+fn a_rank_is_reached_through_the_primary_port() {
+    let mut pool =
+        Pool::new("plugins: [{type: data-parallel-profile-handler, parameters: {primaryPort: 7000}}]", &[""]);
+    let decision = pool.run(prompt([])).unwrap();
+    assert_eq!((decision.destinations, decision.rank), (vec!["10.0.0.0:7000".to_owned()], Some(address(0))));
+}
+
+#[test]
+fn a_better_cached_peer_is_named_as_the_source() {
+    let mut pool =
+        Pool::new("plugins: [type: p2p-source-producer, type: queue-scorer]", &["", ""]).with_load(&[(5.0, 0.0)]);
+    assert_eq!(pool.run(only_on(0, prompt(0..500))).unwrap().source, None);
+    assert_eq!(pool.run(prompt(0..500)).unwrap().source, Some(address(0)));
+}
+
+#[test]
+fn load_and_prefix_move_to_the_fallback_that_served() {
+    let mut pool = Pool::new("plugins: [type: prefix-cache-scorer, type: active-request-scorer]", &["", ""]);
+    let (id, _) = pool.start(only_on(0, prompt(0..500)));
+    pool.scheduler.served_by(0.0, id, &address(1));
+    assert_eq!(pool.scores(prompt([])), [1.0, 0.0]);
+    pool.finish(id);
+    assert_eq!(pool.scores(prompt(0..500)), [1.0, 2.0]);
+}
+
+#[test]
+fn a_burst_is_held_and_each_prompt_goes_to_one_pod() {
+    let places = |parameters: &str| {
+        let scorer = "{type: prefix-cache-scorer, parameters: {prefixMatchInfoProducerName: b}}";
+        let config =
+            format!("plugins: [{scorer}, {{type: burst-prefix-cache-producer, name: b, parameters: {parameters}}}]");
+        let mut pool = Pool::new(&config, &[""; 4]);
+        [0, 1000, 0, 1000, 0, 0].into_iter().for_each(|from| _ = pool.submit(prompt(from..from + 300)));
+        assert_eq!((pool.after(0.099), pool.scheduler.next_wake(0.099)), (vec![], Some(0.1)));
+        Vec::from_iter(pool.after(0.002).into_iter().map(|(_, outcome)| number(&outcome.unwrap().destinations[0])))
+    };
+    assert_eq!(places("{}"), [0, 1, 0, 1, 0, 0]);
+    assert_eq!(places("{maxPerReplica: 2}"), [0, 2, 0, 2, 1, 1]);
+}
+
+#[test]
+fn with_no_config_the_router_places_and_splits() {
+    let pool = &mut Pool::of(PickerConfig::default(), &["", "decode", "prefill", "encode"]);
+    let (decoder, prefiller, _) = stages(pool, prompt(0..1000));
+    assert!(decoder < 2 && prefiller == Some(2));
+    assert_eq!(stages(pool, prompt(0..1100)), (decoder, None, None));
+    assert_eq!(stages(pool, only_on(1 - decoder, prompt(0..1100))), (1 - decoder, None, None));
+}
+
+#[test]
+fn subsets_and_conditional_requests_are_obeyed_by_profiles_and_by_the_policy() {
+    for mut pool in
+        [Pool::new("plugins: [type: prefix-cache-scorer]", &["", ""]), Pool::of(PickerConfig::default(), &["", ""])]
+    {
+        let within = |list| Job { subset: Some(Subset::new([list])), ..prompt([]) };
+        assert_eq!(["10.0.0.1", "10.9.9.9:1, 10.0.0.0:8000"].map(|list| pool.pick(within(list))), [1, 0]);
+        assert!(["", "10.0.0.1:1"].into_iter().all(|list| pool.run(within(list)) == Err(Rejection::NoEndpoints)));
+        let conditional = || Job { only_if_cached: true, ..prompt(0..200) };
+        assert!((0..2).all(|_| pool.run(conditional()) == Err(Rejection::NotCached)));
+        assert_eq!(pool.pick(prompt(0..200)), pool.pick(conditional()));
+    }
+}

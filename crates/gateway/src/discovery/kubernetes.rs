@@ -1,0 +1,150 @@
+//! A pool that Kubernetes describes: an InferencePool or a selector, its pods, its objectives and its rewrites.
+
+use std::future::pending;
+
+use tokio::sync::watch;
+
+use super::objects::{POOL_GROUP, Pod, PolicySpec, PoolSpec, Specified};
+use super::rewrite::Rewrites;
+use super::{Pool, PoolWatch, publish};
+use crate::kube::{Cluster, Object, Query, Reflection};
+
+/// In order of preference.
+const POLICY_GROUPS: [&str; 2] = ["llm-d.ai", "inference.networking.x-k8s.io"];
+
+#[derive(Clone, Debug)]
+pub struct PoolQuery {
+    pub namespace: String,
+    pub selection: Selection,
+    /// Whether objectives and rewrites are wanted, and not only pods.
+    pub with_policies: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Selection {
+    /// An InferencePool. `None` is the current group.
+    Pool { name: String, group: Option<String> },
+    /// A label selector, and the ports of its pods.
+    Pods { selector: String, ports: Vec<u16> },
+}
+
+type Policies = Reflection<Specified<PolicySpec>>;
+/// The pods' selector, if it selects any, and their ports.
+type Wanted = (Option<String>, Vec<u16>);
+
+struct Follower {
+    cluster: Cluster,
+    query: PoolQuery,
+    pool: Option<Reflection<Specified<PoolSpec>>>,
+    /// With the selector that they were asked for by.
+    pods: Option<(String, Reflection<Pod>)>,
+    objectives: Option<Policies>,
+    rewrites: Option<Policies>,
+}
+
+/// Some of the objects have not been listed yet.
+struct NotSynced;
+
+pub fn watch_cluster(cluster: &Cluster, query: PoolQuery) -> PoolWatch {
+    let (mut pool, mut objectives, mut rewrites) = (None, None, None);
+    if let Selection::Pool { name, group } = &query.selection {
+        let path = |group: &str, kind: &str| {
+            let version = if group == POOL_GROUP { "v1" } else { "v1alpha2" };
+            format!("/apis/{group}/{version}/namespaces/{}/{kind}", query.namespace)
+        };
+        let paths = vec![path(group.as_deref().unwrap_or(POOL_GROUP), "inferencepools")];
+        let selectors = vec![("fieldSelector", format!("metadata.name={name}"))];
+        pool = Some(Reflection::start(cluster, Query { paths, selectors, optional: false }));
+        let policies = |kind| {
+            let paths = POLICY_GROUPS.map(|group| path(group, kind)).into();
+            query
+                .with_policies
+                .then(|| Reflection::start(cluster, Query { paths, selectors: Vec::new(), optional: true }))
+        };
+        (objectives, rewrites) = (policies("inferenceobjectives"), policies("inferencemodelrewrites"));
+    }
+    let mut follower = Follower { cluster: cluster.clone(), query, pool, pods: None, objectives, rewrites };
+    let (sender, receiver) = watch::channel(None);
+    tokio::spawn(async move {
+        loop {
+            if let Ok(pool) = follower.read() {
+                publish(&sender, pool);
+            }
+            tokio::select! {
+                () = sender.closed() => return,
+                () = changed(follower.pool.as_mut()) => {}
+                () = changed(follower.pods.as_mut().map(|(_, pods)| pods)) => {}
+                () = changed(follower.objectives.as_mut()) => {}
+                () = changed(follower.rewrites.as_mut()) => {}
+            }
+        }
+    });
+    receiver
+}
+
+async fn changed<T: Default>(reflection: Option<&mut Reflection<T>>) {
+    match reflection {
+        Some(reflection) => reflection.objects.changed().await.expect("its task runs until it is dropped"),
+        None => pending().await,
+    }
+}
+
+impl Follower {
+    fn read(&mut self) -> Result<Option<Pool>, NotSynced> {
+        let Some((selector, ports)) = self.selection()? else {
+            self.pods = None;
+            return Ok(None);
+        };
+        if self.pods.as_ref().map(|(asked, _)| asked) != selector.as_ref() {
+            self.pods = selector.map(|selector| {
+                let paths = vec![format!("/api/v1/namespaces/{}/pods", self.query.namespace)];
+                let query = Query { paths, selectors: vec![("labelSelector", selector.clone())], optional: false };
+                (selector, Reflection::start(&self.cluster, query))
+            });
+        }
+        let mut pool = Pool::default();
+        if let Some((_, pods)) = &self.pods {
+            for pod in pods.objects.borrow().as_ref().ok_or(NotSynced)?.values() {
+                pool.endpoints.extend(pod.endpoints(&self.query.namespace, &ports));
+                pool.hosts.extend(pod.hosts());
+            }
+        }
+        let priority =
+            |one: &Object<Specified<PolicySpec>>| (one.metadata.name.clone(), one.content.spec.priority.unwrap_or(0));
+        pool.objectives = self.policies(self.objectives.as_ref(), priority)?.into_iter().collect();
+        let rules = self.policies(self.rewrites.as_ref(), |one| one.content.spec.rules.clone())?;
+        pool.rewrites = Rewrites::new(rules.into_iter().flatten());
+        Ok(Some(pool))
+    }
+
+    /// `None` if there is no such pool.
+    fn selection(&self) -> Result<Option<Wanted>, NotSynced> {
+        match (&self.query.selection, &self.pool) {
+            (Selection::Pods { selector, ports }, _) => Ok(Some((Some(selector.clone()), ports.clone()))),
+            (Selection::Pool { name, .. }, pools) => {
+                let pools = pools.as_ref().ok_or(NotSynced)?.objects.borrow();
+                let pool = pools.as_ref().ok_or(NotSynced)?.get(name);
+                let pool =
+                    pool.filter(|pool| pool.metadata.deletion_timestamp.is_none()).map(|pool| &pool.content.spec);
+                if pool.is_none() {
+                    tracing::warn!("there is no InferencePool {}/{name}", self.query.namespace);
+                }
+                Ok(pool.map(|spec| (spec.selector(), spec.ports())))
+            }
+        }
+    }
+
+    /// Of this pool, oldest first.
+    fn policies<T>(
+        &self,
+        all: Option<&Policies>,
+        read: impl Fn(&Object<Specified<PolicySpec>>) -> T,
+    ) -> Result<Vec<T>, NotSynced> {
+        let (Some(all), Selection::Pool { name, group }) = (all, &self.query.selection) else { return Ok(Vec::new()) };
+        let (all, group) = (all.objects.borrow(), group.as_deref().unwrap_or(POOL_GROUP));
+        let mut own: Vec<_> = all.as_ref().ok_or(NotSynced)?.values().collect();
+        own.retain(|one| one.content.spec.is_for(group, name) && one.metadata.deletion_timestamp.is_none());
+        own.sort_by_key(|one| &one.metadata.creation_timestamp);
+        Ok(own.into_iter().map(read).collect())
+    }
+}

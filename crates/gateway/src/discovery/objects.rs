@@ -1,0 +1,129 @@
+//! The parts of Kubernetes' objects that discovery reads.
+
+use kvloom_route::profiles::Labels;
+use serde::Deserialize;
+
+use super::Endpoint;
+use super::rewrite::Rule;
+use crate::kube::Object;
+
+pub(super) const POOL_GROUP: &str = "inference.networking.k8s.io";
+const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Specified<T: Default> {
+    pub spec: T,
+}
+
+/// Of either version of InferencePool.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct PoolSpec {
+    selector: Selector,
+    target_ports: Vec<Port>,
+    target_port_number: Option<u16>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Selector {
+    match_labels: Labels,
+    /// The older version has the labels here.
+    #[serde(flatten)]
+    labels: Labels,
+}
+
+#[derive(Deserialize)]
+struct Port {
+    number: u16,
+}
+
+impl PoolSpec {
+    /// `None` if it has no labels, and so selects no pod.
+    pub(super) fn selector(&self) -> Option<String> {
+        let labels = self.selector.match_labels.iter().chain(&self.selector.labels);
+        labels.map(|(key, value)| format!("{key}={value}")).reduce(|all, one| format!("{all},{one}"))
+    }
+
+    pub(super) fn ports(&self) -> Vec<u16> {
+        self.target_ports.iter().map(|port| port.number).chain(self.target_port_number).collect()
+    }
+}
+
+/// Of an InferenceObjective or an InferenceModelRewrite.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct PolicySpec {
+    pool_ref: PoolRef,
+    pub priority: Option<i32>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PoolRef {
+    group: Option<String>,
+    name: String,
+}
+
+impl PolicySpec {
+    pub(super) fn is_for(&self, group: &str, name: &str) -> bool {
+        self.pool_ref.name == name && self.pool_ref.group.as_deref().unwrap_or(POOL_GROUP) == group
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Pod {
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodStatus {
+    #[serde(rename = "podIP")]
+    address: String,
+    #[serde(rename = "hostIP")]
+    node: String,
+    phase: String,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Object<Pod> {
+    /// The address of a pod that has ended may be another's by now.
+    pub(super) fn hosts(&self) -> impl Iterator<Item = String> {
+        let has_ended = ["Succeeded", "Failed"].contains(&self.content.status.phase.as_str());
+        let hosts = [&self.metadata.name, &self.content.status.address].into_iter();
+        hosts.filter(move |host| !has_ended && !host.is_empty()).cloned()
+    }
+
+    /// None unless it is ready.
+    pub(super) fn endpoints(&self, namespace: &str, ports: &[u16]) -> Vec<Endpoint> {
+        let (metadata, status) = (&self.metadata, &self.content.status);
+        let is_ready =
+            status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True");
+        let Some(address) = status.address.parse().ok().filter(|_| is_ready && metadata.deletion_timestamp.is_none())
+        else {
+            return Vec::new();
+        };
+        let active = ACTIVE_PORTS.iter().find_map(|key| metadata.annotations.get(*key));
+        let is_active =
+            |port| active.is_none_or(|list| list.split(',').any(|listed| listed.trim().parse() == Ok(port)));
+        let endpoint = |(rank, &port)| Endpoint {
+            name: format!("{namespace}/{}-rank-{rank}", metadata.name),
+            pod: metadata.name.clone(),
+            address: std::net::SocketAddr::new(address, port),
+            rank,
+            labels: metadata.labels.clone(),
+            node: status.node.parse().ok(),
+        };
+        ports.iter().enumerate().filter(|&(_, &port)| is_active(port)).map(endpoint).collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! The errors that a picker has the proxy answer with, in llm-d's words.
+
+use http::StatusCode;
+use kvloom_route::profiles::Rejection;
+
+#[derive(Debug)]
+pub(super) struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    /// For `x-llm-d-request-dropped-reason`.
+    pub reason: Option<&'static str>,
+}
+
+impl Refusal {
+    pub(super) fn bad_request(message: impl ToString) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, message: message.to_string(), reason: None }
+    }
+
+    pub(super) fn too_large(limit: usize) -> Self {
+        Self {
+            status: StatusCode::PAYLOAD_TOO_LARGE,
+            ..Self::bad_request(format!("the body is larger than {limit} bytes"))
+        }
+    }
+
+    pub(super) fn shutting_down() -> Self {
+        let message = "the picker is shutting down".to_owned();
+        Self { status: StatusCode::SERVICE_UNAVAILABLE, message, reason: Some("rejected-shutting-down") }
+    }
+
+    pub(super) fn code(&self) -> &'static str {
+        match self.status {
+            StatusCode::PRECONDITION_FAILED => "PreconditionFailed",
+            StatusCode::TOO_MANY_REQUESTS => "ResourceExhausted",
+            StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailable",
+            _ => "BadRequest",
+        }
+    }
+
+    pub(super) fn body(&self) -> String {
+        match self.reason {
+            Some("evicted") => self.message.clone(),
+            _ => format!("inference error: {} - {}", self.code(), self.message),
+        }
+    }
+}
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        let (status, reason) = match rejection {
+            Rejection::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, Some("rejected-no-endpoints")),
+            Rejection::NotCached => (StatusCode::PRECONDITION_FAILED, None),
+            Rejection::Filtered | Rejection::QueueFull => (StatusCode::TOO_MANY_REQUESTS, Some("rejected-saturated")),
+            Rejection::Expired => (StatusCode::TOO_MANY_REQUESTS, Some("rejected-ttl-expired")),
+            Rejection::Evicted => (StatusCode::TOO_MANY_REQUESTS, Some("evicted")),
+            Rejection::Shed | Rejection::Denied | Rejection::UnknownProfile => (StatusCode::TOO_MANY_REQUESTS, None),
+        };
+        Self { status, message: rejection.to_string(), reason }
+    }
+}

@@ -1,0 +1,279 @@
+//! The stages that give each candidate a score from 0 to 1.
+
+use std::num::NonZeroU64;
+
+use serde::Deserialize;
+
+use super::plan::Nearness;
+use super::round::{Candidate, Facts, Round, Tally, position, quote_of, range};
+use super::{LatencyScorer, Pod, Session};
+use crate::{Seconds, Tokens};
+
+/// Keeps the ratio of two tiny prices near 1.
+const LEAST_PRICE: Seconds = 1e-3;
+
+#[derive(Clone, Debug)]
+pub enum Scorer {
+    /// The default policy's lowest price over this candidate's.
+    Cost,
+    Prefix(PrefixScorer),
+    Queue,
+    RunningRequests,
+    KvUsage,
+    LoadAware {
+        threshold: NonZeroU64,
+    },
+    TokenLoad {
+        threshold: NonZeroU64,
+    },
+    ActiveRequest(ActiveRequest),
+    LoraAffinity,
+    NoHitLru {
+        size: usize,
+    },
+    Session(Session),
+    Attribute(AttributeScorer),
+    Topology,
+    Media,
+    Latency(LatencyScorer),
+    HeaderLabel(HeaderLabel),
+    ContextLength(ContextLength),
+}
+
+impl Scorer {
+    pub(super) fn apply<'a>(&self, round: &Round<'a>, tally: Tally<'_, 'a>) {
+        let job = round.job;
+        match self {
+            Self::Cost => cost(round, tally),
+            Self::Prefix(scorer) => tally.add(|facts| scorer.score(round, facts)),
+            Self::Queue => fewest(tally, |facts| facts.pod.readings.waiting),
+            Self::RunningRequests => fewest(tally, |facts| facts.pod.readings.running),
+            Self::KvUsage => tally.add(|facts| 1.0 - facts.pod.readings.kv_usage),
+            Self::LoadAware { threshold } => {
+                tally.add(|facts| 0.5 * (1.0 - facts.pod.readings.waiting / threshold.get() as f64));
+            }
+            Self::TokenLoad { threshold } => {
+                tally.add(|facts| 1.0 - (facts.pod.tokens + facts.uncached) as f64 / threshold.get() as f64);
+            }
+            Self::ActiveRequest(ActiveRequest { idle_threshold, max_busy_score }) => {
+                let (_, most) = tally.range(|facts| Some(facts.requests as f64));
+                let busy = |requests| max_busy_score * (most - requests as f64) / most;
+                tally.add(|facts| if facts.requests <= *idle_threshold { 1.0 } else { busy(facts.requests) });
+            }
+            Self::LoraAffinity => tally.add(|facts| adapter_fit(facts.pod, job.demand.model.as_ref())),
+            Self::NoHitLru { size } => least_recent(tally, *size),
+            Self::Session(session) => {
+                let bound = session.bound(round);
+                tally.add(|facts| (bound == Some(facts.pod.id)).into());
+            }
+            Self::Attribute(scorer) => scorer.apply(tally),
+            Self::Topology => {
+                tally.add(|facts| match round.peer.and_then(|peer| round.plan.topology.nearness(peer, facts.pod)) {
+                    Some(Nearness::Host) => 1.0,
+                    Some(Nearness::Rack) => 0.2,
+                    Some(Nearness::Zone) => 0.05,
+                    Some(Nearness::Region) => 0.02,
+                    None => 0.0,
+                });
+            }
+            Self::Media => {
+                let media = &job.demand.prompt.attachments;
+                let held = |pod: &Pod| media.iter().filter(|item| pod.media.contains(*item)).count();
+                tally.add(|facts| held(facts.pod) as f64 / media.len() as f64);
+            }
+            Self::Latency(scorer) => scorer.apply(tally),
+            Self::HeaderLabel(HeaderLabel { header_name, label_key }) => {
+                let wanted = job.header(header_name);
+                tally.add(|facts| (wanted.is_some() && facts.pod.label(label_key) == wanted).into());
+            }
+            Self::ContextLength(scorer) => tally.add(|facts| scorer.score(facts.pod, job.prompt_tokens())),
+        }
+    }
+}
+
+fn cost(round: &Round, tally: Tally) {
+    let is_candidate = |id| tally.0.binary_search_by_key(&id, |one| one.pod.id).is_ok();
+    let quotes = round.router.quotes(round.now, &round.job.demand, is_candidate);
+    let (lowest, _) = range(quotes.iter().map(|quote| quote.cost));
+    let score = |cost: f64| (lowest + LEAST_PRICE) / (cost + LEAST_PRICE);
+    tally.add(|facts| quote_of(&quotes, facts.pod.id).map_or(0.0, |quote| score(quote.cost)));
+}
+
+fn fewest<'a>(tally: Tally<'_, 'a>, count: impl Fn(&Facts<'a>) -> f64) {
+    let range = tally.range(|facts| Some(count(facts)));
+    tally.add(|facts| 1.0 - position(count(facts), range).unwrap_or(0.0));
+}
+
+fn adapter_fit(pod: &Pod, model: Option<&String>) -> f64 {
+    let (running, waiting) = (&pod.readings.running_adapters, &pod.readings.waiting_adapters);
+    if model.is_some_and(|model| running.contains(model)) {
+        1.0
+    } else if running.len() + waiting.len() < pod.readings.max_adapters {
+        0.8
+    } else if model.is_some_and(|model| waiting.contains(model)) {
+        0.6
+    } else {
+        0.0
+    }
+}
+
+/// Whether no candidate holds any of the prompt.
+pub(super) fn is_cold(candidates: &[Candidate]) -> bool {
+    candidates.iter().all(|candidate| candidate.matched == 0)
+}
+
+/// Only the last `size` endpoints to be given a cold request are remembered.
+fn least_recent(tally: Tally, size: usize) {
+    if !is_cold(tally.0) {
+        return tally.add(|_| 0.5);
+    }
+    let mut used: Vec<_> = tally.0.iter().map(|one| one.pod.last_cold).filter(|&turn| turn > 0).collect();
+    used.sort_unstable();
+    let used = &used[used.len().saturating_sub(size)..];
+    let (unused, last_rank) = (tally.0.len() - used.len(), (tally.0.len() - 1).max(1));
+    let mut unused_ranks = 0..;
+    tally.add(|facts| {
+        let rank = used.binary_search(&facts.pod.last_cold).ok().map(|age| unused + age);
+        1.0 - rank.or_else(|| unused_ranks.next()).unwrap_or(0) as f64 / last_rank as f64
+    });
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct PrefixScorer {
+    match_length_weight: f64,
+    match_length_scale_tokens: NonZeroU64,
+    /// Whether it scores the place of the request's burst, and not the index.
+    #[serde(skip)]
+    pub reads_burst: bool,
+}
+
+impl Default for PrefixScorer {
+    fn default() -> Self {
+        let scale = NonZeroU64::new(8192).expect("it is not zero");
+        Self { match_length_weight: 0.0, match_length_scale_tokens: scale, reads_burst: false }
+    }
+}
+
+impl PrefixScorer {
+    fn score(&self, round: &Round, facts: &Facts) -> f64 {
+        let (share, matched) = match self.reads_burst {
+            false => (facts.share, facts.matched),
+            true if round.burst == Some(facts.pod.id) => (1.0, round.job.prompt_tokens()),
+            true => (0.0, 0),
+        };
+        let length = (matched as f64 / self.match_length_scale_tokens.get() as f64).min(1.0);
+        (1.0 - self.match_length_weight) * share + self.match_length_weight * length * length
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ActiveRequest {
+    idle_threshold: u64,
+    max_busy_score: f64,
+}
+
+impl Default for ActiveRequest {
+    fn default() -> Self {
+        Self { idle_threshold: 0, max_busy_score: 1.0 }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct AttributeScorer {
+    attribute_key: String,
+    algorithm: Algorithm,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Algorithm {
+    r#type: Direction,
+    #[serde(default)]
+    normalization: Normalization,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+enum Direction {
+    #[serde(rename = "linear_lower_is_better")]
+    Lower,
+    #[serde(rename = "linear_higher_is_better")]
+    Higher,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Normalization {
+    fixed_range: Option<FixedRange>,
+    #[serde(rename = "adaptiveRange")]
+    _adaptive: Option<serde::de::IgnoredAny>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct FixedRange {
+    min: f64,
+    max: f64,
+}
+
+impl AttributeScorer {
+    fn apply(&self, tally: Tally) {
+        let value = |facts: &Facts| facts.pod.attributes.get(&self.attribute_key).copied();
+        let fixed = self.algorithm.normalization.fixed_range;
+        let range = fixed.map_or_else(|| tally.range(value), |FixedRange { min, max }| (min, max));
+        tally.add(|facts| match (value(facts).map(|value| position(value, range)), self.algorithm.r#type) {
+            (None, _) => 0.0,
+            (Some(None), _) => 1.0,
+            (Some(Some(position)), Direction::Lower) => 1.0 - position,
+            (Some(Some(position)), Direction::Higher) => position,
+        });
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct HeaderLabel {
+    header_name: String,
+    label_key: String,
+}
+
+/// Prefers the pods whose label, `LOW-HIGH`, fits the prompt's length most tightly.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ContextLength {
+    label: String,
+    pub enable_filtering: bool,
+}
+
+impl Default for ContextLength {
+    fn default() -> Self {
+        Self { label: "llm-d.ai/context-length-range".into(), enable_filtering: false }
+    }
+}
+
+impl ContextLength {
+    /// `None` without the label, and `Some(None)` if it is malformed.
+    fn range(&self, pod: &Pod) -> Option<Option<(Tokens, Tokens)>> {
+        let bounds = pod.label(&self.label)?.split_once('-');
+        Some(bounds.and_then(|(low, high)| low.trim().parse().ok().zip(high.trim().parse().ok())))
+    }
+
+    pub(super) fn admits(&self, pod: &Pod, tokens: Tokens) -> bool {
+        self.range(pod).is_none_or(|range| range.is_some_and(|(low, high)| (low..=high).contains(&tokens)))
+    }
+
+    fn score(&self, pod: &Pod, tokens: Tokens) -> f64 {
+        match self.range(pod) {
+            None => 0.5,
+            Some(None) => 0.0,
+            Some(Some((low, high))) if (low..=high).contains(&tokens) => {
+                let width = (high - low) as f64;
+                let headroom = if high > low { (high - tokens) as f64 / width } else { 1.0 };
+                0.3 + 0.7 * (0.7 / (1.0 + width / 1e4) + 0.3 * headroom)
+            }
+            Some(Some((low, high))) => 0.3 / (1.0 + tokens.abs_diff(low).min(tokens.abs_diff(high)) as f64 / 1e3),
+        }
+    }
+}

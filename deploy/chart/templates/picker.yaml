@@ -1,0 +1,92 @@
+{{- $me := list . "epp" }}
+{{- $elects := gt (int .Values.picker.replicas) 1 }}
+{{- $config := .Values.picker.config }}
+{{- $byStage := and .Values.coordinator.enabled (not $config) }}
+{{- if $byStage }}
+{{- $config = .Files.Get "files/stages.yaml" | fromYaml }}
+{{- end }}
+{{- $config = $config | default (dict "plugins" (list (dict "type" "kvloom-profile-handler"))) }}
+{{- $config = merge (deepCopy $config) (dict "apiVersion" "llm-d.ai/v1" "kind" "EndpointPickerConfig") | toYaml }}
+{{- $envoy := .Files.Get "files/envoy.yaml" }}
+apiVersion: v1
+kind: ConfigMap
+{{ include "kvloom.metadata" $me }}
+data:
+  picker.yaml: {{ $config | quote }}
+  {{- if .Values.proxy.enabled }}
+  envoy.yaml: {{ $envoy | quote }}
+  {{- end }}
+---
+apiVersion: v1
+kind: Service
+{{ include "kvloom.metadata" $me }}
+spec:
+  selector: {{- include "kvloom.labels" $me | nindent 4 }}
+  ports:
+    - {name: grpc-ext-proc, port: 9002, appProtocol: http2}
+    - {name: http-metrics, port: 9090}
+    {{- if .Values.proxy.enabled }}
+    - {name: http, port: 80, targetPort: 8081}
+    {{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "kvloom.metadata" $me }}
+spec:
+  replicas: {{ .Values.picker.replicas }}
+  {{- if $elects }}
+  # Only the leader is ever ready, so a rolling update would wait for ever.
+  strategy: {type: Recreate}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "kvloom.labels" $me | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kvloom.labels" $me | nindent 8 }}
+      annotations:
+        checksum/config: {{ print $config $envoy | sha256sum | quote }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}-epp
+      terminationGracePeriodSeconds: 60
+      {{- if .Values.proxy.enabled }}
+      # It is stopped only after the picker has drained.
+      initContainers:
+        - name: proxy
+          image: {{ .Values.proxy.image | quote }}
+          restartPolicy: Always
+          args: [--config-path, /config/envoy.yaml, --disable-hot-restart]
+          ports: [{name: http, containerPort: 8081}]
+          readinessProbe:
+            tcpSocket: {port: 8081}
+          volumeMounts: [{name: config, mountPath: /config}]
+          resources: {{- toYaml .Values.proxy.resources | nindent 12 }}
+          {{- include "kvloom.confined" . | nindent 10 }}
+      {{- end }}
+      containers:
+        - name: epp
+          image: {{ .Values.image | quote }}
+          command: [kvloom, epp]
+          args:
+            - --pool-name={{ include "kvloom.pool" . }}
+            - --pool-namespace={{ .Release.Namespace }}
+            - --config-file=/config/picker.yaml
+            - --ha-enable-leader-election={{ $elects }}
+            - --metrics-endpoint-auth={{ .Values.picker.metricsAuth }}
+            - --allow-experimental-plugins={{ $byStage }}
+            {{- include "kvloom.flags" .Values.picker.flags | indent 12 }}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          ports:
+            - {name: grpc, containerPort: 9002}
+            - {name: grpc-health, containerPort: 9003}
+            - {name: metrics, containerPort: 9090}
+          readinessProbe:
+            grpc: {port: 9003, service: readiness}
+            periodSeconds: 1
+          livenessProbe:
+            tcpSocket: {port: 9003}
+          volumeMounts: [{name: config, mountPath: /config}]
+          resources: {{- toYaml .Values.picker.resources | nindent 12 }}
+          {{- include "kvloom.confined" . | nindent 10 }}
+      volumes:
+        - {name: config, configMap: {name: {{ .Release.Name }}-epp}}
