@@ -11,7 +11,7 @@ PREFILL, DECODE = "127.0.0.2", "127.0.0.3"
 CHAT = "/v1/chat/completions"
 PRECISE = """
 plugins:
-- {type: precise-prefix-cache-producer, parameters: {kvEventsConfig: {podDiscoveryConfig: {socketPort: %d}}}}
+- {type: precise-prefix-cache-producer, parameters: {kvEventsConfig: {zmqEndpoint: "tcp://127.0.0.1:%d"}}}
 - {type: prefix-cache-scorer, parameters: {prefixMatchInfoProducerName: precise-prefix-cache-producer}}
 - {type: disagg-profile-handler, parameters: {deciders: {prefill: prefix-based-pd-decider}}}
 - {type: prefix-based-pd-decider, parameters: {nonCachedTokens: 32}}
@@ -28,7 +28,8 @@ def engines(binary):
     """A sidecar finds its decode engine on localhost, and a pool's pods all have one port."""
     port, events = free_port(), free_port()
     common = [binary, "engine", MODEL, "--threads=1", "--kv-cache-memory=256MiB"]
-    publishing = json.dumps({"enable_kv_cache_events": True, "endpoint": f"tcp://{DECODE}:{events}"})
+    to_picker = {"endpoint": f"tcp://127.0.0.1:{events}", "topic": f"kv@{DECODE}:{port}@{MODEL}"}
+    publishing = json.dumps({"enable_kv_cache_events": True, **to_picker})
     with (
         Program(*common, f"--host={PREFILL}", f"--port={port}") as prefill,
         Program(*common, "--port=0", f"--kv-events-config={publishing}") as decode,
@@ -51,10 +52,10 @@ def deploy(install, engines, name, **values):
     return release, url, sidecar.url
 
 
-def chat(topic):
-    content = f"{topic}. " + "Every word of this is read once, and only once. " * 8 + "What is the capital of France?"
-    messages = [{"role": "user", "content": content}]
-    return {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 8, "stream": True}
+def chat(salt):
+    """Prompts with different salts share nothing."""
+    messages = [{"role": "user", "content": "Every word of this is read only once. " * 4 + "What is France's capital?"}]
+    return {"model": MODEL, "messages": messages, "cache_salt": salt, "temperature": 0, "max_tokens": 5, "stream": True}
 
 
 def answer(url, body):
