@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::message::Message;
-use crate::{ApiError, Passage, limits};
+use crate::{ApiError, Passage, limits, tools};
 
 /// What a chat template renders.
 #[derive(Debug, Default, PartialEq)]
@@ -28,6 +28,11 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// In chat's form.
+    pub fn tools(&self) -> &[Value] {
+        self.variables.get("tools").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
     /// Adds vLLM's template controls to `messages`. `unfinished` is whether the API would continue the last one.
     pub(crate) fn read(body: &Object, messages: Vec<Message>, unfinished: bool) -> Result<Conversation, ApiError> {
         let continue_final_message = body.flag("continue_final_message", unfinished)?;
@@ -57,11 +62,13 @@ impl Conversation {
 
 fn variables(body: &Object) -> Result<Map<String, Value>, ApiError> {
     let mut variables = body.read("chat_template_kwargs", Field::free_form_object)?.unwrap_or_default();
-    for name in ["tools", "documents"] {
-        if let Some(field) = body.get(name) {
-            let list @ Value::Array(_) = field.free_form()? else { return Err(field.wrong_type("a list")) };
-            variables.insert(name.into(), list);
-        }
+    if let Some(field) = body.get("documents") {
+        let list @ Value::Array(_) = field.free_form()? else { return Err(field.wrong_type("a list")) };
+        variables.insert("documents".into(), list);
+    }
+    let tools = tools::definitions(body)?;
+    if !tools.is_empty() {
+        variables.insert("tools".into(), tools.into());
     }
     Ok(variables)
 }

@@ -12,6 +12,8 @@ pub const MESSAGES: usize = 16_384;
 pub const SPANS: usize = 16_384;
 /// Images in one prompt.
 pub const IMAGES: usize = 256;
+pub const TOOLS: usize = 1024;
+pub const TOOL_NAME_BYTES: usize = 256;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 pub const STOP_TOKEN_IDS: usize = 1024;
@@ -28,8 +30,6 @@ pub const FREE_FORM_BYTES: usize = 1 << 20;
 /// Text that is only tokenized or counted, and so is not bounded by the model's context.
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 pub const DETOKENIZE_TOKENS: usize = 1 << 20;
-/// Free-form JSON for the chat template, which takes many times its size once parsed.
-pub const TEMPLATE_VALUE_BYTES: usize = 1 << 20;
 /// Members of one object that a proxy edits. Objects nested in it do not count.
 pub const EDITED_MEMBERS: usize = 65_536;
 /// A worker's unstreamed reply, or one line of its stream, that a proxy reads.

@@ -56,6 +56,22 @@ impl Message {
         Message { fields, spans, documents, images }
     }
 
+    /// What a tool gave for the call of that id.
+    pub(crate) fn tool_result(call_id: String, parts: Vec<Part>) -> Message {
+        let mut message = Message::new("tool", parts);
+        message.fields.insert("tool_call_id".into(), call_id.into());
+        message
+    }
+
+    /// Templates test for these keys, not for their length.
+    pub(crate) fn with(mut self, reasoning: Option<String>, calls: Vec<Value>) -> Message {
+        if let Some(reasoning) = reasoning {
+            self.fields.extend(["reasoning", "reasoning_content"].map(|name| (name.into(), reasoning.clone().into())));
+        }
+        self.fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
+        self
+    }
+
     pub(crate) fn plain(role: &str, text: String) -> Message {
         Message::new(role, vec![Part { text, kind: Kind::Text }])
     }
@@ -73,7 +89,7 @@ pub(crate) fn parts(content: &Field) -> Result<Vec<Part>, ApiError> {
 }
 
 /// As in vLLM, any API takes any spelling of a part.
-fn part(field: &Field) -> Result<Part, ApiError> {
+pub(crate) fn part(field: &Field) -> Result<Part, ApiError> {
     if field.is_string() {
         return Ok(Part { text: field.string()?, kind: Kind::Text });
     }
@@ -104,8 +120,8 @@ fn document(block: &Object) -> Result<String, ApiError> {
     Ok(heading.into_iter().flatten().chain(text).collect::<Vec<_>>().join("\n"))
 }
 
-/// A document's content: a string or text blocks, and no further documents.
-fn texts(content: &Field) -> Result<Vec<String>, ApiError> {
+/// Content that can only be text: a string or text blocks, and no further documents.
+pub(crate) fn texts(content: &Field) -> Result<Vec<String>, ApiError> {
     if content.is_string() {
         return Ok(vec![content.string()?]);
     }

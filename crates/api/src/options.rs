@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use crate::error::excerpt;
 use crate::json::{Field, Object};
-use crate::{ApiError, limits, unsupported};
+use crate::{ApiError, Structure, limits, unsupported};
+
+/// A request header with the seed to use if the body has none. The router draws one for each stream, so that another
+/// worker can write the same reply again.
+pub const SEED_HEADER: &str = "x-kvloom-seed";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
@@ -14,6 +18,7 @@ pub struct Options {
     pub min_tokens: usize,
     pub sampling: Sampling,
     pub stop: Stop,
+    pub structure: Option<Structure>,
     pub cache_salt: Option<String>,
     pub skip_special_tokens: bool,
     /// How many alternatives to report beside each generated token; `None` reports no logprobs.
@@ -43,6 +48,18 @@ pub struct Sampling {
     /// Each token id appears once.
     pub logit_bias: Vec<(u32, f32)>,
     pub seed: Option<u64>,
+    /// The fields that the client left out.
+    pub absent: Vec<&'static str>,
+}
+
+/// The settings that a model's `generation_config.json` recommends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+pub struct SamplingDefaults {
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<usize>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +86,7 @@ impl Options {
             min_tokens: body.count("min_tokens", 0..=max_tokens.map_or(usize::MAX, |max| max.count))?.unwrap_or(0),
             sampling: Sampling::read(body)?,
             stop: Stop::read(body)?,
+            structure: Structure::read(body)?,
             cache_salt: cache_salt(body)?,
             skip_special_tokens: body.flag("skip_special_tokens", true)?,
             logprobs,
@@ -93,6 +111,19 @@ impl MaxTokens {
 }
 
 impl Sampling {
+    /// Takes the model's settings where the client gave none.
+    pub fn fall_back_on(&mut self, defaults: SamplingDefaults) {
+        for &name in &self.absent {
+            match name {
+                "temperature" => self.temperature = defaults.temperature.unwrap_or(self.temperature),
+                "top_p" => self.top_p = defaults.top_p.unwrap_or(self.top_p),
+                "top_k" => self.top_k = defaults.top_k.unwrap_or(self.top_k),
+                "min_p" => self.min_p = defaults.min_p.unwrap_or(self.min_p),
+                _ => self.repetition_penalty = defaults.repetition_penalty.unwrap_or(self.repetition_penalty),
+            }
+        }
+    }
+
     fn read(body: &Object) -> Result<Sampling, ApiError> {
         // Checked as `f32`, which the sampler uses: a tiny `top_p` must not round to zero after its check.
         let number = |name, default, range: &str, valid: fn(f32) -> bool| {
@@ -111,6 +142,10 @@ impl Sampling {
             repetition_penalty: number("repetition_penalty", 1.0, "finite and above 0", |value| value > 0.0)?,
             logit_bias: body.read("logit_bias", logit_bias)?.unwrap_or_default(),
             seed: body.read("seed", seed)?.flatten(),
+            absent: ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]
+                .into_iter()
+                .filter(|name| body.get(name).is_none())
+                .collect(),
         })
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use crate::ToolCall;
+
 /// All that a reply that is not streamed holds.
 #[derive(Debug)]
 pub struct Generated {
@@ -21,7 +23,11 @@ pub struct Output {
     pub index: usize,
     /// Present in the stretch that starts the choice.
     pub prompt: Option<PromptInfo>,
+    /// All of it comes before any text.
+    pub reasoning: String,
     pub text: String,
+    /// All of them come in the stretch that ends the choice.
+    pub calls: Vec<ToolCall>,
     pub token_ids: Vec<u32>,
     /// One for each of `token_ids`, if logprobs were asked for.
     pub logprobs: Vec<Scored>,
@@ -36,11 +42,18 @@ impl Output {
     pub fn append(&mut self, next: Output) {
         self.index = next.index;
         self.prompt = self.prompt.take().or(next.prompt);
+        self.reasoning.push_str(&next.reasoning);
         self.text.push_str(&next.text);
+        self.calls.extend(next.calls);
         self.token_ids.extend(next.token_ids);
         self.logprobs.extend(next.logprobs);
         self.finish = next.finish;
         self.usage = next.usage;
+    }
+
+    /// Whether a whole choice has text, which may be empty only if it has nothing else.
+    pub(crate) fn has_message(&self) -> bool {
+        !self.text.is_empty() || self.calls.is_empty() && self.reasoning.is_empty()
     }
 
     /// Whether the choice ended before it could have any output.
@@ -82,6 +95,8 @@ pub enum Finish {
     Length,
     /// The model's own end token.
     End,
+    /// That token, after calls.
+    ToolCalls,
     StopToken(u32),
     StopString(String),
     /// Too little of the prompt was cached for [`crate::Request::cache_hit_threshold`]. The choice has no tokens.
@@ -93,13 +108,14 @@ impl Finish {
         match self {
             Finish::Length => "length",
             Finish::End | Finish::StopToken(_) | Finish::StopString(_) => "stop",
+            Finish::ToolCalls => "tool_calls",
             Finish::CacheThreshold => "cache_threshold",
         }
     }
 
     pub(crate) fn stop_reason(&self) -> Value {
         match self {
-            Finish::Length | Finish::End | Finish::CacheThreshold => Value::Null,
+            Finish::Length | Finish::End | Finish::ToolCalls | Finish::CacheThreshold => Value::Null,
             Finish::StopToken(id) => json!(id),
             Finish::StopString(text) => json!(text),
         }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::json::Object;
 use crate::logprobs::{PromptLogprobs, TokenStyle};
@@ -51,6 +52,12 @@ pub struct Header {
 impl Header {
     pub(crate) fn id(&self, prefix: &str) -> String {
         format!("{prefix}{}", self.request_id)
+    }
+
+    /// Nine letters and digits, as Mistral's templates demand. A replay of the request gives the same.
+    pub(crate) fn call_id(&self, choice: usize, call: usize) -> String {
+        let hash = xxh3_64_with_seed(self.request_id.as_bytes(), (choice << 16 | call) as u64);
+        format!("{:09x}", hash >> 28)
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::spans::Offsets;
-use crate::{ApiError, Conversation, KvReuse, Media, Options, limits};
+use crate::{ApiError, Conversation, KvReuse, Media, Options, Tools, limits};
 
 #[derive(Debug)]
 pub struct Request {
@@ -28,6 +28,8 @@ pub struct Request {
     pub echo: bool,
     pub stream: bool,
     pub options: Options,
+    /// Present if the reply may call any.
+    pub tools: Option<Tools>,
     /// What a KV connector tells the engine about a split request. The keys are the connector's.
     pub kv_transfer_params: Option<Map<String, Value>>,
     /// The share of the prompt, from 0 to 1, that must be cached; below it, end with [`crate::Finish::CacheThreshold`].
@@ -62,6 +64,7 @@ impl Request {
             return Err(ApiError::bad_value("n", message));
         }
         let mut request = Request {
+            tools: if let [Prompt::Chat(chat)] = &prompts[..] { Tools::read(body, chat.tools())? } else { None },
             token_spans: Vec::new(),
             kv_reuse: KvReuse::default(),
             media: if let [prompt] = &mut prompts[..] { Media::read(body, prompt)? } else { Media::default() },

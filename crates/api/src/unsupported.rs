@@ -14,12 +14,8 @@ const PROMPT_SWITCHES: [Switch; 4] = [
     ("chat_template", "a chat template in the request"),
 ];
 
-const OUTPUT_SWITCHES: [Switch; 10] = [
-    ("structured_outputs", "structured output"),
-    ("guided_json", "structured output"),
-    ("guided_regex", "structured output"),
-    ("guided_choice", "structured output"),
-    ("guided_grammar", "structured output"),
+const OUTPUT_SWITCHES: [Switch; 6] = [
+    ("functions", "the older form of `tools`"),
     ("use_beam_search", "beam search"),
     ("allowed_token_ids", "a restricted vocabulary"),
     ("bad_words", "a restricted vocabulary"),
@@ -30,8 +26,7 @@ const OUTPUT_SWITCHES: [Switch; 10] = [
 /// Refuses what the APIs spell alike.
 pub(crate) fn refuse(body: &Object) -> Result<(), ApiError> {
     refuse_prompt_features(body)?;
-    refuse_switches(body, &OUTPUT_SWITCHES)?;
-    refuse_structured_output(body.get("response_format"))
+    refuse_switches(body, &OUTPUT_SWITCHES)
 }
 
 pub(crate) fn refuse_prompt_features(body: &Object) -> Result<(), ApiError> {
@@ -45,15 +40,6 @@ pub(crate) fn refuse_switches(body: &Object, switches: &[Switch]) -> Result<(), 
         }
     }
     Ok(())
-}
-
-pub(crate) fn refuse_forced_call(choice: Option<Field>) -> Result<(), ApiError> {
-    refuse_unless(choice, &["none", "auto"], "a forced tool call")
-}
-
-pub(crate) fn refuse_structured_output(format: Option<Field>) -> Result<(), ApiError> {
-    let kind = format.map(|format| format.object()?.require("type")).transpose()?;
-    refuse_unless(kind, &["text"], "structured output")
 }
 
 /// For a field that asks for `feature` by having any value but the `harmless` strings.

@@ -3,6 +3,7 @@
 //! [`Scheduler`] is the logic, one step at a time, over any [`kvloom_model::Backend`]. [`Engine`] gives one a thread.
 
 mod config;
+mod constraint;
 mod disk;
 mod engine;
 mod export;
@@ -18,6 +19,7 @@ mod store;
 mod strand;
 
 pub use config::{EngineConfig, EngineInfo, StartError};
+pub use constraint::{Constraint, Progress};
 pub use disk::{DiskError, DiskTier};
 pub use engine::Engine;
 pub use export::{Exported, Exports};

@@ -1,10 +1,12 @@
 //! What goes into an engine and what comes out.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use crate::constraint::Constraint;
 use crate::export::{Exported, Exports};
 use crate::images::Images;
 use crate::spans::Spans;
@@ -22,6 +24,8 @@ pub struct Request {
     /// Tokens that end the output, the model's own end tokens included.
     pub stop_tokens: Vec<u32>,
     pub sampling: Sampling,
+    /// It overrules `min_tokens`.
+    pub constraint: Option<Arc<dyn Constraint>>,
     /// Report each output token's logprob, with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
     /// The same for the prompt. Logits need computing, so such a request reuses no cached KV.

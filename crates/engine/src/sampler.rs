@@ -2,9 +2,11 @@
 
 use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
 
 use kvloom_model::Isa;
 
+use crate::constraint::Progress;
 use crate::request::{Logprobs, Request, Sampling};
 
 /// Below this temperature sampling is greedy.
@@ -18,6 +20,8 @@ pub(crate) struct Sampler {
     counts: HashMap<u32, f32>,
     /// The tokens of the prompt and output, if there is a repetition penalty.
     seen: Option<HashSet<u32>>,
+    /// Locked only because it caches as it goes.
+    progress: Option<Mutex<Box<dyn Progress>>>,
 }
 
 impl Sampler {
@@ -29,13 +33,23 @@ impl Sampler {
             generated: 0,
             counts: HashMap::new(),
             seen: (settings.repetition_penalty != 1.0).then(|| request.prompt.iter().copied().collect()),
+            progress: request.constraint.as_ref().map(|constraint| Mutex::new(constraint.start())),
             settings,
         }
     }
 
-    /// Chooses the next token, never one of `banned`. Spoils `logits`.
-    pub(crate) fn choose(&self, isa: Isa, logits: &mut [f32], banned: &[u32]) -> u32 {
+    /// Chooses the next token: one of `banned` only if the constraint leaves no other. Spoils `logits`.
+    pub(crate) fn choose(&self, isa: Isa, logits: &mut [f32], mut banned: &[u32]) -> Result<u32, String> {
+        if let Some(progress) = &self.progress {
+            let mut progress = progress.lock().map_err(|error| error.to_string())?;
+            progress.restrict(logits)?;
+            banned = if progress.is_complete() { &[] } else { banned };
+        }
         self.adjust(logits, banned);
+        Ok(self.draw(isa, logits))
+    }
+
+    fn draw(&self, isa: Isa, logits: &mut [f32]) -> u32 {
         if self.settings.temperature < MIN_TEMPERATURE || self.settings.top_k == 1 {
             return isa.argmax(logits) as u32;
         }
@@ -53,6 +67,9 @@ impl Sampler {
     /// Counts a token as generated.
     pub(crate) fn accept(&mut self, token: u32) {
         self.generated += 1;
+        if let Some(Ok(progress)) = self.progress.as_mut().map(Mutex::get_mut) {
+            progress.accept(token);
+        }
         if self.settings.presence_penalty != 0.0 || self.settings.frequency_penalty != 0.0 {
             *self.counts.entry(token).or_default() += 1.0;
         }

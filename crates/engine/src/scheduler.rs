@@ -167,7 +167,7 @@ impl Scheduler {
                 if let Event::Prefilled { cached_tokens, .. } = event {
                     totals.prefix_cache_queries += prompt_len as u64;
                     totals.prefix_cache_hits += cached_tokens as u64;
-                } else {
+                } else if let Event::Token { .. } = event {
                     totals.generated_tokens += 1;
                     totals.right_guesses += u64::from(guessed);
                 }

@@ -56,6 +56,8 @@ pub(crate) enum Reading {
     Sampled(u32, Option<Logprobs>),
     /// The logits after a guess. They count, and can be sampled, only once it has proved right.
     Guessed(Vec<f32>),
+    /// The constraint has failed.
+    Stuck(String),
 }
 
 impl Sequence {
@@ -207,8 +209,9 @@ impl Sequence {
     fn sample(&self, isa: Isa, logits: &mut [f32]) -> Reading {
         let banned = if self.len() < self.lengths.start { &self.stop_tokens[..] } else { &[] };
         let raw = self.top_logprobs.map(|top| (logits.to_vec(), top));
-        let token = self.sampler.choose(isa, logits, banned);
-        Reading::Sampled(token, raw.map(|(logits, top)| logprobs(isa, &logits, token, top)))
+        self.sampler.choose(isa, logits, banned).map_or_else(Reading::Stuck, |token| {
+            Reading::Sampled(token, raw.map(|(logits, top)| logprobs(isa, &logits, token, top)))
+        })
     }
 
     /// Takes a reading, which must come in order of position, and passes on the events that follow from it.
@@ -216,6 +219,10 @@ impl Sequence {
         let (id, logprobs) = match reading {
             Reading::Scored(logprobs) => return self.prompt_logprobs.push(logprobs),
             Reading::Sampled(id, logprobs) => (id, logprobs),
+            Reading::Stuck(reason) => {
+                self.finished = true;
+                return emit(Event::Failed(format!("the grammar cannot go on: {reason}")));
+            }
             Reading::Guessed(mut logits) => {
                 if self.guesses.pop_front().as_ref() != self.own.chain.tokens().last() || self.finished {
                     return self.guesses.clear();

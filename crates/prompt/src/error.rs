@@ -44,6 +44,8 @@ pub enum PromptError {
     CannotContinue,
     #[error("The model's chat template keeps only a part of a span.")]
     CutSpan,
+    #[error("The schema or grammar cannot be used: {0}")]
+    Grammar(String),
     #[error("The text cannot be tokenized: {0}")]
     Tokenize(String),
     #[error("The tokens cannot be turned into text: {0}")]

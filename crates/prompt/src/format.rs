@@ -1,18 +1,25 @@
 use std::collections::BTreeSet;
 use std::slice;
+use std::sync::OnceLock;
 
-use kvloom_api::{Conversation, MarkedText};
+use kvloom_api::{Conversation, Grammar, MarkedText, SamplingDefaults, Tools};
 use serde_json::{Map, Value};
 
+use crate::dialect::Dialect;
 use crate::files::{read_json, read_settings, read_text};
+use crate::grammar::Compiler;
+use crate::sorter::THINK_TAGS;
 use crate::template::ChatTemplate;
-use crate::{FileError, ModelFiles, PromptError, Tokenizer};
+use crate::{FileError, Guide, ModelFiles, PromptError, Reasoning, Sorter, Tokenizer};
 
 /// How one model reads and writes text. Workers of one process share it.
 pub struct PromptFormat {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     eos_ids: Vec<u32>,
+    sampling: SamplingDefaults,
+    /// Made when it is first needed.
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl PromptFormat {
@@ -25,7 +32,14 @@ impl PromptFormat {
         eos_ids.extend(listed_eos_ids(&read_json(&files.config)?));
         eos_ids.extend(listed_eos_ids(&read_settings(files.generation_config.as_deref())?));
         let template = load_template(files, &settings, special_tokens)?;
-        Ok(PromptFormat { tokenizer, template, eos_ids: eos_ids.into_iter().collect() })
+        let sampling = files.generation_config.as_deref().map(read_json).transpose()?.unwrap_or_default();
+        Ok(PromptFormat {
+            tokenizer,
+            template,
+            eos_ids: eos_ids.into_iter().collect(),
+            sampling,
+            compiler: OnceLock::new(),
+        })
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -35,6 +49,38 @@ impl PromptFormat {
     /// Every token that any of the model's files names as ending a reply.
     pub fn eos_ids(&self) -> &[u32] {
         &self.eos_ids
+    }
+
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        self.sampling
+    }
+
+    /// Takes milliseconds, and longer the first time.
+    pub fn compile(&self, grammar: &Grammar) -> Result<Guide, PromptError> {
+        let compiler = self.compiler.get_or_init(|| Compiler::new(&self.tokenizer, &self.eos_ids));
+        compiler.as_ref().map_err(|reason| PromptError::Grammar(reason.clone()))?.compile(grammar)
+    }
+
+    /// The grammar of a reply that must call one of `tools`.
+    pub fn calls_only(&self, tools: &Tools) -> Grammar {
+        self.dialect().calls_only(tools)
+    }
+
+    /// For the reply to a conversation that was rendered as `prompt`.
+    pub fn reasoning(&self, prompt: &str) -> Reasoning {
+        match self.template.as_ref().is_some_and(|template| template.mentions(THINK_TAGS[1])) {
+            true if prompt.trim_end().ends_with(THINK_TAGS[0]) => Reasoning::Begun,
+            true => Reasoning::Perhaps,
+            false => Reasoning::Never,
+        }
+    }
+
+    pub fn sorter(&self, tools: Option<&Tools>, reasoning: Reasoning) -> Sorter {
+        Sorter::new(self.dialect(), tools, reasoning)
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.template.as_ref().map_or(Dialect::Tagged, |template| template.dialect)
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {

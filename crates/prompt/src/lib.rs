@@ -4,12 +4,16 @@
 //! tokens. [`Detokenizer`] and [`StopMatcher`] turn generated tokens into text that is safe to stream.
 
 mod detokenizer;
+mod dialect;
 mod error;
 mod files;
 mod format;
+mod gbnf;
+mod grammar;
 mod hub;
 mod marks;
 mod progress;
+mod sorter;
 mod stop;
 mod template;
 mod tojson;
@@ -19,6 +23,8 @@ pub use detokenizer::Detokenizer;
 pub use error::{FileError, PromptError};
 pub use files::{ModelFiles, read_json};
 pub use format::PromptFormat;
+pub use grammar::Guide;
 pub use hub::Hub;
+pub use sorter::{Reasoning, Sorter};
 pub use stop::{StopMatcher, StopStrings};
 pub use tokenizer::Tokenizer;

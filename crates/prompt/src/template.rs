@@ -7,6 +7,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
 use crate::PromptError;
+use crate::dialect::{Dialect, teach};
 use crate::marks::Mark;
 use crate::tojson::tojson;
 
@@ -22,6 +23,7 @@ pub(crate) struct ChatTemplate {
     special_tokens: Map<String, Value>,
     /// Whether it takes a message's content as a list of parts, as those of vision models do.
     takes_parts: bool,
+    pub(crate) dialect: Dialect,
 }
 
 impl ChatTemplate {
@@ -39,7 +41,13 @@ impl ChatTemplate {
                 environment.add_template_owned(name, text.to_owned())?;
             }
         }
-        Ok(ChatTemplate { environment, special_tokens, takes_parts })
+        let for_tools = environment.get_template(TOOL_USE).or_else(|_| environment.get_template(DEFAULT));
+        let dialect = for_tools.map_or(Dialect::Tagged, |template| Dialect::of(template.source()));
+        Ok(ChatTemplate { environment, special_tokens, takes_parts, dialect })
+    }
+
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.environment.get_template(DEFAULT).is_ok_and(|template| template.source().contains(text))
     }
 
     pub(crate) fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
@@ -61,6 +69,10 @@ impl ChatTemplate {
         }
         if self.takes_parts {
             into_parts(&mut messages, images.iter().map(|image| mark.follow(image, &spans)));
+        }
+        if !template.source().contains("tools") {
+            let tools = variables.get("tools").and_then(Value::as_array);
+            teach(&mut messages, tools.map_or(&[], Vec::as_slice), self.takes_parts);
         }
         let mut context = self.special_tokens.clone();
         context.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);

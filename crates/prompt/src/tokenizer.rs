@@ -104,6 +104,10 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
+    pub(crate) fn token_count(&self) -> u32 {
+        self.pieces.len() as u32
+    }
+
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.piece(id).special
     }

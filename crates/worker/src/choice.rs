@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use futures_util::Stream;
 use kvloom_api::{ApiError, Candidate, Finish, Options, Output, PromptInfo, Scored, Usage};
 use kvloom_engine::{Event, Generation, Logprobs};
-use kvloom_prompt::{Detokenizer, PromptFormat, StopMatcher, StopStrings};
+use kvloom_prompt::{Detokenizer, PromptFormat, Sorter, StopMatcher, StopStrings};
 
 use crate::metrics::{Outcome, Timeline};
 use crate::plan::PlannedPrompt;
@@ -61,6 +61,7 @@ pub(crate) struct Choice {
     rules: Arc<TextRules>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
+    sorter: Sorter,
     usage: Usage,
     timeline: Timeline,
 }
@@ -80,6 +81,7 @@ impl Choice {
             scores_prompt_only: prompt.max_tokens == 0,
             detokenizer: Detokenizer::new(rules.skip_special_tokens),
             stops: rules.stop_strings.matcher(),
+            sorter: prompt.sorter.clone(),
             usage: Usage { prompt_tokens: prompt.info.token_ids.len(), ..Usage::default() },
             rules,
             timeline,
@@ -115,7 +117,10 @@ impl Choice {
             self.usage.completion_tokens += 1;
             output.token_ids.push(id);
             output.logprobs.extend(logprobs.map(|logprobs| self.rules.scored(id, logprobs)));
-            (output.text, output.finish) = self.text(id, finish.map(|finish| self.rules.finish(id, finish)));
+            let (text, finish) = self.text(id, finish.map(|finish| self.rules.finish(id, finish)));
+            self.sorter.push(&text, finish.is_some(), &mut output);
+            let called = !output.calls.is_empty() && finish == Some(Finish::End);
+            output.finish = if called { Some(Finish::ToolCalls) } else { finish };
         }
         match output.finish {
             Some(Finish::Length) => self.end(Outcome::Length),

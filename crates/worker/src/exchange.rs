@@ -9,7 +9,7 @@ use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use kvloom_api::{ApiError, Header, Media, read_body};
 
-use crate::{State, images, unix_time};
+use crate::{State, images, structure, unix_time};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -55,11 +55,20 @@ pub(crate) async fn digest<T: Send + 'static>(
 pub(crate) trait HasMedia: Send + 'static {
     /// With the field that holds them.
     fn media(&mut self) -> (&mut Media, &'static str);
+
+    /// Whether planning it is slow, however short its body.
+    fn has_grammar(&self) -> bool {
+        false
+    }
 }
 
 impl<T: Send + 'static> HasMedia for (kvloom_api::Request, T) {
     fn media(&mut self) -> (&mut Media, &'static str) {
         (&mut self.0.media, self.0.prompt_param)
+    }
+
+    fn has_grammar(&self) -> bool {
+        structure::is_asked(&self.0)
     }
 }
 
@@ -80,7 +89,7 @@ pub(crate) async fn digest_with_media<P: HasMedia, T: Send + 'static>(
     let mut parsed = digest(state.clone(), body, |_, body| parse(body)).await?;
     let (media, param) = parsed.media();
     images::download(&state, media, param).await?;
-    let large = long || !media.images.is_empty();
+    let large = long || !media.images.is_empty() || parsed.has_grammar();
     bounded(state, large, |state| work(state, parsed)).await
 }
 

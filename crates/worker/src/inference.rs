@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use kvloom_api::{
     ApiError, ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Finish, Header, JsonObject, LocalAddress, Prompt, RANK_HEADER,
-    Reply, STAGE_HEADER, StreamEvent,
+    Reply, SEED_HEADER, STAGE_HEADER, StreamEvent,
 };
 use kvloom_route::PromptKind;
 use serde_json::{Map, Value};
@@ -37,10 +37,12 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, mut request: Req
     let encode_only = request.headers().get(STAGE_HEADER).is_some_and(|stage| stage == ENCODE_STAGE);
     let (first, headers) = (ranks.states[0].clone(), std::mem::take(request.headers_mut()));
     let body = exchange::body(&first, request).await?;
+    let seed = headers.get(SEED_HEADER).and_then(|seed| seed.to_str().ok()?.parse().ok());
     let arrival = Arrival { time: Instant::now(), reached_at };
     let theirs = ranks.clone();
     let parse = move |body: &[u8]| {
-        let (request, reply) = api.parse(body)?;
+        let (mut request, reply) = api.parse(body)?;
+        request.options.sampling.seed = request.options.sampling.seed.or(seed);
         let source = Offer::of(&request).map(Source::new);
         Ok((request, (reply, source, theirs.wishes(&headers, body)?)))
     };

@@ -16,6 +16,7 @@ mod metrics;
 mod plan;
 mod ranks;
 mod routes;
+mod structure;
 mod submit;
 mod tokens;
 mod warm;

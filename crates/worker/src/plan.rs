@@ -2,18 +2,21 @@
 
 use std::fmt::Display;
 use std::ops::Range;
+use std::sync::Arc;
 
 use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
-use kvloom_prompt::PromptError;
+use kvloom_engine::Constraint;
+use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
-use crate::State;
 use crate::images::{self, PlannedImage};
+use crate::{State, structure};
 
 /// A request that is ready for the engine.
 pub(crate) struct Plan {
     pub(crate) prompts: Vec<PlannedPrompt>,
     /// Its prompts have moved to `prompts`.
     pub(crate) request: Request,
+    pub(crate) constraint: Option<Arc<dyn Constraint>>,
 }
 
 pub(crate) struct PlannedPrompt {
@@ -23,6 +26,8 @@ pub(crate) struct PlannedPrompt {
     pub(crate) images: Vec<PlannedImage>,
     /// The client's limit, cut to the context that the prompt leaves, as vLLM cuts it.
     pub(crate) max_tokens: usize,
+    /// Each choice starts with a copy.
+    pub(crate) sorter: Sorter,
 }
 
 /// One sequence of a request.
@@ -50,10 +55,12 @@ impl Plan {
         if let Some(MaxTokens { count, param }) = request.options.max_tokens.filter(|max| max.count > context) {
             return Err(too_long(param, context, format_args!("`{param}` is {count}")));
         }
+        request.options.sampling.fall_back_on(state.prompts.sampling_defaults());
+        let constraint = structure::compile(&state.prompts, &mut request)?;
         let prompts = std::mem::take(&mut request.prompts).into_iter();
         let prompts = prompts.map(|prompt| plan_prompt(state, &mut request, prompt)).collect::<Result<Vec<_>, _>>()?;
         check_prompt_logprobs(&prompts, &request.options)?;
-        Ok(Plan { prompts, request })
+        Ok(Plan { prompts, request, constraint })
     }
 }
 
@@ -99,6 +106,8 @@ pub(crate) fn encode(
 
 fn plan_prompt(state: &State, request: &mut Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
+    // A grammar holds from the first token, which leaves no room for reasoning.
+    let may_reason = matches!(prompt, Prompt::Chat(_)) && request.options.structure.is_none();
     let admit = |text: &str| check_length(state, text);
     let mut encoded = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
     if encoded.text.is_none() {
@@ -107,11 +116,13 @@ fn plan_prompt(state: &State, request: &mut Request, prompt: Prompt) -> Result<P
     let salt = request.options.cache_salt.as_deref();
     let images = images::place(state, &mut request.media, salt, request.prompt_param, &mut encoded)?;
     let Encoded { ids, spans, text } = encoded;
+    let reasoning = text.as_ref().filter(|_| may_reason).map_or(Reasoning::Never, |text| state.prompts.reasoning(text));
+    let sorter = state.prompts.sorter(request.tools.as_ref(), reasoning);
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
     let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
-    Ok(PlannedPrompt { info, spans, images, max_tokens })
+    Ok(PlannedPrompt { info, spans, images, max_tokens, sorter })
 }
 
 pub(crate) fn check_length(state: &State, text: &str) -> Result<(), ApiError> {

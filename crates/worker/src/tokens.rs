@@ -16,7 +16,7 @@ pub(crate) async fn render(state: Arc<State>, api: ApiType, request: Request) ->
     let given = id.clone();
     let parse = move |body: &[u8]| Render::parse(api, body);
     let response = answer(state, request, parse, move |state, (request, render)| {
-        let Plan { prompts, request } = Plan::new(state, request)?;
+        let Plan { prompts, request, .. } = Plan::new(state, request)?;
         let prompts: Vec<_> = prompts
             .iter()
             .map(|prompt| Tokenized {

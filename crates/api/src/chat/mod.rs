@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::json::Object;
 use crate::logprobs::{ChatLogprobs, PromptLogprobs};
-use crate::reply::{Extras, Kind};
+use crate::reply::{Extras, Kind, joined};
 use crate::{ApiError, Conversation, Finish, Generated, Header, MaxTokens, Options, Output, Prompt, Reply, Request};
-use crate::{StreamEvent, Usage, limits, unsupported};
+use crate::{StreamEvent, Usage, limits};
 
 pub(crate) const ID_PREFIX: &str = "chatcmpl-";
 
@@ -18,8 +18,6 @@ const WHOLE: Kind = Kind { id_prefix: ID_PREFIX, object: "chat.completion" };
 const CHUNK: Kind = Kind { object: "chat.completion.chunk", ..WHOLE };
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
-    unsupported::refuse_forced_call(body.get("tool_choice"))?;
-    unsupported::refuse_forced_call(body.get("function_call"))?;
     let conversation = conversation(body)?;
     let max_tokens = match MaxTokens::read(body, "max_completion_tokens", 1)? {
         None => MaxTokens::read(body, "max_tokens", 1)?,
@@ -112,10 +110,30 @@ impl ChatReply {
     }
 }
 
+/// The reasoning, under vLLM's name and its older one, and the calls.
+fn beside_text(header: &Header, output: &Output) -> Value {
+    let mut fields = json!({});
+    if !output.reasoning.is_empty() {
+        fields = json!({"reasoning": output.reasoning, "reasoning_content": output.reasoning});
+    }
+    if !output.calls.is_empty() {
+        let calls = output.calls.iter().enumerate().map(|(index, call)| {
+            let function = json!({"name": call.name, "arguments": call.arguments_text()});
+            json!({"index": index, "id": header.call_id(output.index, index), "type": "function", "function": function})
+        });
+        fields["tool_calls"] = calls.collect();
+    }
+    fields
+}
+
 impl Reply for ChatReply {
     fn whole(&self, header: &Header, generated: &Generated) -> String {
         let message = |output: &Output| {
-            Content::Message(json!({"role": self.role, "content": self.echo.clone() + &output.text, "refusal": null}))
+            let content = Some(self.echo.clone() + &output.text).filter(|_| output.has_message());
+            Content::Message(joined(
+                json!({"role": self.role, "content": content, "refusal": null}),
+                beside_text(header, output),
+            ))
         };
         let choices: Vec<_> = generated.choices.iter().map(|output| self.choice(output, message(output))).collect();
         let rest = WholeFields {
@@ -130,7 +148,7 @@ impl Reply for ChatReply {
         let opening = output.prompt.is_some().then(|| self.opening(header, &output));
         let ends_silently = output.text.is_empty() && output.finish.is_some();
         let delta = if ends_silently { json!({}) } else { json!({"content": output.text}) };
-        let choice = self.choice(&output, Content::Delta(delta));
+        let choice = self.choice(&output, Content::Delta(joined(delta, beside_text(header, &output))));
         let chunk = CHUNK.write(header, &[choice], self.extras.chunk_usage(output.usage), ());
         opening.into_iter().chain([chunk]).map(StreamEvent::plain).collect()
     }

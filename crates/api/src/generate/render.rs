@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::json::{Field, Object};
 use crate::reply::to_json;
 use crate::spans::Offsets;
-use crate::{ApiError, ApiType, Features, Header, KvReuse, Options, Request};
+use crate::{ApiError, ApiType, Features, Grammar, Header, KvReuse, Options, Request};
 
 /// Writes the answer to one request at [`ApiType::render_path`].
 pub struct Render {
@@ -66,6 +66,8 @@ struct SamplingParams<'a> {
     skip_special_tokens: bool,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    structured_outputs: Option<&'a Grammar>,
 }
 
 impl Render {
@@ -126,6 +128,7 @@ impl SamplingParams<'_> {
             skip_special_tokens: options.skip_special_tokens,
             logprobs: options.logprobs,
             prompt_logprobs: options.prompt_logprobs,
+            structured_outputs: options.structure.as_ref().map(|structure| &structure.grammar),
         }
     }
 }

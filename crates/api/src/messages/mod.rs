@@ -2,15 +2,14 @@
 
 pub mod count_tokens;
 mod reply;
+mod turns;
 
 use reply::MessagesReply;
 pub(crate) use reply::error_response;
 
-use crate::conversation::turns;
 use crate::json::{Field, Object};
-use crate::message::{Message, parts};
 use crate::options::stop_strings;
-use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request, unsupported};
+use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request};
 
 pub(crate) const ID_PREFIX: &str = "msg_";
 
@@ -28,29 +27,13 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
 }
 
 fn conversation(body: &Object) -> Result<Conversation, ApiError> {
-    refuse(body)?;
-    let system = body.read("system", system)?.flatten();
-    let turns = turns(&body.require("messages")?, turn)?;
-    let messages: Vec<_> = system.into_iter().chain(turns.into_iter().flatten()).collect();
-    let unfinished = messages.last().is_some_and(|last| last.fields["role"] == "assistant");
-    Conversation::read(body, messages, unfinished)
-}
-
-fn refuse(body: &Object) -> Result<(), ApiError> {
-    unsupported::refuse_switches(body, &[("tools", "tool use"), ("output_format", "structured output")])?;
-    unsupported::refuse_forced_call(body.read("tool_choice", Field::object)?.and_then(|choice| choice.get("type")))?;
-    let format = body.read("output_config", Field::object)?.and_then(|config| config.get("format"));
-    unsupported::refuse_structured_output(format)
-}
-
-fn turn(turn: &Object) -> Result<Option<Message>, ApiError> {
-    let role = turn.require("role")?.one_of(&["user", "assistant", "system"])?;
-    let content = turn.require("content")?;
-    if role == "system" { system(&content) } else { Ok(Some(Message::new(role, parts(&content)?))) }
-}
-
-fn system(content: &Field) -> Result<Option<Message>, ApiError> {
-    let mut parts = parts(content)?;
-    parts.retain(|part| !part.text.is_empty() && (content.is_string() || !part.text.starts_with(BILLING_BLOCK)));
-    Ok((!parts.is_empty()).then(|| Message::new("system", parts)))
+    let messages = turns::messages(body)?;
+    let is_open = |fields: &serde_json::Map<_, _>| fields["role"] == "assistant" && !fields.contains_key("tool_calls");
+    let unfinished = messages.last().is_some_and(|last| is_open(&last.fields));
+    let mut conversation = Conversation::read(body, messages, unfinished)?;
+    if let Some(thinking) = body.read("thinking", Field::object)? {
+        let enabled = thinking.require("type")?.string()? != "disabled";
+        conversation.variables.entry("enable_thinking").or_insert(enabled.into());
+    }
+    Ok(conversation)
 }

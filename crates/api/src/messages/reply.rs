@@ -1,4 +1,4 @@
-//! The message object, which holds one text block, the events that build it up, and Anthropic's error envelope.
+//! The message object, the events that build it up block by block, and Anthropic's error envelope.
 
 use axum_core::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -12,18 +12,43 @@ pub(super) struct MessagesReply {
     token_ids: TokenIds,
     /// All that has been streamed; `None` before the first event.
     streamed: Option<Output>,
+    /// How many blocks have been started. The last is still open.
+    blocks: usize,
 }
 
 impl MessagesReply {
     pub(super) fn new(body: &Object) -> Result<MessagesReply, ApiError> {
-        Ok(MessagesReply { token_ids: TokenIds::read(body)?, streamed: None })
+        Ok(MessagesReply { token_ids: TokenIds::read(body)?, streamed: None, blocks: 0 })
+    }
+
+    fn start(&mut self, block: Value) -> impl Iterator<Item = StreamEvent> + use<> {
+        let start = StreamEvent::typed("content_block_start", json!({"index": self.blocks, "content_block": block}));
+        let stop = self.stop();
+        self.blocks += 1;
+        stop.into_iter().chain([start])
+    }
+
+    fn delta(&self, delta: Value) -> StreamEvent {
+        StreamEvent::typed("content_block_delta", json!({"index": self.blocks - 1, "delta": delta}))
+    }
+
+    fn stop(&self) -> Option<StreamEvent> {
+        Some(StreamEvent::typed("content_block_stop", json!({"index": self.blocks.checked_sub(1)?})))
     }
 }
 
 impl Reply for MessagesReply {
     fn whole(&self, header: &Header, generated: &Generated) -> String {
         let output = &generated.choices[0];
-        let content = Vec::from_iter((!output.was_declined()).then(|| block(&output.text)));
+        let mut content = Vec::from_iter((!output.reasoning.is_empty()).then(|| thinking(&output.reasoning)));
+        content.extend((output.has_message() && !output.was_declined()).then(|| block(&output.text)));
+        content.extend(
+            output
+                .calls
+                .iter()
+                .enumerate()
+                .map(|(index, call)| joined(tool_use(header, index, &call.name), json!({"input": call.arguments}))),
+        );
         let message = message(header, &content, output.finish.as_ref(), generated.usage);
         let message = joined(message, json!({"kv_transfer_params": generated.kv_transfer_params}));
         self.token_ids.add(message, output).to_string()
@@ -31,18 +56,32 @@ impl Reply for MessagesReply {
 
     fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
         let mut events = Vec::new();
-        if self.streamed.is_none() {
+        let mut streamed = self.streamed.take().unwrap_or_else(|| {
             let message = message(header, &[], None, Usage { completion_tokens: 0, ..output.usage });
             events.push(StreamEvent::typed("message_start", json!({"message": message})));
-            if !output.was_declined() {
-                events.push(StreamEvent::typed("content_block_start", json!({"index": 0, "content_block": block("")})));
+            Output::default()
+        });
+        if !output.reasoning.is_empty() {
+            if streamed.reasoning.is_empty() {
+                events.extend(self.start(thinking("")));
             }
+            events.push(self.delta(json!({"type": "thinking_delta", "thinking": output.reasoning})));
         }
         if !output.text.is_empty() {
-            let delta = json!({"type": "text_delta", "text": output.text});
-            events.push(StreamEvent::typed("content_block_delta", json!({"index": 0, "delta": delta})));
+            if streamed.text.is_empty() {
+                events.extend(self.start(block("")));
+            }
+            events.push(self.delta(json!({"type": "text_delta", "text": output.text})));
         }
-        self.streamed.get_or_insert_default().append(output);
+        for (index, call) in output.calls.iter().enumerate() {
+            events.extend(self.start(tool_use(header, index, &call.name)));
+            events.push(self.delta(json!({"type": "input_json_delta", "partial_json": call.arguments_text()})));
+        }
+        if self.blocks == 0 && output.finish.is_some() && !output.was_declined() {
+            events.extend(self.start(block("")));
+        }
+        streamed.append(output);
+        self.streamed = Some(streamed);
         events
     }
 
@@ -52,11 +91,9 @@ impl Reply for MessagesReply {
             Err(error) => return vec![StreamEvent::typed("error", envelope(&error))],
         };
         let output = self.streamed.take().unwrap_or_default();
-        let block_stop =
-            (!output.was_declined()).then(|| StreamEvent::typed("content_block_stop", json!({"index": 0})));
         let ending = json!({"delta": ending(output.finish.as_ref()), "usage": wire_usage(usage)});
         let ending = StreamEvent::typed("message_delta", self.token_ids.add(ending, &output));
-        block_stop.into_iter().chain([ending, StreamEvent::typed("message_stop", json!({}))]).collect()
+        self.stop().into_iter().chain([ending, StreamEvent::typed("message_stop", json!({}))]).collect()
     }
 }
 
@@ -85,11 +122,21 @@ fn block(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
+/// Clients send the signature back unread.
+fn thinking(text: &str) -> Value {
+    json!({"type": "thinking", "thinking": text, "signature": ""})
+}
+
+fn tool_use(header: &Header, index: usize, name: &str) -> Value {
+    json!({"type": "tool_use", "id": header.call_id(0, index), "name": name, "input": {}})
+}
+
 fn ending(finish: Option<&Finish>) -> Value {
     let (reason, sequence) = match finish {
         None => (None, None),
         Some(Finish::Length) => (Some("max_tokens"), None),
         Some(Finish::End | Finish::StopToken(_)) => (Some("end_turn"), None),
+        Some(Finish::ToolCalls) => (Some("tool_use"), None),
         Some(Finish::StopString(text)) => (Some("stop_sequence"), Some(text)),
         Some(Finish::CacheThreshold) => (Some("cache_threshold"), None),
     };

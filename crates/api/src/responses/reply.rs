@@ -1,12 +1,12 @@
-//! The response object, which holds one message of one text part, and the events that build it up.
+//! The response object, and the order of the events that build it up.
 
 use serde_json::{Value, json};
 
 use super::ID_PREFIX;
+use super::items::{Event, Item, Kind};
 use crate::json::{Field, Object};
-use crate::logprobs::{ChatLogprobs, TokenStyle};
 use crate::reply::{TokenIds, joined};
-use crate::{ApiError, Finish, Generated, Header, Options, Output, Reply, Scored, StreamEvent, Usage};
+use crate::{ApiError, Finish, Generated, Header, Options, Output, Reply, StreamEvent, Usage};
 
 pub(super) struct ResponsesReply {
     /// The request's settings, which every response object repeats.
@@ -15,6 +15,9 @@ pub(super) struct ResponsesReply {
     token_ids: TokenIds,
     /// All that has been streamed: the last events repeat it.
     streamed: Output,
+    /// The items that have been opened. The last still is.
+    opened: Vec<Kind>,
+    logprobs_sent: usize,
     events_sent: usize,
 }
 
@@ -22,6 +25,8 @@ impl ResponsesReply {
     pub(super) fn new(body: &Object, options: &Options) -> Result<ResponsesReply, ApiError> {
         // Read again as written: the sampler's `f32` would print 0.7 as 0.699999988.
         let number = |name, default: f64| body.read(name, |n| n.parse("a number")).map(|n| n.unwrap_or(default));
+        let tools = body.read("tools", Field::free_form)?.unwrap_or_else(|| json!([]));
+        let default_choice = json!(if tools == json!([]) { "none" } else { "auto" });
         let settings = json!({
             "instructions": body.read("instructions", Field::string)?,
             "metadata": body.read("metadata", Field::free_form_object)?,
@@ -33,8 +38,8 @@ impl ResponsesReply {
             "frequency_penalty": number("frequency_penalty", 0.0)?,
             "top_logprobs": options.logprobs,
             "parallel_tool_calls": body.flag("parallel_tool_calls", true)?,
-            "tool_choice": "none",
-            "tools": [],
+            "tool_choice": body.read("tool_choice", Field::free_form)?.unwrap_or(default_choice),
+            "tools": tools,
             "background": false,
             "previous_response_id": null,
             "service_tier": "auto",
@@ -45,6 +50,8 @@ impl ResponsesReply {
             logprobs: options.logprobs.is_some(),
             token_ids: TokenIds::read(body)?,
             streamed: Output::default(),
+            opened: Vec::new(),
+            logprobs_sent: 0,
             events_sent: 0,
         })
     }
@@ -66,57 +73,45 @@ impl ResponsesReply {
     }
 
     fn finished(&self, header: &Header, output: &Output, usage: Usage) -> Value {
+        let items = Kind::all(output).enumerate().map(|(index, kind)| self.item(header, output, index, kind));
         let ending = json!({
             "incomplete_details": incomplete_reason(output).map(|reason| json!({"reason": reason})),
-            "output": Vec::from_iter((!output.was_declined()).then(|| self.finished_item(header, output))),
+            "output": items.map(|item| item.whole(status(output))).collect::<Vec<_>>(),
             "usage": wire_usage(usage),
         });
         self.token_ids.add(joined(self.response(header, status(output)), ending), output)
     }
 
-    fn finished_item(&self, header: &Header, output: &Output) -> Value {
-        item(header, status(output), &[self.finished_part(output)])
+    fn item<'a>(&self, header: &'a Header, output: &'a Output, index: usize, kind: Kind) -> Item<'a> {
+        Item { kind, index, header, output, with_logprobs: self.logprobs }
     }
 
-    fn finished_part(&self, output: &Output) -> Value {
-        part(&output.text, if self.logprobs { logprobs(&output.logprobs) } else { Value::Null })
+    fn open_item<'a>(&'a self, header: &'a Header) -> Option<Item<'a>> {
+        Some(self.item(header, &self.streamed, self.opened.len().checked_sub(1)?, *self.opened.last()?))
     }
 
-    fn event(&mut self, name: &'static str, fields: Value) -> StreamEvent {
-        let sequence_number = self.events_sent;
-        self.events_sent += 1;
-        StreamEvent::typed(name, joined(json!({"sequence_number": sequence_number}), fields))
+    /// Closes the open item and opens one of `kind`, unless they are the same.
+    fn turn_to(&mut self, header: &Header, kind: Kind, events: &mut Vec<Event>) {
+        if self.opened.last() != Some(&kind) {
+            events.extend(self.open_item(header).into_iter().flat_map(|item| item.close("completed")));
+            self.opened.push(kind);
+            events.extend(self.open_item(header).into_iter().flat_map(|item| item.open()));
+        }
     }
 
-    fn item_event(&mut self, name: &'static str, item: Value) -> StreamEvent {
-        self.event(name, json!({"output_index": 0, "item": item}))
+    /// The events that start every stream, unless they have been sent.
+    fn created(&self, header: &Header, starts: bool) -> Vec<Event> {
+        let names = ["response.created"].into_iter().chain(starts.then_some("response.in_progress"));
+        let event = |name| (name, json!({"response": self.response(header, "in_progress")}));
+        names.filter(|_| self.events_sent == 0).map(event).collect()
     }
 
-    fn part_event(&mut self, name: &'static str, header: &Header, fields: Value) -> StreamEvent {
-        self.event(name, joined(json!({"item_id": item_id(header), "output_index": 0, "content_index": 0}), fields))
-    }
-
-    /// The event that starts every stream, unless it has been sent.
-    fn created(&mut self, header: &Header) -> Option<StreamEvent> {
-        (self.events_sent == 0)
-            .then(|| self.event("response.created", json!({"response": self.response(header, "in_progress")})))
-    }
-
-    fn open_item(&mut self, header: &Header) -> [StreamEvent; 3] {
-        [
-            self.event("response.in_progress", json!({"response": self.response(header, "in_progress")})),
-            self.item_event("response.output_item.added", item(header, "in_progress", &[])),
-            self.part_event("response.content_part.added", header, json!({"part": part("", json!([]))})),
-        ]
-    }
-
-    fn close_item(&mut self, header: &Header, output: &Output) -> [StreamEvent; 3] {
-        let text = json!({"text": output.text, "logprobs": logprobs(&output.logprobs)});
-        [
-            self.part_event("response.output_text.done", header, text),
-            self.part_event("response.content_part.done", header, json!({"part": self.finished_part(output)})),
-            self.item_event("response.output_item.done", self.finished_item(header, output)),
-        ]
+    fn numbered(&mut self, events: Vec<Event>) -> Vec<StreamEvent> {
+        let first = self.events_sent;
+        self.events_sent += events.len();
+        let event =
+            |((name, fields), number)| StreamEvent::typed(name, joined(json!({"sequence_number": number}), fields));
+        events.into_iter().zip(first..).map(event).collect()
     }
 }
 
@@ -127,36 +122,41 @@ impl Reply for ResponsesReply {
     }
 
     fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
-        let mut events = Vec::from_iter(self.created(header));
-        if !events.is_empty() && !output.was_declined() {
-            events.extend(self.open_item(header));
-        }
-        if !output.text.is_empty() || !output.logprobs.is_empty() {
-            let delta = json!({"delta": output.text, "logprobs": logprobs(&output.logprobs)});
-            events.push(self.part_event("response.output_text.delta", header, delta));
-        }
+        let mut events = self.created(header, !output.was_declined());
+        let (reasoning, text) = (output.reasoning.clone(), output.text.clone());
         self.streamed.append(output);
-        events
+        if !reasoning.is_empty() {
+            self.turn_to(header, Kind::Reasoning, &mut events);
+            events.extend(self.open_item(header).map(|item| item.delta(&reasoning, &[])));
+        }
+        let ends_blank = self.streamed.finish.is_some() && Kind::all(&self.streamed).next() == Some(Kind::Message);
+        if !text.is_empty() || ends_blank {
+            self.turn_to(header, Kind::Message, &mut events);
+        }
+        let scores = &self.streamed.logprobs[self.logprobs_sent..];
+        if self.opened.last() == Some(&Kind::Message) && !(text.is_empty() && scores.is_empty()) {
+            events.extend(self.open_item(header).map(|item| item.delta(&text, scores)));
+            self.logprobs_sent = self.streamed.logprobs.len();
+        }
+        (0..self.streamed.calls.len()).for_each(|call| self.turn_to(header, Kind::Call(call), &mut events));
+        self.numbered(events)
     }
 
     fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent> {
-        let output = std::mem::take(&mut self.streamed);
-        let mut events = Vec::from_iter(self.created(header));
+        let mut events = self.created(header, false);
         let (name, response) = match outcome {
             Ok(usage) => {
-                if !output.was_declined() {
-                    events.extend(self.close_item(header, &output));
-                }
+                events.extend(self.open_item(header).into_iter().flat_map(|item| item.close(status(&self.streamed))));
                 // As in vLLM, even if incomplete: the official client gives a final response only after this event.
-                ("response.completed", self.finished(header, &output, usage))
+                ("response.completed", self.finished(header, &self.streamed, usage))
             }
             Err(error) => {
                 let error = json!({"error": {"code": "server_error", "message": error.to_string()}});
                 ("response.failed", joined(self.response(header, "failed"), error))
             }
         };
-        events.push(self.event(name, json!({"response": response})));
-        events
+        events.push((name, json!({"response": response})));
+        self.numbered(events)
     }
 }
 
@@ -164,28 +164,12 @@ fn incomplete_reason(output: &Output) -> Option<&'static str> {
     match output.finish.as_ref()? {
         Finish::Length => Some("max_output_tokens"),
         Finish::CacheThreshold => Some("cache_threshold"),
-        Finish::End | Finish::StopToken(_) | Finish::StopString(_) => None,
+        Finish::End | Finish::ToolCalls | Finish::StopToken(_) | Finish::StopString(_) => None,
     }
 }
 
 fn status(output: &Output) -> &'static str {
     if incomplete_reason(output).is_some() { "incomplete" } else { "completed" }
-}
-
-fn item_id(header: &Header) -> String {
-    header.id("msg_")
-}
-
-fn item(header: &Header, status: &str, content: &[Value]) -> Value {
-    json!({"id": item_id(header), "type": "message", "role": "assistant", "status": status, "content": content})
-}
-
-fn part(text: &str, logprobs: Value) -> Value {
-    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
-}
-
-fn logprobs(positions: &[Scored]) -> Value {
-    json!(ChatLogprobs::new(positions, TokenStyle::Text).content)
 }
 
 fn wire_usage(usage: Usage) -> Value {

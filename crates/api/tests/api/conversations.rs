@@ -60,14 +60,58 @@ fn messages_reach_the_template_as_plain_text() {
     ]);
     let expected = json!([
         {"role": "user", "content": "a\nb", "name": "kim"},
-        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]},
+        {"role": "assistant", "content": "", "tool_calls": [
+            {"id": null, "type": "function", "function": {"name": "f", "arguments": {"x": 1}}},
+        ]},
     ]);
     assert_eq!(json!(conversation(Chat, json!({"messages": messages})).messages), expected);
 }
 
 #[test]
 fn tools_and_template_arguments_keep_their_key_order() {
-    let fields = json!({"chat_template_kwargs": {"think": false}, "tools": [{"zone": 1, "amount": 2}]});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": {"zone": 1, "amount": 2}}});
+    let fields = json!({"chat_template_kwargs": {"think": false}, "tools": [tool]});
     let variables = json!(conversation(Chat, fields).variables).to_string();
-    assert_eq!(variables, r#"{"think":false,"tools":[{"zone":1,"amount":2}]}"#);
+    assert_eq!(variables, format!(r#"{{"think":false,"tools":[{tool}]}}"#));
+}
+
+#[test]
+fn a_tool_loop_is_one_conversation_in_every_api() {
+    let (ask, schema) = (json!({"role": "user", "content": "hi"}), json!({"type": "object"}));
+    let chat = json!({"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}], "messages": [
+        ask,
+        {"role": "assistant", "content": "So.", "reasoning": "Hm.", "tool_calls": [
+            {"id": "a", "function": {"name": "f", "arguments": "{\"x\": 1}"}}, {"id": "b", "function": {"name": "f"}},
+        ]},
+        {"role": "tool", "tool_call_id": "a", "content": "1"},
+        {"role": "tool", "tool_call_id": "b", "content": ""},
+        ask,
+    ]});
+    let responses = json!({"tools": [{"type": "function", "name": "f", "parameters": schema}], "input": [
+        ask,
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"role": "assistant", "content": "So."},
+        {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{\"x\": 1}"},
+        {"type": "function_call", "call_id": "b", "name": "f", "arguments": ""},
+        {"type": "function_call_output", "call_id": "a", "output": "1"},
+        {"type": "function_call_output", "call_id": "b", "output": ""},
+        ask,
+    ]});
+    let messages = json!({"tools": [{"name": "f", "input_schema": schema}], "messages": [
+        ask,
+        {"role": "assistant", "content": [
+            {"type": "thinking", "thinking": "Hm."},
+            {"type": "text", "text": "So."},
+            {"type": "tool_use", "id": "a", "name": "f", "input": {"x": 1}},
+            {"type": "tool_use", "id": "b", "name": "f", "input": {}},
+        ]},
+        {"role": "user", "content": [
+            {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "1"}]},
+            {"type": "tool_result", "tool_use_id": "b"},
+            {"type": "text", "text": "hi"},
+        ]},
+    ]});
+    let expected = conversation(Chat, chat);
+    assert_eq!(conversation(Responses, responses), expected);
+    assert_eq!(conversation(Messages, messages), expected);
 }

@@ -115,10 +115,10 @@ fn a_missing_feature_is_refused_by_name() {
     let sound = json!([{"role": "user", "content": [{"type": "audio_url", "audio_url": {"url": "data:,"}}]}]);
     let cases = [
         ("messages", sound, "audio_url"),
-        ("tool_choice", json!("required"), "forced tool call"),
-        ("tool_choice", json!({"type": "function", "function": {"name": "f"}}), "forced tool call"),
-        ("response_format", json!({"type": "json_object"}), "structured output"),
-        ("structured_outputs", json!({"regex": "a+"}), "structured output"),
+        ("tool_choice", json!("required"), "does not offer"),
+        ("tool_choice", json!({"type": "function", "function": {"name": "f"}}), "does not offer"),
+        ("structured_outputs", json!({"regex": "a+", "choice": ["a"]}), "cannot be used with `regex`"),
+        ("structured_outputs", json!({"structural_tag": "{}"}), "not supported"),
         ("suffix", json!("end"), "suffix"),
         ("use_beam_search", json!(true), "beam search"),
     ];
@@ -135,13 +135,10 @@ fn each_api_refuses_missing_features_in_its_own_words() {
         (Responses, "conversation", json!({"id": "conv_1"}), "stored conversation"),
         (Responses, "background", json!(true), "background"),
         (Responses, "truncation", json!("auto"), "truncation"),
-        (Responses, "text", json!({"format": {"type": "json_object"}}), "structured output"),
-        (Responses, "tools", json!([{"type": "function", "name": "f"}]), "tool use"),
+        (Responses, "tools", json!([{"type": "web_search"}]), "only functions"),
         (Responses, "input", json!([{"type": "item_reference", "id": "msg_1"}]), "item_reference"),
         (Responses, "input", turn("input_file"), "input_file"),
-        (Messages, "tools", json!([{"name": "f"}]), "tool use"),
-        (Messages, "tool_choice", json!({"type": "any"}), "forced tool call"),
-        (Messages, "output_config", json!({"format": {"type": "json_schema"}}), "structured output"),
+        (Messages, "tools", json!([{"type": "bash_20250124", "name": "bash"}]), "only functions"),
         (Messages, "messages", turn("search_result"), "search_result"),
         (
             Generate,

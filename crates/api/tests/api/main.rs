@@ -5,6 +5,7 @@ mod placement;
 mod replies;
 mod requests;
 mod split;
+mod tools;
 
 use kvloom_api::{ApiType, Generated, Header, Output, Reply, Request};
 use serde_json::{Value, json};

@@ -23,6 +23,7 @@ fn output() -> Output {
         logprobs: vec![Scored { token: candidate(3, b"\xf0\x9f", f32::NEG_INFINITY), top: vec![b] }],
         finish: Some(Finish::Length),
         usage: USAGE,
+        ..Output::default()
     }
 }
 

@@ -59,6 +59,7 @@ fn sampling_fields_are_read() {
         repetition_penalty: 1.5,
         logit_bias: vec![(3, -2.0), (9, 100.0)],
         seed: Some(u64::MAX - 1),
+        absent: Vec::new(),
     };
     for api in ApiType::ALL {
         assert_eq!(parse(api, params(api, fields.clone())).0.options.sampling, expected);

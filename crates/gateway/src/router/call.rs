@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
-use kvloom_api::{ApiError, ApiType, JsonObject, Warm, read_body};
+use kvloom_api::{ApiError, ApiType, JsonObject, SEED_HEADER, Warm, read_body};
 use kvloom_disagg::remove_transfer_params;
 use kvloom_route::Demand;
 use xxhash_rust::xxh3::xxh3_64;
@@ -52,6 +52,9 @@ impl Call {
         }
         read_wishes(config, &head.headers, &body, &mut demand)?;
         demand.priority = head.extensions.get().map_or(demand.priority, |&Objective(priority)| -i64::from(priority));
+        if demand.streamed {
+            head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
+        }
         let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
         Ok(Self { api, request: for_worker(config, head, body), demand })
     }

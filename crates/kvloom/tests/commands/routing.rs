@@ -38,6 +38,7 @@ async fn streams_outlive_their_worker_and_greedy_ones_do_not_change() {
         ("/v1/messages", json!({"messages": messages}), 0),
         ("/v1/responses", json!({"input": messages, "max_output_tokens": LENGTH}), 0),
         ("/inference/v1/generate", json!({"token_ids": tokens(0, 20), "sampling_params": completion(&[], LENGTH)}), 0),
+        (CHAT, json!({"messages": messages, "guided_regex": "<[a-z0-9]{400}>"}), 1),
         (CHAT, json!({"messages": messages, "return_token_ids": true, "stream_options": {"include_usage": true}}), 1),
     ];
     let requests = requests.map(|(path, mut body, temperature)| {
@@ -67,8 +68,12 @@ async fn streams_outlive_their_worker_and_greedy_ones_do_not_change() {
         .map(async |(read, response)| events(&[read, response.bytes().await.unwrap().into()].concat()));
     let whole = open().await.into_iter().map(async |response| events(&response.bytes().await.unwrap()));
     let (mut interrupted, whole) = tokio::join!(join_all(rest), join_all(whole));
-    assert_eq!(router.metric("kvloom_router_broken_streams_total").await, 6.0);
+    assert_eq!(router.metric("kvloom_router_broken_streams_total").await, 7.0);
     let sampled = interrupted.pop().unwrap();
+    let shaped = interrupted.pop().unwrap();
+    let text: String = shaped.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str()).collect();
+    assert!(text.strip_prefix('<').unwrap().bytes().all(|byte| byte.is_ascii_alphanumeric()), "{text}");
+    assert_eq!(shaped[shaped.len() - 2]["choices"][0]["finish_reason"], "length");
     assert_eq!(interrupted, whole[..5]);
     let ids = sampled.iter().filter_map(|event| event["choices"][0]["token_ids"].as_array()).flatten();
     assert_eq!((ids.count(), &sampled[sampled.len() - 2]["usage"]["completion_tokens"]), (LENGTH, &json!(LENGTH)));

@@ -1,8 +1,10 @@
 mod files;
+mod grammars;
 mod hub;
 mod stops;
 mod templates;
 mod text;
+mod tools;
 
 use std::fs;
 use std::sync::LazyLock;

@@ -8,6 +8,7 @@ mod responses;
 mod sampling;
 mod service;
 mod spans;
+mod structure;
 mod tokens;
 mod vllm_wire;
 

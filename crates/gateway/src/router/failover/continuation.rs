@@ -42,6 +42,11 @@ pub(super) fn is_determined(api: ApiType, request: &JsonObject) -> bool {
     is_seeded || settings.get("temperature") == Some(0.0) || settings.get("top_k") == Some(1)
 }
 
+/// Whether it samples from the seed that the router drew for the request.
+pub(super) fn heeds_our_seed(member: &Member) -> bool {
+    member.models.borrow().iter().any(|model| model["owned_by"] == "kvloom")
+}
+
 fn settings(api: ApiType, request: &JsonObject) -> JsonObject {
     match api {
         ApiType::Generate => request.object(PARAMS).unwrap_or_default(),

@@ -18,7 +18,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use kvloom_api::{ApiError, ApiType, JsonObject};
 use kvloom_route::EndpointId;
 
-use self::continuation::{Continuation, is_determined};
+use self::continuation::{Continuation, heeds_our_seed, is_determined};
 use self::events::{Events, data, edit_data};
 use self::transcript::Transcript;
 use super::call::Call;
@@ -113,7 +113,8 @@ impl Relay {
         let continuation = Continuation::of(&request, &self.transcript);
         // Token ids continue exactly, and spare the worker writing the reply again.
         let is_exact = continuation.is_some() && api == ApiType::Generate;
-        let is_replayable = is_determined(api, &request) || self.transcript.is_blank();
+        let is_seeded = continuation.is_none() && self.gateway.fleet.serving().any(|member| heeds_our_seed(&member));
+        let is_replayable = is_determined(api, &request) || self.transcript.is_blank() || is_seeded;
         let mut answerer = None;
         if is_replayable && !is_exact && self.resumed.is_none_or(|carried| carried == 0) {
             answerer = self.replay().await;

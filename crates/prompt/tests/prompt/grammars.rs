@@ -1,0 +1,65 @@
+use kvloom_api::Grammar::{self, Choice, Json, Regex, Rules};
+use kvloom_prompt::PromptFormat;
+use serde_json::json;
+
+use crate::SMOL;
+
+/// Whether a reply may be `text`, with an end token after it.
+pub(crate) fn fits(format: &PromptFormat, grammar: &Grammar, text: &str) -> bool {
+    let mut guide = format.compile(grammar).unwrap();
+    format.tokenizer().encode(text, false).unwrap().into_iter().chain([format.eos_ids()[0]]).all(|token| {
+        let mut logits = vec![0.0; 50_000];
+        guide.restrict(&mut logits).unwrap();
+        assert_eq!(logits[49_999], f32::NEG_INFINITY, "a token that only pads the vocabulary is allowed");
+        guide.accept(token);
+        logits[token as usize] == 0.0
+    })
+}
+
+#[track_caller]
+fn check(grammar: Grammar, good: &[&str], bad: &[&str]) {
+    good.iter().for_each(|text| assert!(fits(&SMOL, &grammar, text), "{text:?} is refused"));
+    bad.iter().for_each(|text| assert!(!fits(&SMOL, &grammar, text), "{text:?} is allowed"));
+}
+
+#[test]
+fn each_kind_allows_its_texts_and_no_others() {
+    let schema = json!({
+        "$defs": {"n": {"type": "integer", "maximum": 20}}, "type": "object", "additionalProperties": false,
+        "properties": {"n": {"$ref": "#/$defs/n"}, "s": {"type": "string"}}, "required": ["n"],
+    });
+    check(
+        Json(schema),
+        &[r#"{"n": 7}"#, r#"{"n": 7, "s": "é\n"}"#],
+        &[r#"{"n": 21}"#, "{}", r#"{"n": 7"#, "{\"n\": 7, \"s\": \"<|im_end|>\"}"],
+    );
+    check(Regex(r"\d{2}/[a-c]+".into()), &["12/cab"], &["12/", "12/d", ""]);
+    check(Choice(vec!["yes".into(), "yes \"sir\"".into()]), &["yes", "yes \"sir\""], &["ye", "no"]);
+    check(Rules("start: \"(\" start? \")\"".into()), &["()", "(())"], &["(()"]);
+}
+
+#[test]
+fn gbnf_is_understood() {
+    let sums = "# sums\r\nroot ::= a-term (\r\n  [-+/] a-term\r\n)*\r\n\r\na-term ::= Num | \"(\" root \")\" # nested\nNum ::= [0-9]{1,2}";
+    check(Rules(sums.into()), &["1+(22/3)", "4"], &["1+", "123", "(1"]);
+    check(Rules(r#"root ::= "\"" [^"\\\x41]* "\"" ."#.into()), &["\"b c\"!"], &["\"A\"!", "\"b\""]);
+}
+
+#[test]
+fn an_unusable_grammar_is_refused_with_its_cause() {
+    let deep =
+        (0..100).fold(json!({"type": "string"}), |inner, _| json!({"type": "array", "items": inner, "minItems": 9999}));
+    for (grammar, cause) in [
+        (Json(json!({"type": "word"})), "word"),
+        (Json(json!({"$ref": "#/$defs/absent"})), "absent"),
+        (Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
+        (Json(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Json(json!({"allOf": [deep, {"type": "string"}]})), "nsatisfiable"),
+        (Regex("(a".into()), "unclosed"),
+        (Rules("root ::= absent".into()), "absent"),
+        (Rules(format!("start: {}\"a\"{}", "(".repeat(100_000), ")".repeat(100_000))), "cannot be used"),
+    ] {
+        let message = SMOL.compile(&grammar).err().expect(cause).to_string();
+        assert!(message.contains(cause) && message.len() < 400, "{message}");
+    }
+}
