@@ -44,9 +44,8 @@ FAMILIES: list[tuple[str, str, dict[str, Any], Any]] = [
 def main() -> None:
     for seed, (name, kind, changes, dtype) in enumerate(FAMILIES):
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **SHAPE, **changes)
-        )
+        config = transformers.AutoConfig.for_model(kind, **SHAPE, **changes)
+        model = transformers.AutoModelForCausalLM.from_config(config)
         tokens = torch.randint(40, (1, 300))
         with torch.no_grad():
             # Gains and biases start out as ones and zeros, which would hide their absence.

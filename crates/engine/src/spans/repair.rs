@@ -4,6 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
+/// The most tokens at the start of a span that `Auto` repairs whatever the question.
+const START_TOKENS: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Repair {
     None,
@@ -13,7 +16,7 @@ pub enum Repair {
     },
     /// The tokens that the question attends to most.
     Prophet(Prophet),
-    /// At most this share of the span tokens: those where attention and likely error are greatest together.
+    /// At most this share of the span tokens: the starts of spans, and then those that the question attends to most.
     Auto {
         ratio: f64,
     },
@@ -65,13 +68,23 @@ impl Repair {
                 let scored = spans.iter().cloned().flatten().map(|position| (position, at(position)));
                 limit_runs(runs(&best(scored.collect(), budget), gap_threshold), max_runs)
             }
-            Self::Auto { .. } => runs(&best(auto_scores(spans, at), budget), 0),
+            Self::Auto { .. } => runs(&best(auto_scores(spans, budget, at), budget), 0),
         }
     }
 }
 
-fn auto_scores(spans: &[Range<usize>], attention: impl Fn(usize) -> f32) -> Vec<(usize, f32)> {
-    spans.iter().cloned().flatten().map(|position| (position, attention(position))).collect()
+/// A sentence that a boundary cuts makes sense only in context, and the question cannot attend to what it does not yet
+/// understand. So each span that follows another has its start repaired, within half of the budget.
+///
+/// Weighing attention by nearness to a start, spreading it to neighbours, and levelling it between spans all measured
+/// worse than taking it as it is.
+fn auto_scores(spans: &[Range<usize>], budget: usize, attention: impl Fn(usize) -> f32) -> Vec<(usize, f32)> {
+    let start_tokens = START_TOKENS.min(budget / (2 * spans.len()));
+    let score = |index: usize, span: &Range<usize>, position: usize| {
+        if index > 0 && position < span.start + start_tokens { f32::INFINITY } else { attention(position) }
+    };
+    let spans = spans.iter().enumerate();
+    spans.flat_map(|(index, span)| span.clone().map(move |position| (position, score(index, span, position)))).collect()
 }
 
 /// The `count` positions of highest score, ascending. Earlier ones win ties.

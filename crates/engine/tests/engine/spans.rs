@@ -166,3 +166,10 @@ fn no_traffic_budget_pool_cancellation_or_failure_changes_a_reply_or_leaks_a_blo
     }
     assert!(preemptions > 300 && hits > 5000 && repaired > 5000, "too easy: {preemptions}, {hits}, {repaired}");
 }
+
+#[test]
+fn auto_repairs_later_starts_within_half_its_budget_and_then_follows_attention() {
+    let attention: Vec<_> = (0..200).map(|position| if (50..90).contains(&position) { 1.0 } else { 0.0 }).collect();
+    assert_eq!(Repair::Auto { ratio: 0.2 }.choose(&[0..100, 100..200], &attention), [50..82, 100..108]);
+    assert_eq!(Repair::Auto { ratio: 0.05 }.choose(&[0..100, 100..200], &attention), [50..58, 100..102]);
+}

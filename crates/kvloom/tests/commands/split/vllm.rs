@@ -93,10 +93,11 @@ async fn two_servers_answer_as_one_does() {
         for (api, stream) in ApiType::ALL.into_iter().flat_map(|api| [(api, false), (api, true)]) {
             // No block of this prompt is cached anywhere.
             number += 1;
-            let text = format!("Note {number}. {STORY}\nAnswer: The ferry is");
+            // vLLM rounds differently when a prompt comes in other pieces, so the answer must be beyond doubt.
+            let text = format!("Note {number}. {STORY}\nWhat is the capital of France?\nAnswer: The capital");
             let tokens = prefill.reply("/tokenize", &json!({"model": MODEL, "prompt": text})).await["tokens"].take();
             let tokens: Vec<u32> = serde_json::from_value(tokens).unwrap();
-            let body = with(request(api, &text, &tokens, 6), "model", json!(MODEL));
+            let body = with(request(api, &text, &tokens, 3), "model", json!(MODEL));
 
             let before = decode.metric(PULLED).await;
             let reply = proxy.post(api.path(), &with(body.clone(), "stream", json!(stream))).send().await.unwrap();
