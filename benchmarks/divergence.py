@@ -42,9 +42,13 @@ def main() -> None:
     arguments = parser.parse_args()
     values = []
     for entry in json.loads((ROOT / "examples/rag/library.json").read_text())[: arguments.texts]:
-        tokens = post(f"{arguments.bf16}/tokenize", {"content" if arguments.llama else "prompt": entry["text"]})["tokens"]
+        tokens = post(f"{arguments.bf16}/tokenize", {"content" if arguments.llama else "prompt": entry["text"]})[
+            "tokens"
+        ]
         for end in range(1, len(tokens)):
-            exact, other = (likeliest(url, tokens[:end], arguments.llama) for url in (arguments.bf16, arguments.quantized))
+            exact, other = (
+                likeliest(url, tokens[:end], arguments.llama) for url in (arguments.bf16, arguments.quantized)
+            )
             values += [divergence(exact, other)] if exact and other else []
     error = statistics.stdev(values) / math.sqrt(len(values))
     print(f"mean KL {statistics.mean(values):.5f} ± {error:.5f} nats over {len(values)} positions")

@@ -17,7 +17,7 @@ PROMPTS = {
 
 
 def decode(url: str, prompt: str, seed: int | None) -> tuple[str, float]:
-    """The reply and its seconds, with the prompt cached. Free text is sampled, since greedy text soon repeats itself."""
+    """The reply and its seconds, the prompt being cached. Free text is sampled: greedy text soon repeats itself."""
     body = {"prompt": prompt, "temperature": 0 if seed is None else 0.8, "seed": seed, "ignore_eos": True}
     post(f"{url}/v1/completions", body | {"max_tokens": 1})
     began = time.perf_counter()

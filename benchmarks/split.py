@@ -8,33 +8,16 @@ import json
 import os
 import random
 import statistics
-import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+
+from servers import OPENER, running
 
 LONG_PROMPT = 2000
 SHORT_PROMPT = 32
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@contextlib.contextmanager
-def running(*command: str) -> Iterator[str]:
-    """Starts a server on a free port and yields its URL."""
-    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            log = ""
-            while "listening on " not in log:
-                if not (line := process.stderr.readline()):
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{log}")
-                log += line
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield log.split("listening on ")[1].strip()
-        finally:
-            process.kill()
 
 
 def token_times(url: str, prompt: int, length: int, split: bool) -> Generator[float, None, None]:
@@ -43,7 +26,7 @@ def token_times(url: str, prompt: int, length: int, split: bool) -> Generator[fl
     data = json.dumps(body | {"temperature": 0, "ignore_eos": True, "stream": True, "return_token_ids": True})
     request = urllib.request.Request(f"{url}/v1/completions", data.encode(), {"content-type": "application/json"})
     sent = time.perf_counter()
-    with LOOPBACK.open(request) as reply:
+    with OPENER.open(request) as reply:
         if ("x-kvloom-prefill" in reply.headers) != split:
             raise SystemExit(f"a prompt of {prompt} tokens was {'not ' * split}split")
         for line in reply:

@@ -1,4 +1,4 @@
-"""A tool loop and a parsed reply through each official client. The call is forced: the test model is too small to decide."""
+"""A tool loop and a parsed reply through each official client. The test model calls a tool only if forced."""
 
 from typing import Literal
 

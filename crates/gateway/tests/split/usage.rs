@@ -19,12 +19,12 @@ fn used(api: ApiType, cached: u64, output: u64) -> Value {
     }})
 }
 
-/// The event in which a stream gives its usage.
-fn in_event(api: ApiType, reply: Value) -> Value {
+/// The shortest whole stream that gives this usage.
+fn in_stream(api: ApiType, reply: Value) -> String {
     match api {
-        Chat | Completions | Generate => reply,
-        Responses => json!({"response": reply}),
-        Messages => json!({"message": reply}),
+        Chat | Completions | Generate => format!("data: {reply}\n\ndata: [DONE]\n\n"),
+        Responses => format!("data: {}\n\n", json!({"type": "response.completed", "response": reply})),
+        Messages => format!("data: {}\n\ndata: {}\n\n", json!({"message": reply}), json!({"type": "message_stop"})),
     }
 }
 
@@ -41,8 +41,8 @@ async fn cached_tokens_are_the_prefill_workers_in_each_apis_own_field() {
             assert_eq!(reply.json().await, used(api, cached, 20), "{:?}, {connector}", rig.face);
 
             let reply = rig.send(api, body(api, json!({"stream": true})));
-            rig.prefilled(answer).await.stream().event(in_event(api, used(api, 96, 20)));
-            assert_eq!(reply.text().await.1, format!("data: {}\n\n", in_event(api, used(api, cached, 20))));
+            rig.prefilled(answer).await.stream().send(in_stream(api, used(api, 96, 20)));
+            assert_eq!(reply.text().await.1, in_stream(api, used(api, cached, 20)));
         }
     }
 }

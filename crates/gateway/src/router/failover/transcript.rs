@@ -147,7 +147,7 @@ impl Transcript {
             self.digest = xxh3_64_with_seed(part.as_bytes(), self.digest);
         }
         self.has_output |= event.delta.is_some();
-        self.may_end |= event.usage.is_some();
+        self.may_end |= event.usage.is_some() && event.choices.is_empty();
         self.has_ended |= matches!(
             event.kind,
             Some("message_stop" | "error" | "response.completed" | "response.incomplete" | "response.failed")

@@ -11,7 +11,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from servers import WORDS, chat, running, two_engines
+from servers import WORDS, chat, running_template, two_engines
 
 SEPARATOR = "@@@"
 
@@ -27,7 +27,7 @@ def computed_tokens(args: argparse.Namespace, router_flags: str) -> int:
     flags = f"--auto-spans {SEPARATOR} --kv-cache-memory {args.kv_cache_memory} --max-model-len 512"
     router = f"{args.kvloom} route --port {{port}} {{worker_urls}} {router_flags}"
     total = 0
-    with two_engines(args.kvloom, args.model, flags) as engines, running(router, engines) as url:
+    with two_engines(args.kvloom, args.model, flags) as engines, running_template(router, engines) as url:
         for question in questions(args):
             with chat(url, {"messages": [{"role": "user", "content": question}], "max_tokens": 1}) as response:
                 usage = json.load(response)["usage"]

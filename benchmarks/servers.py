@@ -1,14 +1,16 @@
-"""Servers on loopback, for the routing benchmarks."""
+"""Servers on loopback, for the benchmarks."""
 
 import contextlib
 import json
 import shlex
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPResponse
+from typing import Any
 
 WORDS = "the loom weaves linen by day and wool at night in a hall near river town market with thread".split()
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -19,15 +21,40 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def chat(url: str, body: dict[str, object]) -> HTTPResponse:
-    data = json.dumps({"model": "model", "temperature": 0, "ignore_eos": True, **body}).encode()
-    request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"content-type": "application/json"})
+def send(url: str, body: dict[str, Any]) -> HTTPResponse:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
     response: HTTPResponse = OPENER.open(request, timeout=300)
     return response
 
 
+def post(url: str, body: dict[str, Any]) -> Any:
+    with send(url, body) as response:
+        return json.load(response)
+
+
+def chat(url: str, body: dict[str, object]) -> HTTPResponse:
+    return send(f"{url}/v1/chat/completions", {"model": "model", "temperature": 0, "ignore_eos": True, **body})
+
+
 @contextlib.contextmanager
-def running(template: str, workers: list[str]) -> Iterator[str]:
+def running(*command: str) -> Iterator[str]:
+    """Starts a kvloom command on a free port and yields its URL."""
+    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            log = ""
+            while "listening on " not in log:
+                if not (line := process.stderr.readline()):
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{log}")
+                log += line
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield log.split("listening on ")[1].strip()
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def running_template(template: str, workers: list[str]) -> Iterator[str]:
     """Runs a command with the fields {port}, {metrics_port} and {worker_urls}. Gives its URL once it answers."""
     port = free_port()
     command = template.format(port=port, metrics_port=free_port(), worker_urls=" ".join(workers))
@@ -55,5 +82,5 @@ def answers(url: str) -> bool:
 @contextlib.contextmanager
 def two_engines(kvloom: str, model: str, flags: str) -> Iterator[list[str]]:
     command = f"{kvloom} engine {model} --served-model-name model --threads 1 --port {{port}} {flags}"
-    with running(command, []) as first, running(command, []) as second:
+    with running_template(command, []) as first, running_template(command, []) as second:
         yield [first, second]

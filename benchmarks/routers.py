@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from servers import WORDS, chat, running, two_engines
+from servers import WORDS, chat, running_template, two_engines
 
 
 @dataclass
@@ -77,7 +77,7 @@ def main() -> None:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda engine: converse(engine, "warm-up", [Turn(0, " ".join(WORDS * 50), 8)]), engines))
         for number, router in enumerate(args.routers):
-            with running(router, engines) as url, ThreadPoolExecutor(len(users)) as pool:
+            with running_template(router, engines) as url, ThreadPoolExecutor(len(users)) as pool:
                 began = time.monotonic()
                 outcomes = [one for user in pool.map(partial(converse, url, f"race{number}"), users) for one in user]
                 rate = sum(one.output for one in outcomes) / (time.monotonic() - began)
