@@ -22,7 +22,10 @@ fn nulls_unknown_fields_and_unused_features_change_nothing() {
         "use_beam_search": false, "tool_choice": "auto", "response_format": {"type": "text"}, "top_k": -1, "seed": -1,
     });
     for api in [Chat, Completions, Responses, Generate] {
-        assert_eq!(parse(api, params(api, fields.clone())).0.options, parse(api, json!({"top_k": 0})).0.options);
+        assert_eq!(
+            parse(api, params(api, fields.clone())).0.options,
+            parse(api, params(api, json!({"top_k": 0}))).0.options
+        );
     }
     let fields = json!({"tools": [], "tool_choice": {"type": "auto"}, "system": null, "metadata": {"user_id": "u"}});
     assert_eq!(parse(Messages, fields).0.options, parse(Messages, json!({})).0.options);

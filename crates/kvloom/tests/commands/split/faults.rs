@@ -119,7 +119,8 @@ impl Fleet {
         match fault {
             Fault::HangUp => drop(reply),
             Fault::KillPrefill => assert!([first, reply.bytes().await.unwrap()].concat().ends_with(b"[DONE]\n\n")),
-            Fault::KillDecode => assert!(reply.bytes().await.is_err()),
+            Fault::KillDecode if self.face == Face::Sidecar => assert!(reply.bytes().await.is_err()),
+            Fault::KillDecode => assert!(reply.text().await.unwrap().contains("The worker failed mid-stream")),
         }
     }
 }
