@@ -45,8 +45,8 @@ unsafe fn rows_product<S: Simd, const R: usize>(
     let out = &mut out.0[first..first + R];
     for (index, (left, right)) in left.iter().zip(right).enumerate() {
         let mut sums = [[s.start_integers(0); 2]; R];
-        for (sums, &excess) in sums.iter_mut().zip(&left.excess[first..]) {
-            *sums = [s.start_integers(excess); 2];
+        for (row, sums) in sums.iter_mut().enumerate() {
+            *sums = [s.start_integers(left.excess[first + row]); 2];
         }
         for step in 0..LANES {
             ahead.step();
@@ -62,11 +62,12 @@ unsafe fn rows_product<S: Simd, const R: usize>(
             (scales[0][lane], scales[1][lane]) = (f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000));
         }
         let scales = [s.load(&scales[0]), s.load(&scales[1])];
-        for (row, (out, sums)) in out.iter_mut().zip(sums).enumerate() {
-            let own = s.splat(left.scales[first + row]);
+        // By index: an iterator that owned the sums would keep them in memory.
+        for row in 0..R {
+            let (own, out) = (s.splat(left.scales[first + row]), &mut out[row]);
             for half in 0..2 {
                 let before = if index == 0 { s.splat(0.0) } else { s.load(&out[half]) };
-                s.store(&mut out[half], s.mul_add(s.to_floats(sums[half]), s.mul(own, scales[half]), before));
+                s.store(&mut out[half], s.mul_add(s.to_floats(sums[row][half]), s.mul(own, scales[half]), before));
             }
         }
     }
