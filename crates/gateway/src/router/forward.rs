@@ -81,7 +81,9 @@ pub(super) fn label(mut response: Response, member: &Arc<Member>) -> Response {
     *response.version_mut() = Version::HTTP_11;
     headers::strip_hop_by_hop(response.headers_mut());
     response.headers_mut().insert(WORKER_HEADER, member.header.clone());
-    response.headers_mut().extend(member.upstream.rank().map(|rank| (RANK_HEADER, HeaderValue::from(rank))));
+    if let Some(rank) = member.upstream.rank() {
+        response.headers_mut().insert(RANK_HEADER, HeaderValue::from(rank));
+    }
     response
 }
 

@@ -76,6 +76,7 @@ impl Server {
     /// The rank that served a completion or a chat, and the tokens that it had cached.
     pub(crate) async fn on_rank(&self, headers: &[(&str, &str)], body: &Value) -> (usize, u64) {
         let response = self.post_with(if body["prompt"].is_null() { CHAT } else { COMPLETIONS }, headers, body).await;
+        assert_eq!(response.headers().get_all("x-kvloom-rank").iter().count(), 1);
         let rank = response.headers()["x-kvloom-rank"].to_str().unwrap().parse().unwrap();
         (rank, cached_tokens(&response.json().await.unwrap()))
     }
