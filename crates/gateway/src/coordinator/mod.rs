@@ -103,7 +103,9 @@ async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Bo
     let id = prepare_headers(request.headers_mut());
     let answered = coordinator.run(api, request).await;
     let mut response = headers::for_client(answered.unwrap_or_else(|fault| fault.into_response(&id)));
-    response.headers_mut().extend(id.try_into().ok().map(|id: HeaderValue| (REQUEST_ID, id)));
+    if let Ok(id) = HeaderValue::try_from(id) {
+        response.headers_mut().insert(REQUEST_ID, id);
+    }
     response
 }
 
