@@ -1,4 +1,4 @@
-//! What a request says about where it should run.
+//! What a request says about where it should run, and a response about where it ran.
 
 use http::{HeaderMap, HeaderName};
 use serde::Deserialize;
@@ -10,6 +10,8 @@ use crate::{ApiError, limits};
 pub const DATA_PARALLEL_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 /// On a response, the rank that served it. On a request, a router's order, which no conversation's home overrides.
 pub const RANK_HEADER: HeaderName = HeaderName::from_static("x-kvloom-rank");
+/// Names the worker that answered.
+pub const WORKER_HEADER: HeaderName = HeaderName::from_static("x-kvloom-worker");
 
 /// The first that is not blank names the conversation. All but the first are TensorRT-LLM's.
 const CONVERSATION_HEADERS: [&str; 5] =

@@ -8,6 +8,8 @@ use crate::json::{Field, Object};
 use crate::spans::Offsets;
 use crate::{ApiError, Conversation, KvReuse, Media, Options, Tools, limits};
 
+pub const REQUEST_ID: http::HeaderName = http::HeaderName::from_static("x-request-id");
+
 #[derive(Debug)]
 pub struct Request {
     /// The client's name for the request, which its reply carries.

@@ -25,6 +25,10 @@ impl Client {
         Ok(list["data"][0]["id"].as_str().context("the server lists no model")?.to_owned())
     }
 
+    pub(crate) async fn page(&self, path: &str) -> anyhow::Result<String> {
+        Ok(self.send(self.http.get(format!("{}{path}", self.url))).await?.text().await?)
+    }
+
     /// Any status but a success is an error that quotes the server.
     pub async fn post(&self, path: &str, body: &Value) -> anyhow::Result<Response> {
         self.send(self.http.post(format!("{}{path}", self.url)).json(body)).await
@@ -32,7 +36,7 @@ impl Client {
 
     /// For a body that asks for a stream.
     pub async fn stream(&self, path: &str, body: &Value) -> anyhow::Result<Chunks> {
-        Ok(Chunks(SseStream::from_bytes_stream(self.post(path, body).await?.bytes_stream()).boxed()))
+        Ok(Chunks::of(self.post(path, body).await?))
     }
 
     async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
@@ -53,6 +57,10 @@ impl Client {
 pub struct Chunks(BoxStream<'static, Result<Sse, sse_stream::Error>>);
 
 impl Chunks {
+    pub(crate) fn of(response: Response) -> Self {
+        Self(SseStream::from_bytes_stream(response.bytes_stream()).boxed())
+    }
+
     /// `None` at `[DONE]`. An end without it, or an error event, is an error.
     pub async fn next(&mut self) -> anyhow::Result<Option<Value>> {
         loop {

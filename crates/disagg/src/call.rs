@@ -9,7 +9,6 @@ use serde::Serialize;
 use crate::Address;
 
 pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
-pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
 /// Removes `kv_transfer_params` and `ec_transfer_params` from each place where a worker might look for them.

@@ -8,10 +8,11 @@ use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
-use kvloom_api::{ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, JsonObject, MediaPart, STAGE_HEADER};
+use kvloom_api::{
+    ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, JsonObject, MediaPart, REQUEST_ID, STAGE_HEADER,
+};
 use serde_json::{Map, Value};
 
-use crate::call::REQUEST_ID;
 use crate::{Call, LegFailure, SendError, prefill};
 
 /// What an encoder's request takes from the client's: whatever goes into an item's hash.

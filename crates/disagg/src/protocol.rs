@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use axum_core::response::Response;
-use kvloom_api::{ApiType, limits};
+use kvloom_api::{ApiType, REQUEST_ID, limits};
 use uuid::Uuid;
 
-use crate::call::REQUEST_ID;
 use crate::connectors::mooncake::Mooncake;
 use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};

@@ -3,9 +3,6 @@
 use http::header::{self, HeaderMap, HeaderName};
 use http::{Request, Response, Version};
 
-/// Names the worker that answered.
-pub const WORKER_HEADER: HeaderName = HeaderName::from_static("x-kvloom-worker");
-
 /// The headers by which a client steers llm-d: each one's name, and its older one.
 pub(crate) const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
 pub(crate) const FAIRNESS_ID: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];

@@ -10,6 +10,7 @@ pub mod events;
 mod fetcher;
 mod headers;
 mod kube;
+mod lifeline;
 mod picker;
 mod router;
 mod server;
@@ -19,10 +20,12 @@ mod tls_policy;
 mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
-pub use headers::WORKER_HEADER;
 pub use kube::{Cluster, Election, KubeError};
+pub use kvloom_api::WORKER_HEADER;
 pub use picker::{Picker, PickerError, PickerOptions};
-pub use router::{ApiKey, ApiKeyError, ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec};
+pub use router::{
+    ApiKey, ApiKeyError, ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec, require_keys,
+};
 pub use server::{Timeouts, serve, serve_with};
 pub use sidecar::{DnsConfig, ResolveError, Sidecar, SidecarApps, SidecarConfig, SidecarError};
 pub use tls::{ServerTls, TlsError, Trust};

@@ -19,9 +19,12 @@ pub(crate) use kvloom_disagg::SendError;
 use kvloom_disagg::{Address, Link};
 use tower::ServiceExt;
 
+use crate::lifeline::Lifeline;
 use crate::{BaseUrl, Trust};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A machine that has vanished sends no reset. Its connections fail after this silence and three more like it.
+const KEEPALIVE: Duration = Duration::from_secs(10);
 /// vLLM closes a connection after five idle seconds. A request that raced that close could not be retried.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -30,12 +33,14 @@ const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Dialer(Box<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>);
 
 /// A worker, and the way to it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Upstream {
     name: String,
     /// The data-parallel rank that every request is sent to.
     rank: Option<usize>,
     transport: Transport,
+    /// Shared by its ranks.
+    pub(crate) lifeline: Lifeline,
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +68,9 @@ impl Dialer {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
+        tcp.set_keepalive_retries(Some(3));
         let tls = HttpsConnectorBuilder::new().with_tls_config(trust.client_config().map_err(TlsRootsError)?);
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
@@ -74,7 +82,7 @@ impl Dialer {
 
     /// Cheap enough to call for each request.
     pub fn upstream(&self, url: BaseUrl) -> Upstream {
-        Upstream { name: url.to_string(), rank: None, transport: Transport::Network { url, dialer: self.clone() } }
+        Upstream::new(url.to_string(), Transport::Network { url, dialer: self.clone() })
     }
 
     async fn send(&self, url: &BaseUrl, mut request: Request<Bytes>) -> Result<Response, SendError> {
@@ -89,6 +97,10 @@ impl Dialer {
 }
 
 impl Upstream {
+    fn new(name: String, transport: Transport) -> Self {
+        Self { name, rank: None, transport, lifeline: Lifeline::default() }
+    }
+
     /// Workers named by their URLs.
     pub fn network(urls: &[BaseUrl]) -> Result<Vec<Self>, TlsRootsError> {
         let trust = if urls.iter().any(BaseUrl::is_https) { Trust::SystemRoots } else { Trust::Nobody };
@@ -98,7 +110,7 @@ impl Upstream {
 
     /// A worker in this process, named `worker-NUMBER`. It needs no port.
     pub fn in_process(number: usize, app: axum::Router) -> Self {
-        Self { name: format!("worker-{number}"), rank: None, transport: Transport::InProcess(app) }
+        Self::new(format!("worker-{number}"), Transport::InProcess(app))
     }
 
     /// Invariant: printable ASCII without quotes or backslashes, fit for a header or a metric label.
@@ -117,7 +129,7 @@ impl Upstream {
 
     /// One of the worker's data-parallel ranks, named `NAME@RANK`.
     pub fn for_rank(&self, rank: usize) -> Self {
-        Self { name: format!("{}@{rank}", self.worker()), rank: Some(rank), transport: self.transport.clone() }
+        Self { name: format!("{}@{rank}", self.worker()), rank: Some(rank), ..self.clone() }
     }
 
     pub(crate) fn url(&self) -> Option<&BaseUrl> {
@@ -134,7 +146,7 @@ impl Upstream {
             request.headers_mut().insert(RANK_HEADER, rank.into());
         }
         match &self.transport {
-            Transport::Network { url, dialer } => dialer.send(url, request).await,
+            Transport::Network { url, dialer } => self.lifeline.hold(dialer.send(url, request)).await,
             Transport::InProcess(app) => {
                 let Ok(response) = app.clone().oneshot(request.map(Full::new)).await;
                 Ok(response)

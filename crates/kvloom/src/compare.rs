@@ -3,12 +3,12 @@
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvloom_api::{KvReuse, ReusePolicy};
 use kvloom_bench::reuse::{Case, Comparison};
 use kvloom_gateway::BaseUrl;
 
 use crate::client::{ClientFlags, DEFAULT_URL};
+use crate::values::named;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -22,7 +22,7 @@ pub(crate) struct Command {
     client: ClientFlags,
     /// The policies to compare with exact
     #[arg(long, value_name = "POLICY", value_delimiter = ',', default_value = "auto,prophet,span_aware,none")]
-    #[arg(value_parser = PossibleValuesParser::new(ReusePolicy::ALL.map(ReusePolicy::name)).try_map(policy))]
+    #[arg(value_parser = named(ReusePolicy::ALL, ReusePolicy::name))]
     policies: Vec<ReusePolicy>,
     /// The share of the documents that auto and prophet repair
     #[arg(long, default_value_t = KvReuse::default().ratio)]
@@ -33,10 +33,6 @@ pub(crate) struct Command {
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
-}
-
-fn policy(name: String) -> Result<ReusePolicy, &'static str> {
-    ReusePolicy::named(&name).ok_or("no such policy")
 }
 
 impl Command {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use kvloom_api::AutoSpans;
 use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
+use kvloom_gateway::{ApiKey, require_keys};
 use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
 use kvloom_prompt::{ModelFiles, PromptFormat};
 use kvloom_route::AffinityConfig;
@@ -19,6 +20,9 @@ use crate::ranks::RankFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
+    /// A key that clients, routers among them, must show. Repeat it for more
+    #[arg(long, value_name = "KEY", env = "KVLOOM_ENGINE_API_KEY", hide_env_values = true)]
+    api_key: Vec<ApiKey>,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
@@ -30,8 +34,10 @@ pub(crate) struct Command {
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let layout = Layout { workers: 1, ranks: self.ranks.data_parallel_size, affinity: self.ranks.affinity()? };
-        let start =
-            async { Ok(self.engine.start_on(&self.listen.host, layout, &self.listen).await?.workers[0].router()) };
+        let start = async {
+            let Started { workers, .. } = self.engine.start_on(&self.listen.host, layout, &self.listen).await?;
+            Ok(require_keys(workers[0].router(), &self.api_key))
+        };
         self.listen.serve(start).await
     }
 }

@@ -1,6 +1,7 @@
 //! The `kvloom` command: flags and wiring only.
 #![forbid(unsafe_code)]
 
+mod bench;
 mod chat;
 mod check;
 mod client;
@@ -9,46 +10,72 @@ mod config_file;
 mod coordinator;
 mod engine;
 mod epp;
+mod examples;
 mod go_flags;
 mod images;
 mod kv;
 mod listen;
 mod log;
+mod placement;
 mod pool;
 mod publish;
 mod ranks;
+mod report;
 mod route;
 mod serve;
 mod sidecar;
+mod simulate;
 mod speculation;
 mod subscribe;
+mod values;
+mod workload;
 
+use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 /// An LLM serving stack that never computes the same token twice.
 #[derive(Parser)]
-#[command(name = "kvloom", version)]
+#[command(name = "kvloom", version, after_help = examples::KVLOOM)]
 enum Command {
     /// Serve a model on this machine: a router and its engines in one process
+    #[command(after_help = examples::SERVE)]
     Serve(serve::Command),
     /// Run one worker, for a router to send requests to
+    #[command(after_help = examples::ENGINE)]
     Engine(engine::Command),
     /// Route requests to the OpenAI-compatible workers that already hold their prefixes
+    #[command(after_help = examples::ROUTE)]
     Route(route::Command),
     /// Stand beside a decode worker and split its requests, as llm-d's routing sidecar does
+    #[command(after_help = examples::SIDECAR)]
     Sidecar(Box<sidecar::Flags>),
     /// Run each request through encode, prefill and decode workers behind a gateway, as llm-d's coordinator does
+    #[command(after_help = examples::COORDINATOR)]
     Coordinator(coordinator::Command),
     /// Tell Envoy where each request goes: a drop-in for llm-d's endpoint picker
+    #[command(after_help = examples::EPP)]
     Epp(Box<epp::Command>),
     /// Check a picker's, a sidecar's or a coordinator's config file, and print what it comes to
+    #[command(after_help = examples::CHECK)]
     Check(check::Command),
     /// Talk to a running server from the terminal
+    #[command(after_help = examples::CHAT)]
     Chat(chat::Command),
     /// Measure what reusing documents' KV gains and costs on your own cases
+    #[command(after_help = examples::COMPARE)]
     Compare(compare::Command),
+    /// Put load on any OpenAI-compatible server, and report its latency, throughput and hit rate
+    #[command(after_help = examples::BENCH)]
+    Bench(Box<bench::Command>),
+    /// Run the router before modelled workers, to compare policies and to size a fleet
+    #[command(after_help = examples::SIMULATE)]
+    Simulate(Box<simulate::Command>),
+    /// Print a script that completes kvloom's flags in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions { shell: Shell },
 }
 
 impl Command {
@@ -63,12 +90,21 @@ impl Command {
             Self::Check(command) => command.run(),
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
+            Self::Bench(command) => command.run().await,
+            Self::Simulate(command) => command.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "kvloom", &mut script);
+                Ok(stdout().write_all(&script)?)
+            }
         }
     }
 }
 
 fn main() -> ExitCode {
     log::start();
+    // A stream takes two sockets, and the usual soft limit is 1,024.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     let outcome = config_file::arguments(Command::command()).map(Command::parse_from).and_then(|command| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(command.run());

@@ -1,8 +1,10 @@
 //! The flags of data-parallel ranks and of conversation affinity, which are the same for engines and routers.
 
 use anyhow::ensure;
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::BoolishValueParser;
 use kvloom_route::AffinityConfig;
+
+use crate::values::whole;
 
 const MAX_RANKS: u64 = 256;
 const MAX_CONVERSATIONS: u64 = 1 << 24;
@@ -11,7 +13,7 @@ const MAX_CONVERSATIONS: u64 = 1 << 24;
 #[command(next_help_heading = "Ranks and conversations")]
 pub(crate) struct RankFlags {
     /// The data-parallel ranks of each worker. Each has its own scheduler and KV cache
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(MAX_RANKS))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(1..=MAX_RANKS))]
     pub(crate) data_parallel_size: usize,
     /// Keep each conversation, as x-conversation-id names it, where its first turn ran
     #[arg(long)]
@@ -24,13 +26,9 @@ pub(crate) struct RankFlags {
     #[arg(long, value_name = "TOKENS", env = "TLLM_ADP_TOKEN_AWARE_WINDOW_TOKENS")]
     token_aware_window: Option<u64>,
     /// The most conversations whose homes are remembered
-    #[arg(long, value_name = "N", value_parser = count(MAX_CONVERSATIONS))]
+    #[arg(long, value_name = "N", value_parser = whole::<usize>(1..=MAX_CONVERSATIONS))]
     #[arg(default_value_t = AffinityConfig::default().max_conversations)]
     max_conversations: usize,
-}
-
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
 }
 
 impl RankFlags {

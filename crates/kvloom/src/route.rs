@@ -1,19 +1,17 @@
 //! `kvloom route`, and the router's flags.
 
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::ensure;
-use bytesize::ByteSize;
 use kvloom_api::AutoSpans;
 use kvloom_disagg::{Connector, EcConnector};
 use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, Upstream, WorkerSpec};
-use kvloom_route::{Policy, QueueSize, Role, RouterConfig};
+use kvloom_route::{Policy, Role};
 
 use crate::config_file::ConfigFlag;
 use crate::listen::ListenFlags;
+use crate::placement::PlacementFlags;
 use crate::pool::PoolFlags;
-use crate::ranks::RankFlags;
 use crate::subscribe::SubscribeFlags;
 
 #[derive(clap::Args)]
@@ -87,18 +85,6 @@ pub(crate) struct RouterFlags {
     /// How embeddings get from an encoder to the next worker: ec-nixl, or ec-shared-storage (also called ec-example)
     #[arg(long, value_name = "NAME", default_value_t)]
     ec_connector: EcConnector,
-    /// With prefill workers, this many uncached tokens split a request
-    #[arg(long, value_name = "TOKENS", default_value_t = RouterConfig::default().min_split_tokens)]
-    min_split_tokens: u64,
-    /// The most requests that one worker is given at a time [default: no limit]
-    #[arg(long, value_name = "N")]
-    max_in_flight: Option<NonZeroU64>,
-    /// The most requests that wait in the router. More get 429
-    #[arg(long, value_name = "N", default_value_t = RouterConfig::default().queue_limit.requests)]
-    max_queue_requests: usize,
-    /// The most memory that their bodies may take
-    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(RouterConfig::default().queue_limit.bytes))]
-    max_queue_bytes: ByteSize,
     /// How many more workers a request may try after one has failed it
     #[arg(long, value_name = "N", default_value_t = GatewayConfig::default().retries)]
     retries: u32,
@@ -106,6 +92,10 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     #[arg(default_value_t = GatewayConfig::default().health_interval.as_millis() as u32)]
     health_interval_ms: u32,
+    /// When a worker has answered no health check for this long, its requests move to others; 0 is never
+    #[arg(long, value_name = "SECONDS")]
+    #[arg(default_value_t = GatewayConfig::default().worker_timeout.unwrap_or_default().as_secs())]
+    worker_timeout: u64,
     /// A key that clients must show. Repeat it to give each tenant its own
     #[arg(long, value_name = "KEY", env = "KVLOOM_API_KEY", hide_env_values = true)]
     api_key: Vec<ApiKey>,
@@ -113,30 +103,25 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<ApiKey>,
     #[command(flatten)]
-    ranks: RankFlags,
+    placement: PlacementFlags,
 }
 
 impl RouterFlags {
     pub(crate) fn config(&self, listen: &ListenFlags) -> anyhow::Result<GatewayConfig> {
         Ok(GatewayConfig {
-            router: RouterConfig {
-                policy: self.policy,
-                queue_limit: QueueSize { requests: self.max_queue_requests, bytes: self.max_queue_bytes.as_u64() },
-                max_in_flight: self.max_in_flight.map(NonZeroU64::get),
-                min_split_tokens: self.min_split_tokens,
-                affinity: self.ranks.affinity()?,
-            },
+            router: self.placement.config(self.policy)?,
             disagg: kvloom_disagg::Config {
                 connector: self.kv_connector,
                 ec_connector: Some(self.ec_connector),
                 ..Default::default()
             },
             auto_spans: None,
-            data_parallel_size: self.ranks.data_parallel_size,
+            data_parallel_size: self.placement.ranks.data_parallel_size,
             events: None,
             pool: None,
             max_body_size: listen.max_body_size(),
             health_interval: Duration::from_millis(self.health_interval_ms.into()),
+            worker_timeout: (self.worker_timeout > 0).then(|| Duration::from_secs(self.worker_timeout)),
             retries: self.retries,
             api_keys: self.api_key.clone(),
             admin_key: self.admin_key.clone(),

@@ -1,7 +1,6 @@
 //! `kvloom serve`: the router of `route` before the workers of `engine`, with no sockets between them.
 
 use anyhow::ensure;
-use clap::builder::RangedI64ValueParser;
 use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
 use kvloom_route::{CacheSize, Role};
 
@@ -9,19 +8,20 @@ use crate::config_file::ConfigFlag;
 use crate::engine::{EngineFlags, Layout, Started};
 use crate::listen::ListenFlags;
 use crate::route::RouterFlags;
+use crate::values::whole;
 
-const MAX_WORKERS: i64 = 256;
+const MAX_WORKERS: u64 = 256;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// Engines that answer requests. Each has its own KV cache, and all share one copy of the weights
-    #[arg(long, visible_alias = "decode", value_name = "N", default_value_t = 1, value_parser = count(1))]
+    #[arg(long, visible_alias = "decode", value_name = "N", default_value_t = 1, value_parser = whole::<u16>(1..=MAX_WORKERS))]
     workers: u16,
     /// More engines, which only compute long prompts for those
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0))]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<u16>(0..=MAX_WORKERS))]
     prefill: u16,
     /// More engines, which only encode images
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0))]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<u16>(0..=MAX_WORKERS))]
     encode: u16,
     #[command(flatten)]
     config: ConfigFlag,
@@ -31,10 +31,6 @@ pub(crate) struct Command {
     router: RouterFlags,
     #[command(flatten)]
     listen: ListenFlags,
-}
-
-fn count(least: i64) -> RangedI64ValueParser<u16> {
-    clap::value_parser!(u16).range(least..=MAX_WORKERS)
 }
 
 impl Command {

@@ -59,6 +59,10 @@ impl Backlog {
         self.prefills.push_back(Prefill { id, tokens, unseen_until: (!streamed).then_some(self.busy_until) });
     }
 
+    pub(crate) fn next_expiry(&self) -> Seconds {
+        self.prefills.front().and_then(|first| first.unseen_until).unwrap_or(Seconds::INFINITY)
+    }
+
     /// Drops the prefills that should have ended unseen.
     pub(crate) fn expire(&mut self, now: Seconds) {
         while let Some(ended) = self.prefills.pop_front_if(|first| first.unseen_until.is_some_and(|end| end <= now)) {

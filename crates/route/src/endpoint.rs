@@ -142,6 +142,10 @@ impl Endpoint {
         self.up && !self.draining
     }
 
+    pub(crate) fn has_slot(&self, max_in_flight: Option<u64>) -> bool {
+        self.takes_requests() && max_in_flight.is_none_or(|most| self.requests < most)
+    }
+
     pub(crate) fn serves(&self, model: Option<&str>) -> bool {
         self.models.is_empty() || model.is_none_or(|model| self.models.iter().any(|served| served == model))
     }

@@ -1,13 +1,15 @@
-//! The endpoints, and the choice among them.
+//! The choice among the endpoints.
 
 use std::collections::BTreeMap;
 
+use crate::directory::Directory;
 use crate::endpoint::Endpoint;
 use crate::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::policy::Candidate;
 use crate::ranks::seat;
 use crate::recency::Fork;
-use crate::request::Search;
+use crate::request::{Search, Wish};
+use crate::roster::Roster;
 use crate::{
     Charge, ConversationId, EndpointId, Explanation, Homes, Miss, Pick, Placement, Quote, Refusal, RequestId, Role,
     RouterConfig, Seconds,
@@ -16,6 +18,11 @@ use crate::{
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
 /// gets another chance.
 const TRUSTED_ROUNDS: u64 = 64;
+/// In a larger fleet, a request is priced where its prefix was sent and on a sample of the rest.
+const SMALL_FLEET: usize = 64;
+/// The sample is the next in turn, and then those that have room.
+const SAMPLE_IN_TURN: usize = 8;
+const SAMPLE_WITH_ROOM: usize = 24;
 
 /// For each endpoint, the prefill of the held requests that wait for it.
 pub(crate) type Plan = BTreeMap<EndpointId, Seconds>;
@@ -23,8 +30,9 @@ pub(crate) type Plan = BTreeMap<EndpointId, Seconds>;
 #[derive(Debug)]
 pub(crate) struct Fleet {
     pub config: RouterConfig,
-    /// In order of id.
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Roster,
+    /// For each role. Kept while the fleet is large.
+    directories: [Directory; 3],
     /// For each role, the id at which the search for the cheapest starts. Only ties move it, so that the turns of
     /// old conversations do not decide where new ones go.
     turns: [usize; 3],
@@ -43,52 +51,38 @@ pub(crate) struct Choice {
     can_split: bool,
     /// Present if the request's conversation decided, and not the policy.
     pick: Option<Pick>,
+    /// How many of the first candidates are a sample. None is if all endpoints were priced.
+    sampled: usize,
 }
 
 impl Choice {
     pub(crate) fn winner(&self) -> &Candidate {
         &self.candidates[self.winner]
     }
+
+    /// For a request that will wait for its winner. In a large fleet, pricing every held request at every event would
+    /// cost more than all else, so there the choice stands for half of the wait.
+    pub(crate) fn wish(&self, now: Seconds) -> Wish {
+        let Candidate { id, prefix, wait, .. } = *self.winner();
+        let stands_until = if self.sampled > 0 { now + wait / 2.0 } else { now };
+        Wish { endpoint: id, work: self.per_token * prefix.uncached() as f64, stands_until }
+    }
 }
 
 impl Fleet {
     pub(crate) fn new(config: RouterConfig) -> Self {
         let homes = config.affinity.map(|affinity| Homes::new(affinity, config.max_in_flight));
-        Self { config, endpoints: Vec::new(), turns: [0; 3], last_request: RequestId(0), homes }
-    }
-
-    pub(crate) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
-        self.position(id).map(|position| &self.endpoints[position])
-    }
-
-    pub(crate) fn get_mut(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
-        self.position(id).map(|position| &mut self.endpoints[position])
-    }
-
-    fn position(&self, id: EndpointId) -> Option<usize> {
-        self.endpoints.binary_search_by_key(&id, |endpoint| endpoint.id).ok()
-    }
-
-    /// Whether it should be sent a request now.
-    pub(crate) fn has_room(&self, now: Seconds, endpoint: &Endpoint) -> bool {
-        let fed = self.config.policy.binds_late() && now < endpoint.fed_until();
-        // With prefill workers, a decode worker's prompts are short, and the wait is for a prefill worker.
-        self.has_slot(endpoint) && (!fed || endpoint.role == Role::Decode && self.can_split(now, None))
-    }
-
-    fn has_slot(&self, endpoint: &Endpoint) -> bool {
-        endpoint.takes_requests() && self.config.max_in_flight.is_none_or(|most| endpoint.load().requests < most)
-    }
-
-    fn can_split(&self, now: Seconds, model: Option<&str>) -> bool {
-        let mut prefillers = self.endpoints.iter().filter(|endpoint| endpoint.role == Role::Prefill);
-        prefillers.any(|endpoint| endpoint.takes_requests() && !endpoint.breaker.is_open(now) && endpoint.serves(model))
+        let (endpoints, directories) = (Roster::new(config), Default::default());
+        Self { config, endpoints, directories, turns: [0; 3], last_request: RequestId(0), homes }
     }
 
     /// The model that an endpoint must list. If all list the same, any may take an unlisted one: it knows its own
     /// aliases, and its refusal is the one that the client should see.
     fn required_model<'a>(&self, search: &'a Search) -> Result<Option<&'a str>, Refusal> {
         let model = search.demand.model.as_deref();
+        if !self.endpoints.lists_models() {
+            return Ok(None);
+        }
         if self.endpoints.iter().any(|endpoint| !endpoint.models.is_empty() && endpoint.serves(model)) {
             return Ok(model);
         }
@@ -103,32 +97,82 @@ impl Fleet {
         }
     }
 
+    /// The test of whether an endpoint may take a request.
+    fn suits<'a>(&self, search: &'a Search) -> Result<impl Fn(&&Endpoint) -> bool + Copy + use<'a>, Refusal> {
+        let model = self.required_model(search)?;
+        let has_home = self.conversation(search).is_some_and(|(homes, id)| homes.home(id).is_some());
+        let rank = search.demand.rank.filter(|_| !has_home && search.role == Role::Decode);
+        Ok(move |endpoint: &&Endpoint| {
+            let wanted = endpoint.role == search.role && search.avoid.binary_search(&endpoint.id).is_err();
+            let wanted = wanted && rank.is_none_or(|rank| endpoint.rank == Some(rank));
+            wanted && endpoint.takes_requests() && endpoint.serves(model)
+        })
+    }
+
     /// The endpoints that may take a request, in turn. A resting one is better than none.
     pub(crate) fn eligible<'a>(
         &'a self,
         now: Seconds,
         search: &'a Search,
     ) -> Result<impl Iterator<Item = &'a Endpoint> + Clone, Refusal> {
-        let model = self.required_model(search)?;
-        let has_home = self.conversation(search).is_some_and(|(homes, id)| homes.home(id).is_some());
-        let rank = search.demand.rank.filter(|_| !has_home && search.role == Role::Decode);
-        let turn = self.endpoints.partition_point(|endpoint| endpoint.id.0 < self.turns[search.role as usize]);
-        let able = self.endpoints[turn..].iter().chain(&self.endpoints[..turn]).filter(move |endpoint| {
-            let wanted = endpoint.role == search.role && search.avoid.binary_search(&endpoint.id).is_err();
-            let wanted = wanted && rank.is_none_or(|rank| endpoint.rank == Some(rank));
-            wanted && endpoint.takes_requests() && endpoint.serves(model)
-        });
+        let able = self.endpoints.in_turn(self.turns[search.role as usize]).filter(self.suits(search)?);
         able.clone().next().ok_or(Refusal::NoEndpoint)?;
         let all_resting = able.clone().all(|endpoint| endpoint.breaker.is_open(now));
         Ok(able.filter(move |endpoint| all_resting || !endpoint.breaker.is_open(now)))
     }
 
+    /// Whether any endpoint that may take a request has room for it.
+    pub(crate) fn has_room_for(&self, now: Seconds, search: &Search) -> bool {
+        self.suits(search).is_ok_and(|suits| self.endpoints.with_room(now, search.role, 0).any(|one| suits(&one)))
+    }
+
     pub(crate) fn choose(&self, now: Seconds, search: &Search, plan: &Plan) -> Result<Choice, Refusal> {
-        let eligible = self.eligible(now, search)?;
+        match self.shortlist(now, search) {
+            Some((listed, sampled)) => Ok(Choice { sampled, ..self.price(now, search, plan, listed.into_iter())? }),
+            None => self.choose_of_all(now, search, plan),
+        }
+    }
+
+    pub(crate) fn choose_of_all(&self, now: Seconds, search: &Search, plan: &Plan) -> Result<Choice, Refusal> {
+        self.price(now, search, plan, self.eligible(now, search)?)
+    }
+
+    /// The other policies are defined over all endpoints.
+    fn samples(&self) -> bool {
+        self.endpoints.len() > SMALL_FLEET && self.config.policy.binds_late()
+    }
+
+    /// A sample and then the prompt's holders, with the length of the sample.
+    fn shortlist(&self, now: Seconds, search: &Search) -> Option<(Vec<&Endpoint>, usize)> {
+        // The directory knows nothing of what events report, or of conversations' homes.
+        if !self.samples() || search.demand.tokens.is_some() || self.conversation(search).is_some() {
+            return None;
+        }
+        let suits = self.suits(search).ok()?;
+        let is_ready =
+            |one: &&Endpoint| suits(one) && one.has_slot(self.config.max_in_flight) && !one.breaker.is_open(now);
+        let in_turn = self.endpoints.in_turn(self.turns[search.role as usize]).filter(is_ready);
+        let mut listed: Vec<_> = in_turn.take(SAMPLE_IN_TURN).collect();
+        let with_room = self.endpoints.with_room(now, search.role, listed.last()?.id.0 + 1).filter(is_ready);
+        add_new(&mut listed, with_room.take(SAMPLE_WITH_ROOM));
+        let sampled = listed.len();
+        let holders = self.directories[search.role as usize].holders(&search.demand.prompt);
+        add_new(&mut listed, holders.filter_map(|id| self.endpoints.find(id)).filter(is_ready));
+        Some((listed, sampled))
+    }
+
+    fn price<'a>(
+        &self,
+        now: Seconds,
+        search: &Search,
+        plan: &Plan,
+        eligible: impl Iterator<Item = &'a Endpoint> + Clone,
+    ) -> Result<Choice, Refusal> {
         let per_token = typical_per_token(eligible.clone());
-        let all_full = !eligible.clone().any(|endpoint| self.has_slot(endpoint));
-        let (mut candidates, mut fork) = (Vec::with_capacity(self.endpoints.len()), Fork::default());
-        candidates.extend(eligible.filter(|endpoint| all_full || self.has_slot(endpoint)).map(|endpoint| Candidate {
+        let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
+        let all_full = !eligible.clone().any(has_slot);
+        let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
+        candidates.extend(eligible.filter(|endpoint| all_full || has_slot(endpoint)).map(|endpoint| Candidate {
             id: endpoint.id,
             prefix: endpoint.prefix_match(now, &search.demand, &mut fork),
             load: endpoint.load(),
@@ -144,9 +188,9 @@ impl Fleet {
             Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
             None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
         };
-        let might_split = search.role == Role::Decode && self.can_split(now, None);
-        let can_split = might_split && self.can_split(now, self.required_model(search)?);
-        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick })
+        let might_split = search.role == Role::Decode && self.endpoints.can_split(now, None);
+        let can_split = might_split && self.endpoints.can_split(now, self.required_model(search)?);
+        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick, sampled: 0 })
     }
 
     fn conversation(&self, search: &Search) -> Option<(&Homes, ConversationId)> {
@@ -176,24 +220,36 @@ impl Fleet {
     }
 
     /// Notes that the choice was acted on.
-    pub(crate) fn commit(&mut self, id: RequestId, role: Role, choice: &Choice) {
+    pub(crate) fn commit(&mut self, id: RequestId, search: &Search, choice: &Choice) {
         let winner = choice.winner();
-        if choice.pick.is_none() && choice.candidates[choice.winner + 1..].iter().any(|other| other.cost == winner.cost)
-        {
-            self.turns[role as usize] = winner.id.0 + 1;
+        let is_tie = || choice.candidates[choice.winner + 1..].iter().any(|other| other.cost == winner.cost);
+        if choice.winner < choice.sampled || choice.sampled == 0 && choice.pick.is_none() && is_tie() {
+            self.turns[search.role as usize] = winner.id.0 + 1;
+        }
+        if self.samples() {
+            let fleet_tokens = winner.capacity * self.endpoints.len() as u64;
+            self.directories[search.role as usize].record(&search.demand.prompt, winner.id, fleet_tokens);
         }
         self.last_request = self.last_request.max(id);
     }
 
     pub(crate) fn explain(&self, choice: &Choice) -> Explanation {
         let quote = |&Candidate { id, prefix, wait, per_token, cost, .. }: &Candidate| {
-            let base = self.get(id).map_or(0.0, |endpoint| endpoint.pace.base);
+            let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.pace.base);
             let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.uncached() as f64;
             Quote { endpoint: id, prefix, first_token, cost }
         };
         let mut quotes: Vec<_> = choice.candidates.iter().map(quote).collect();
         quotes.sort_by_key(|quote| quote.endpoint);
         Explanation { quotes, choice: self.placement(choice) }
+    }
+}
+
+fn add_new<'a>(listed: &mut Vec<&'a Endpoint>, more: impl Iterator<Item = &'a Endpoint>) {
+    for endpoint in more {
+        if !listed.iter().any(|&known| std::ptr::eq(known, endpoint)) {
+            listed.push(endpoint);
+        }
     }
 }
 

@@ -73,7 +73,7 @@ pub struct PrefixIndex {
 
 impl Default for PrefixIndex {
     fn default() -> Self {
-        let mut recency = Recency::default();
+        let mut recency = <Recency>::default();
         recency.resize(DEFAULT_CAPACITY);
         Self { recency, reported: None, ratio: 1.0, computed: 0 }
     }

@@ -8,6 +8,7 @@
 mod backlog;
 mod breaker;
 mod cost;
+mod directory;
 mod endpoint;
 mod fit;
 mod fleet;
@@ -23,6 +24,7 @@ mod queue;
 mod ranks;
 mod recency;
 mod request;
+mod roster;
 mod router;
 
 pub use endpoint::{EndpointId, Load, Role, Status};

@@ -48,14 +48,18 @@ pub struct Prompt {
 impl Prompt {
     /// A prompt that is already hashed: one key for every `block_tokens`, each covering all that precedes it.
     pub fn from_keys(kind: PromptKind, keys: impl IntoIterator<Item = u64>, block_tokens: Tokens) -> Self {
-        let blocks: Vec<_> = (1..).zip(keys).map(|(count, key)| Block { key, end: count * block_tokens }).collect();
-        Self {
-            kind,
-            whole_blocks: blocks.len(),
-            tokens: blocks.len() as Tokens * block_tokens,
-            blocks,
-            ..Self::default()
-        }
+        Self::from_blocks(kind, keys.into_iter().map(|key| (key, block_tokens)), false)
+    }
+
+    /// The same, with each key's own tokens. If it `is_cut`, a longer prompt would have another last key.
+    pub fn from_blocks(kind: PromptKind, blocks: impl IntoIterator<Item = (u64, Tokens)>, is_cut: bool) -> Self {
+        let mut tokens = 0;
+        let block = |(key, length)| {
+            tokens += length;
+            Block { key, end: tokens }
+        };
+        let blocks: Vec<_> = blocks.into_iter().map(block).collect();
+        Self { kind, whole_blocks: blocks.len().saturating_sub(is_cut.into()), tokens, blocks, ..Self::default() }
     }
 
     pub fn tokens(&self) -> Tokens {

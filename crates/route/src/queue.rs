@@ -1,12 +1,12 @@
 //! The one queue. Priorities go in order, tenants of one priority take turns by tokens, and a tenant's cheapest
 //! request goes first, unless another has waited long enough.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
 
 use crate::request::Search;
-use crate::{RequestId, Seconds, Tokens};
+use crate::{RequestId, Role, Seconds, Tokens};
 
 /// The seconds of prefill that a request is forgiven for each second that it has waited.
 const AGING: f64 = 0.1;
@@ -39,6 +39,8 @@ struct Flow {
     /// The tokens that it has been served, counted from its priority's clock when it began to wait.
     served: Tokens,
     waiting: BTreeMap<Place, Tokens>,
+    /// The same, oldest first.
+    arrivals: BTreeSet<RequestId>,
     bytes: u64,
 }
 
@@ -50,6 +52,9 @@ pub(crate) struct Queue {
     /// For each priority that has a flow, the most that one has been served.
     clocks: HashMap<i64, Tokens>,
     bytes: u64,
+    work: Seconds,
+    /// How many look for an endpoint in each role.
+    searches: [usize; 3],
 }
 
 impl Queue {
@@ -62,18 +67,25 @@ impl Queue {
     }
 
     pub(crate) fn work(&self) -> Seconds {
-        self.held.values().map(|held| held.work).sum()
+        self.work
+    }
+
+    pub(crate) fn awaits(&self, role: Role) -> bool {
+        self.searches[role as usize] > 0
     }
 
     pub(crate) fn push(&mut self, now: Seconds, id: RequestId, search: Search, uncached: Tokens, work: Seconds) {
         let (demand, tokens) = (&search.demand, uncached + REQUEST_TOKENS);
         let place = (((work + AGING * now) * 1e6) as i64, id);
         let served = *self.clocks.entry(demand.priority).or_default();
-        let new_flow = || Flow { served, waiting: BTreeMap::new(), bytes: 0 };
+        let new_flow = || Flow { served, waiting: BTreeMap::new(), arrivals: BTreeSet::new(), bytes: 0 };
         let flow = self.flows.entry((demand.priority, demand.tenant)).or_insert_with(new_flow);
         flow.waiting.insert(place, tokens);
         flow.bytes += demand.bytes;
+        flow.arrivals.insert(id);
         self.bytes += demand.bytes;
+        self.work += work;
+        self.searches[search.role as usize] += 1;
         self.held.insert(id, Held { search, work, tokens, place });
     }
 
@@ -96,12 +108,15 @@ impl Queue {
     }
 
     pub(crate) fn remove(&mut self, id: RequestId) -> Option<Search> {
-        let Held { search, place, .. } = self.held.remove(&id)?;
+        let Held { search, place, work, .. } = self.held.remove(&id)?;
         let (priority, bytes) = (search.demand.priority, search.demand.bytes);
         let flow = self.flows.get_mut(&(priority, search.demand.tenant))?;
         flow.waiting.remove(&place);
         flow.bytes -= bytes;
+        flow.arrivals.remove(&id);
         self.bytes -= bytes;
+        self.work -= work;
+        self.searches[search.role as usize] -= 1;
         if flow.waiting.is_empty() {
             self.flows.remove(&(priority, search.demand.tenant));
             if self.flows.range((priority, 0)..=(priority, u64::MAX)).next().is_none() {
@@ -117,7 +132,7 @@ impl Queue {
         if !too_many && self.bytes <= limit.bytes {
             return None;
         }
-        let newest = |flow: &Flow| flow.waiting.keys().map(|&(_, id)| id).max();
+        let newest = |flow: &Flow| flow.arrivals.last().copied();
         let size = |flow: &Flow| if too_many { flow.waiting.len() as u64 } else { flow.bytes };
         self.flows.iter().map(|(&(priority, _), flow)| (priority, size(flow), newest(flow))).max()?.2
     }

@@ -30,15 +30,16 @@ struct Entry {
 
 /// Invariant: `entries[first..]` is not empty.
 #[derive(Debug)]
-struct Run {
+struct Run<Note> {
     serial: Serial,
+    note: Note,
     entries: Vec<Entry>,
     first: usize,
     /// The tokens of the prompt that precede the run.
     start: Tokens,
 }
 
-impl Run {
+impl<Note> Run<Note> {
     fn live(&self) -> &[Entry] {
         &self.entries[self.first..]
     }
@@ -91,9 +92,9 @@ pub(crate) struct Reach {
 /// Invariant: no block is older than one that follows it in a prompt. So eviction takes tails before heads, and the
 /// blocks held of any prompt are a prefix of it.
 #[derive(Debug, Default)]
-pub(crate) struct Recency {
+pub(crate) struct Recency<Note = ()> {
     /// By the key of their first block.
-    runs: HashMap<u64, Run>,
+    runs: HashMap<u64, Run<Note>>,
     order: BTreeMap<Serial, u64>,
     next: Serial,
     /// Runs before this are evicted. They are remembered for a while, to tell why a prompt missed.
@@ -109,7 +110,7 @@ const MIN_MEMORY: Tokens = 1 << 20;
 /// Bounds the memory that tiny prompts can take. On a worker, their replies fill the difference.
 const MEMORY_PER_RUN: Tokens = 256;
 
-impl Recency {
+impl<Note: Default> Recency<Note> {
     pub(crate) fn capacity(&self) -> Tokens {
         self.capacity
     }
@@ -165,15 +166,25 @@ impl Recency {
         }));
         let serial = self.next;
         self.next += 1;
-        self.put(Run { serial, entries, first: 0, start: 0 });
+        self.put(Run { serial, note: Note::default(), entries, first: 0, start: 0 });
         self.trim();
         serial
     }
 
+    /// What the owner keeps with run `serial`, for as long as any of that is left.
+    pub(crate) fn note(&self, serial: Serial) -> Option<&Note> {
+        Some(&self.runs.get(self.order.get(&serial)?)?.note)
+    }
+
+    pub(crate) fn set_note(&mut self, serial: Serial, note: Note) {
+        if let Some(run) = self.run_mut(serial) {
+            run.note = note;
+        }
+    }
+
     /// Notes that prompt `serial` goes its own way after its last block.
     pub(crate) fn branch_off(&mut self, serial: Serial) {
-        let run = self.order.get(&serial).and_then(|key| self.runs.get_mut(key));
-        if let Some(last) = run.and_then(|run| run.entries.last_mut()) {
+        if let Some(last) = self.run_mut(serial).and_then(|run| run.entries.last_mut()) {
             last.branches = last.branches.saturating_add(1);
         }
     }
@@ -212,6 +223,10 @@ impl Recency {
         self.order.range(serials).map(|(_, key)| self.runs[key].tokens()).sum()
     }
 
+    fn run_mut(&mut self, serial: Serial) -> Option<&mut Run<Note>> {
+        self.runs.get_mut(self.order.get(&serial)?)
+    }
+
     fn move_horizon(&mut self, horizon: Serial) {
         self.horizon = horizon;
         self.recent_tokens = self.tokens_in(horizon..);
@@ -239,7 +254,7 @@ impl Recency {
         }
     }
 
-    fn take(&mut self, key: u64) -> Option<Run> {
+    fn take(&mut self, key: u64) -> Option<Run<Note>> {
         let run = self.runs.remove(&key)?;
         self.order.remove(&run.serial);
         self.all_tokens -= run.tokens();
@@ -247,7 +262,7 @@ impl Recency {
         Some(run)
     }
 
-    fn put(&mut self, mut run: Run) {
+    fn put(&mut self, mut run: Run<Note>) {
         let Some(&Entry { key, .. }) = run.live().first() else { return };
         if run.live().len() < run.entries.capacity() / 2 {
             (run.entries, run.first) = (run.live().to_vec(), 0);

@@ -1,5 +1,6 @@
 //! What a driver tells the router about a request, and what it is told.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use crate::{ConversationId, EndpointId, Miss, PrefixMatch, Prompt, Role, Seconds, TokenPrompt, Tokens};
@@ -91,4 +92,22 @@ pub(crate) struct Search {
     pub role: Role,
     /// In order.
     pub avoid: Vec<EndpointId>,
+    /// From the last time that it was priced and had to wait.
+    pub wish: Cell<Option<Wish>>,
+}
+
+impl Search {
+    pub(crate) fn new(demand: Arc<Demand>, role: Role, mut avoid: Vec<EndpointId>) -> Self {
+        avoid.sort_unstable();
+        Self { demand, role, avoid, wish: Cell::new(None) }
+    }
+}
+
+/// The endpoint that a held request waits for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wish {
+    pub endpoint: EndpointId,
+    /// Its prefill there.
+    pub work: Seconds,
+    pub stands_until: Seconds,
 }

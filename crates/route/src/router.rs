@@ -65,12 +65,12 @@ impl Router {
     pub fn add(&mut self, role: Role) -> EndpointId {
         let id = EndpointId(self.endpoints_added);
         self.endpoints_added += 1;
-        self.fleet.endpoints.push(Endpoint::new(id, role));
+        self.fleet.endpoints.add(id, role);
         id
     }
 
     pub fn remove(&mut self, now: Seconds, id: EndpointId) {
-        self.fleet.endpoints.retain(|endpoint| endpoint.id != id);
+        self.fleet.endpoints.remove(id);
         self.evacuate(id);
         self.refuse_stranded(now);
     }
@@ -78,7 +78,7 @@ impl Router {
     /// Returns whether that was news. An endpoint that goes down is assumed to lose its cache. Its load stands,
     /// since its requests have yet to end.
     pub fn set_up(&mut self, now: Seconds, id: EndpointId, up: bool) -> bool {
-        let news = self.fleet.get_mut(id).is_some_and(|endpoint| std::mem::replace(&mut endpoint.up, up) != up);
+        let news = self.fleet.endpoints.update(id, |endpoint| std::mem::replace(&mut endpoint.up, up)) == Some(!up);
         if news && !up {
             self.clear_cache(id);
             self.refuse_stranded(now);
@@ -96,7 +96,7 @@ impl Router {
     }
 
     pub fn set_models(&mut self, now: Seconds, id: EndpointId, models: Vec<String>) {
-        if self.fleet.get(id).is_some_and(|endpoint| endpoint.models != models) {
+        if self.fleet.endpoints.find(id).is_some_and(|endpoint| endpoint.models != models) {
             self.change(id, |endpoint| endpoint.models = models);
             self.refuse_stranded(now);
         }
@@ -125,7 +125,7 @@ impl Router {
 
     pub fn status(&self, now: Seconds, id: EndpointId) -> Option<Status> {
         let pinned = self.fleet.homes.as_ref().map_or(0, |homes| homes.pinned(id.0));
-        self.fleet.get(id).map(|endpoint| endpoint.status(now, pinned))
+        self.fleet.endpoints.find(id).map(|endpoint| endpoint.status(now, pinned))
     }
 
     pub fn queue_size(&self) -> QueueSize {
@@ -137,9 +137,7 @@ impl Router {
     }
 
     fn change(&mut self, id: EndpointId, change: impl FnOnce(&mut Endpoint)) {
-        if let Some(endpoint) = self.fleet.get_mut(id) {
-            change(endpoint);
-        }
+        self.fleet.endpoints.update(id, change);
     }
 }
 
@@ -149,9 +147,8 @@ impl Router {
     pub fn submit(&mut self, now: Seconds, demand: Arc<Demand>, role: Role, avoid: &[EndpointId]) -> RequestId {
         self.requests_submitted += 1;
         let id = RequestId(self.requests_submitted);
-        let mut search = Search { demand, role, avoid: avoid.to_vec() };
-        search.avoid.sort_unstable();
-        self.expire(now);
+        let search = Search::new(demand, role, avoid.to_vec());
+        self.fleet.endpoints.expire(now);
         match self.fleet.choose(now, &search, &Plan::new()) {
             Err(refusal) => self.verdicts.push_back((id, Err(refusal))),
             Ok(choice) if self.queue.is_empty() && self.can_start(now, &choice) => {
@@ -168,7 +165,7 @@ impl Router {
     /// The next request to have been placed or refused.
     pub fn poll(&mut self, now: Seconds) -> Option<(RequestId, Verdict)> {
         if self.verdicts.is_empty() && !self.queue.is_empty() {
-            self.expire(now);
+            self.fleet.endpoints.expire(now);
             if let Some((id, choice)) = self.next_release(now)
                 && let Some(search) = self.queue.serve(id)
             {
@@ -183,11 +180,7 @@ impl Router {
 
     /// When the passing of time alone may release a held request.
     pub fn next_wake(&self, now: Seconds) -> Option<Seconds> {
-        if self.queue.is_empty() {
-            return None;
-        }
-        let changes = |endpoint: &Endpoint| [Some(endpoint.fed_until()), endpoint.breaker.resting_until];
-        self.fleet.endpoints.iter().flat_map(changes).flatten().filter(|&time| time > now).min_by(Seconds::total_cmp)
+        if self.queue.is_empty() { None } else { self.fleet.endpoints.next_change(now) }
     }
 
     /// A request that was to be split will be computed whole by its decode endpoint.
@@ -208,46 +201,50 @@ impl Router {
         if let Some((homes, charge)) = self.fleet.homes.as_mut().zip(flight.charge) {
             homes.finish(charge, flight.output(ending));
         }
-        self.fleet.get_mut(flight.placement.endpoint)?.finish(now, &flight, ending)
+        self.fleet.endpoints.update(flight.placement.endpoint, |endpoint| endpoint.finish(now, &flight, ending))?
     }
 
     /// Where a request would go if none were held. Changes nothing.
     pub fn explain(&self, now: Seconds, demand: Arc<Demand>, role: Role) -> Result<Explanation, Refusal> {
-        let choice = self.fleet.choose(now, &Search { demand, role, avoid: Vec::new() }, &Plan::new())?;
+        let choice = self.fleet.choose_of_all(now, &Search::new(demand, role, Vec::new()), &Plan::new())?;
         Ok(self.fleet.explain(&choice))
     }
 
     /// The first held request whose best endpoint has room. Those before it count as queued at theirs, so a request
     /// turns to an idle endpoint once the line for a busy one is too long.
     fn next_release(&self, now: Seconds) -> Option<(RequestId, Choice)> {
-        let has_room = |endpoint: &Endpoint| self.fleet.has_room(now, endpoint);
-        if !self.fleet.endpoints.iter().any(has_room) {
+        let endpoints = &self.fleet.endpoints;
+        let roles = [Role::Decode, Role::Prefill, Role::Encode];
+        let has_room = roles.map(|role| self.queue.awaits(role) && endpoints.with_room(now, role, 0).next().is_some());
+        if !has_room.contains(&true) {
             return None;
         }
         let mut plan = Plan::new();
-        for (id, search) in self.queue.iter() {
-            if self.fleet.eligible(now, search).is_ok_and(|mut eligible| eligible.any(has_room)) {
-                let choice = self.fleet.choose(now, search, &plan).ok()?;
-                if self.can_start(now, &choice) {
-                    return Some((id, choice));
-                }
-                let winner = choice.winner();
-                *plan.entry(winner.id).or_default() += choice.per_token * winner.prefix.uncached() as f64;
-            }
+        for (id, search) in self.queue.iter().filter(|(_, search)| has_room[search.role as usize]) {
+            let wish = match search.wish.get() {
+                Some(wish) if now < wish.stands_until && endpoints.is_fed(now, wish.endpoint) => wish,
+                _ if !self.fleet.has_room_for(now, search) => continue,
+                _ => match self.fleet.choose(now, search, &plan).ok()? {
+                    choice if self.can_start(now, &choice) => return Some((id, choice)),
+                    choice => choice.wish(now),
+                },
+            };
+            search.wish.set(Some(wish));
+            *plan.entry(wish.endpoint).or_default() += wish.work;
         }
         None
     }
 
     fn can_start(&self, now: Seconds, choice: &Choice) -> bool {
-        self.fleet.get(choice.winner().id).is_some_and(|endpoint| self.fleet.has_room(now, endpoint))
+        self.fleet.endpoints.has_room(now, choice.winner().id)
     }
 
     fn start(&mut self, now: Seconds, id: RequestId, search: &Search, choice: &Choice) {
         let placement = self.fleet.placement(choice);
-        self.fleet.commit(id, search.role, choice);
+        self.fleet.commit(id, search, choice);
         let charge = self.fleet.charge(search, choice);
-        let endpoint = self.fleet.get_mut(placement.endpoint).expect("it has just been chosen");
-        let mut flight = endpoint.start(now, id, search, placement);
+        let flight = self.fleet.endpoints.update(placement.endpoint, |chosen| chosen.start(now, id, search, placement));
+        let mut flight = flight.expect("it has just been chosen");
         flight.charge = charge;
         self.flights.insert(id, flight);
         self.verdicts.push_back((id, Ok(placement)));
@@ -266,15 +263,9 @@ impl Router {
         }
     }
 
-    fn expire(&mut self, now: Seconds) {
-        self.fleet.endpoints.iter_mut().for_each(|endpoint| endpoint.backlog.expire(now));
-    }
-
     fn with_flight(&mut self, id: RequestId, act: impl FnOnce(&mut Endpoint, &mut Flight)) {
-        if let Some(flight) = self.flights.get_mut(&id)
-            && let Some(endpoint) = self.fleet.get_mut(flight.placement.endpoint)
-        {
-            act(endpoint, flight);
+        if let Some(flight) = self.flights.get_mut(&id) {
+            self.fleet.endpoints.update(flight.placement.endpoint, |endpoint| act(endpoint, flight));
         }
     }
 }

@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::Request;
+use axum::http::HeaderValue;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use kvloom_api::{ApiError, Header, Media, read_body};
+use kvloom_api::{ApiError, Header, Media, REQUEST_ID, read_body};
 
 use crate::{State, images, structure, unix_time};
-
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Work up to about a millisecond stays on the async thread, where it costs no hand-over.
 const INLINE_BODY_BYTES: usize = 2048;

@@ -1,6 +1,8 @@
+mod claims;
 mod conversations;
 mod errors;
 mod kv_events;
+mod mutations;
 mod placement;
 mod replies;
 mod requests;

@@ -6,7 +6,6 @@ mod report;
 use std::path::Path;
 
 use anyhow::Context;
-use indicatif::ProgressBar;
 use kvloom_api::{ApiType, ReusePolicy, Warm, limits};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,7 +13,7 @@ use serde_json::{Value, json};
 use self::reply::Reply;
 pub use self::report::Report;
 use self::report::Trial;
-use crate::{Client, json_lines};
+use crate::{Client, json_lines, progress};
 
 #[derive(Deserialize)]
 pub struct Case {
@@ -28,7 +27,7 @@ pub struct Case {
 
 impl Case {
     pub fn read_all(path: &Path) -> anyhow::Result<Vec<Case>> {
-        json_lines::read(path)
+        json_lines::read(path, Ok)
     }
 
     fn spans(&self) -> Vec<String> {
@@ -64,12 +63,11 @@ impl Comparison {
         let others = ReusePolicy::ALL.into_iter().filter(|policy| *policy != ReusePolicy::Exact);
         let policies: Vec<_> =
             [ReusePolicy::Exact].into_iter().chain(others.filter(|policy| self.policies.contains(policy))).collect();
-        let (mut trials, progress) = (Vec::new(), ProgressBar::new(cases.len() as u64));
+        let (mut trials, progress) = (Vec::new(), progress::bar("cases".into(), cases.len()));
         for (index, case) in cases.iter().enumerate() {
             trials.extend(self.try_case(case, &policies).await.with_context(|| format!("case {}", index + 1))?);
             progress.inc(1);
         }
-        progress.finish_and_clear();
         Ok(Report::new(&policies, &trials))
     }
 

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use axum_core::response::Response;
 use http::HeaderValue;
-use kvloom_api::JsonObject;
+use kvloom_api::{JsonObject, REQUEST_ID};
 use serde::Serialize;
 use uuid::Uuid;
 
 use super::Role;
 use super::moriio::Moriio;
 use super::offloading::Peer;
-use crate::call::REQUEST_ID;
 use crate::handover::Handover;
 use crate::{Call, Config, Failure, Link, Prefiller, chunked};
 

@@ -15,8 +15,8 @@ use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{get, post};
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
-use kvloom_api::{ApiType, ENCODE_STAGE, STAGE_HEADER, read_body};
+use http::{HeaderMap, HeaderValue, Request};
+use kvloom_api::{ApiType, ENCODE_STAGE, REQUEST_ID, STAGE_HEADER, read_body};
 use kvloom_disagg::{Call, remove_transfer_params};
 use kvloom_media::FetchError;
 use uuid::Uuid;
@@ -29,7 +29,6 @@ use self::render::Renderer;
 use self::run::{Rules, Run};
 use crate::{TlsRootsError, headers};
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
 #[derive(Debug, thiserror::Error)]

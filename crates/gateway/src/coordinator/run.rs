@@ -3,7 +3,7 @@
 
 use axum::response::Response;
 use http::{HeaderValue, StatusCode, Uri};
-use kvloom_api::{ApiType, JsonObject};
+use kvloom_api::{ApiType, JsonObject, REQUEST_ID};
 use kvloom_disagg::{
     Call, EcConnector, Encoded, EncoderLeg, Failure, Link, Prefilled, Prefiller, Rivals, Staged, StagedConnector,
     drop_repeats,
@@ -12,7 +12,7 @@ use kvloom_disagg::{
 use super::config::{LegParams, Pipeline};
 use super::error::Fault;
 use super::render::{Rendered, hint};
-use super::{Coordinator, REQUEST_ID, Stage};
+use super::{Coordinator, Stage};
 
 /// A step's parameters, with the pipeline's for those that it does not set.
 pub(super) struct Rules {

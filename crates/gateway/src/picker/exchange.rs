@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use http::header::CONTENT_LENGTH;
-use kvloom_api::ApiType;
+use kvloom_api::{ApiType, REQUEST_ID};
 use kvloom_route::Ending;
 use kvloom_route::profiles::{Decision, Job, Rejection, Subset};
 
@@ -19,7 +19,6 @@ use super::request::{Head, Parsed};
 use super::response::Relay;
 use super::{Phase, Picker};
 use crate::discovery::Restorer;
-use crate::router::call::REQUEST_ID;
 
 /// Why an exchange ends early.
 enum Stop {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvloom_api::scrape::Scrape;
 use kvloom_config::{DataLayer, Engine, Extractor, Feed, Source};
 use kvloom_route::CacheSize;
 use tokio::task::JoinSet;
@@ -14,7 +15,7 @@ use super::dispatcher::Dispatcher;
 use super::members::Member;
 use super::page::{Figures, gpu_use};
 use crate::fetcher::{Credentials, read_file};
-use crate::router::scrape::{Scrape, model_entries, model_ids};
+use crate::router::scrape::{cache_size, model_entries, model_ids};
 use crate::upstream::root_cause;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -122,7 +123,7 @@ impl Scraper {
                         dispatcher,
                         member,
                         has_restarted,
-                        figures.cache.or(scrape.cache).filter(|_| *sizes_caches),
+                        figures.cache.or(cache_size(&scrape)).filter(|_| *sizes_caches),
                     );
                     *last = Some((Instant::now(), scrape));
                 }

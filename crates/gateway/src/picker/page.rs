@@ -1,10 +1,9 @@
 //! Reads from a metrics page the series that a config names.
 
+use kvloom_api::scrape::{MAX_CACHE_TOKENS, samples};
 use kvloom_config::{Engine, Series};
 use kvloom_route::profiles::Pod;
 use kvloom_route::{CacheSize, Seconds, Tokens};
-
-use crate::router::scrape::{MAX_CACHE_TOKENS, samples};
 
 /// What one page says. A figure that it lacks stays as it was.
 pub(super) struct Figures<'a> {

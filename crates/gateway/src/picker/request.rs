@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use kvloom_api::outline::Outline;
 use kvloom_api::{ApiType, JsonObject};
 use kvloom_config::{Parser, Route};
 use kvloom_route::Demand;
@@ -114,7 +115,7 @@ fn api_of(route: Route) -> Option<ApiType> {
 
 /// The model, the demand and the most tokens to generate.
 fn read(route: Route, api: Option<ApiType>, body: &Bytes) -> Result<(String, Demand, Option<u64>), Refusal> {
-    let (has_field, demand, max_output) = match Fields::read(body).map_err(Refusal::bad_request)? {
+    let (has_field, demand, max_output) = match Fields::read(&Outline::of(body)).map_err(Refusal::bad_request)? {
         Some(fields) => (fields.has(route.field), fields.demand(api, None), fields.max_output()),
         None => {
             let object = JsonObject::parse(body.clone()).map_err(Refusal::bad_request)?;

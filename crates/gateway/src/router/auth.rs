@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::middleware::Next;
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -55,9 +56,20 @@ impl ApiKey {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KeyHolder(pub u64);
 
-pub(crate) async fn require_api_key(State(gateway): State<Gateway>, mut request: Request, next: Next) -> Response {
-    let keys = &gateway.config.api_keys;
-    let Some(number) = keys.iter().position(|key| key.is_in(request.headers())) else {
+pub(crate) fn key_number(keys: &[ApiKey], headers: &HeaderMap) -> Option<usize> {
+    keys.iter().position(|key| key.is_in(headers))
+}
+
+/// If there are any keys, the routes that `app` has so far need one of them, but for `/health`.
+pub fn require_keys<S: Clone + Send + Sync + 'static>(app: axum::Router<S>, keys: &[ApiKey]) -> axum::Router<S> {
+    if keys.is_empty() { app } else { app.layer(from_fn_with_state(keys.into(), require_key)) }
+}
+
+async fn require_key(State(keys): State<Arc<[ApiKey]>>, mut request: Request, next: Next) -> Response {
+    if request.uri().path() == "/health" {
+        return next.run(request).await;
+    }
+    let Some(number) = key_number(&keys, request.headers()) else {
         return unauthorized(&request, "A valid API key is required, as a bearer token or in `x-api-key`.");
     };
     if keys.len() > 1 {

@@ -6,8 +6,9 @@ use axum::body::Body;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
-use kvloom_api::{ApiError, ApiType, JsonObject, SEED_HEADER, Warm, read_body};
+use http::{HeaderMap, HeaderValue, Request};
+use kvloom_api::outline::Outline;
+use kvloom_api::{ApiError, ApiType, JsonObject, REQUEST_ID, SEED_HEADER, Warm, read_body};
 use kvloom_disagg::remove_transfer_params;
 use kvloom_route::Demand;
 use xxhash_rust::xxh3::xxh3_64;
@@ -18,7 +19,6 @@ use super::prompt::Fields;
 use super::ranks::read_wishes;
 use crate::{GatewayConfig, headers};
 
-pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
 #[derive(Clone, Debug)]
@@ -39,7 +39,8 @@ impl Call {
         let mut body = read_body(body, config.max_body_size).await?;
         let mut demand = Demand::default();
         if api.is_some() || !body.is_empty() && !is_form(&head.headers) {
-            let fields = Fields::read(&body)?;
+            let outline = Outline::of(&body);
+            let fields = Fields::read(&outline)?;
             demand = match &fields {
                 Some(fields) if head.uri.path() == Warm::PATH => fields.warming_demand(),
                 Some(fields) => fields.demand(api, config.auto_spans.as_ref()),
@@ -56,7 +57,9 @@ impl Call {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
         }
         let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
-        Ok(Self { api, request: for_worker(config, head, body), demand })
+        let mut request = headers::for_worker(Request::from_parts(head, body));
+        authorize_for_worker(config, request.headers_mut());
+        Ok(Self { api, request, demand })
     }
 }
 
@@ -86,12 +89,4 @@ pub(crate) fn assign_id(headers: &mut HeaderMap) -> HeaderValue {
 fn tenant(head: &Parts) -> u64 {
     let named = || headers::control(&head.headers, headers::FAIRNESS_ID).map_or(0, |name| xxh3_64(name.as_bytes()));
     head.extensions.get().map_or_else(named, |&KeyHolder(number)| number)
-}
-
-fn for_worker(config: &GatewayConfig, mut head: Parts, body: Bytes) -> Request<Bytes> {
-    headers::strip_for_worker(&mut head.headers);
-    authorize_for_worker(config, &mut head.headers);
-    head.version = Version::HTTP_11;
-    head.extensions = Default::default();
-    Request::from_parts(head, body)
 }

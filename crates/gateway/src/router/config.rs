@@ -25,6 +25,8 @@ pub struct GatewayConfig {
     pub max_body_size: usize,
     /// The pause between health checks of one worker.
     pub health_interval: Duration,
+    /// A worker that answers no health check for this long fails the requests that it has.
+    pub worker_timeout: Option<Duration>,
     /// How many more workers a request may try after one has failed it.
     pub retries: u32,
     /// If there are any, a client must show one.
@@ -46,6 +48,7 @@ impl Default for GatewayConfig {
             pool: None,
             max_body_size: kvloom_api::limits::BODY_BYTES,
             health_interval: Duration::from_secs(1),
+            worker_timeout: Some(Duration::from_secs(20)),
             retries: 2,
             api_keys: Vec::new(),
             admin_key: None,

@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use axum::response::Response;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue};
-use kvloom_api::limits;
+use kvloom_api::{REQUEST_ID, limits};
 use kvloom_disagg::{EncoderLeg, LegFailure, Rivals, SendError};
 use kvloom_route::{Demand, PromptBuilder, PromptKind, Role};
 
 use super::body::{FirstToken, watch};
-use super::call::{Call, REQUEST_ID};
+use super::call::Call;
 use crate::Gateway;
 
 /// Lists the workers that encoded the request's images, if the one that computed the prompt did not.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
+use kvloom_api::outline::Outline;
 use kvloom_api::{ApiError, read_body};
 use kvloom_route::{EndpointId, Explanation, Quote, Role};
 use serde_json::{Value, json};
@@ -18,7 +19,8 @@ pub(crate) async fn explain(State(gateway): State<Gateway>, request: Request) ->
     let (head, body) = request.into_parts();
     let body = read_body(body, gateway.config.max_body_size).await?;
     let no_prompt = || ApiError::schema("body", "The body is not a request of any inference API.");
-    let fields = Fields::read(&body)?.ok_or_else(no_prompt)?;
+    let outline = Outline::of(&body);
+    let fields = Fields::read(&outline)?.ok_or_else(no_prompt)?;
     let api = fields.api().ok_or_else(no_prompt)?;
     let mut demand = fields.demand(Some(api), gateway.config.auto_spans.as_ref());
     read_wishes(&gateway.config, &head.headers, &body, &mut demand)?;

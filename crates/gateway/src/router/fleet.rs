@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
+use super::live::Journal;
 use super::metrics::{Counters, Metrics};
 use super::ticket::{Claim, Ticket};
 use crate::events::Subscription;
@@ -55,6 +56,7 @@ pub(crate) struct Fleet {
     /// When the router next wants to be polled.
     alarm: watch::Sender<Option<Seconds>>,
     pub metrics: Metrics,
+    pub journal: Journal,
 }
 
 impl Fleet {
@@ -62,7 +64,8 @@ impl Fleet {
         let state = State { router: Router::new(config), members: BTreeMap::new(), waiters: BTreeMap::new() };
         let (alarm, alarms) = watch::channel(None);
         let epoch = Instant::now();
-        let fleet = Arc::new(Self { epoch, state: Mutex::new(state), alarm, metrics: Metrics::default() });
+        let (metrics, journal) = Default::default();
+        let fleet = Arc::new(Self { epoch, state: Mutex::new(state), alarm, metrics, journal });
         tokio::spawn(keep_time(Arc::downgrade(&fleet), epoch, alarms, |fleet: &Self| fleet.update(|_, _| ())));
         fleet
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use http::{HeaderName, HeaderValue, StatusCode, Version};
+use http::{HeaderName, HeaderValue, StatusCode};
 use kvloom_api::{ApiError, RANK_HEADER};
 use kvloom_route::{EndpointId, Miss, Role};
 
@@ -54,11 +54,14 @@ impl Gateway {
         }
     }
 
-    async fn attempt(&self, call: &Call, ticket: Ticket) -> Result<Response, SendError> {
+    async fn attempt(&self, call: &Call, mut ticket: Ticket) -> Result<Response, SendError> {
+        if call.api.is_some() {
+            ticket.begin_visit(call.demand.tenant);
+        }
         let first_token = call.api.filter(|_| call.demand.streamed).map_or(FirstToken::Unseen, FirstToken::InStream);
         if ticket.placement.split {
             // Boxed, so that requests that are not split do not carry its state.
-            match Box::pin(self.split(call, &ticket)).await {
+            match Box::pin(self.split(call, &mut ticket)).await {
                 Some(sent) => return watch(sent, ticket, first_token).await,
                 None => ticket.unsplit(),
             }
@@ -76,10 +79,9 @@ pub(super) fn is_worth_retrying(status: StatusCode) -> bool {
 }
 
 /// Makes a worker's response the router's.
-pub(super) fn label(mut response: Response, member: &Arc<Member>) -> Response {
+pub(super) fn label(response: Response, member: &Arc<Member>) -> Response {
+    let mut response = headers::for_client(response);
     response.extensions_mut().insert(Answerer(member.clone()));
-    *response.version_mut() = Version::HTTP_11;
-    headers::strip_hop_by_hop(response.headers_mut());
     response.headers_mut().insert(WORKER_HEADER, member.header.clone());
     if let Some(rank) = member.upstream.rank() {
         response.headers_mut().insert(RANK_HEADER, HeaderValue::from(rank));

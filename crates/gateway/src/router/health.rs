@@ -1,19 +1,20 @@
 //! Keeps the router's picture of a worker fresh: whether it is up, what it serves, and what its cache is like.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, StatusCode, Uri};
+use kvloom_api::scrape::Scrape;
 use kvloom_route::CacheSize;
 
 use super::auth::authorize_for_worker;
 use super::fleet::{Fleet, Member};
-use super::scrape::{Scrape, model_entries, model_ids};
-use crate::upstream::SendError;
+use super::scrape::{cache_size, model_entries, model_ids};
+use crate::upstream::{CONNECT_TIMEOUT, SendError};
 use crate::{Gateway, GatewayConfig};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = CONNECT_TIMEOUT;
 /// A worker that is only slow keeps its place and its index entries through a bad moment.
 const STRIKES: u32 = 3;
 /// A longer page is not read.
@@ -24,14 +25,16 @@ struct Watcher {
     /// A member for each of the worker's ranks. They share an address, so asking the first is enough.
     ranks: Vec<Arc<Member>>,
     strikes: u32,
+    /// When the first of a run of checks that timed out began.
+    silent_since: Option<Instant>,
     last_scrape: Scrape,
 }
 
 impl Gateway {
     /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
     pub(super) fn watch(&self, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
-        let mut watcher = Watcher { config: self.config.clone(), ranks, strikes: 0, last_scrape: Scrape::default() };
-        let fleet = self.fleet.clone();
+        let (config, fleet) = (self.config.clone(), self.fleet.clone());
+        let mut watcher = Watcher { config, ranks, strikes: 0, silent_since: None, last_scrape: Scrape::default() };
         async move {
             if let Err(cause) = watcher.check(&fleet).await {
                 tracing::warn!("{} is not up yet: {cause}", watcher.name());
@@ -49,11 +52,21 @@ impl Watcher {
             if fleet.remove_if_drained(&self.ranks) {
                 return tracing::info!("{} has drained", self.name());
             }
-            match self.check(&fleet).await {
+            let began = Instant::now();
+            let checked = self.check(&fleet).await;
+            // A worker that refuses connections at once may be finishing its requests before it stops.
+            let is_silent = checked.is_err() && began.elapsed() >= PROBE_TIMEOUT;
+            self.silent_since = self.silent_since.or(Some(began)).filter(|_| is_silent);
+            let is_frozen =
+                self.config.worker_timeout.zip(self.silent_since).is_some_and(|(most, since)| since.elapsed() >= most);
+            match checked {
                 Ok(true) => tracing::info!("{} is up", self.name()),
                 Ok(false) => {}
-                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES => self.strikes += 1,
+                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES && !is_frozen => self.strikes += 1,
                 Err(cause) => self.ranks.iter().for_each(|rank| fleet.mark_down(rank, &cause)),
+            }
+            if is_frozen {
+                self.ranks[0].upstream.lifeline.cut();
             }
         }
     }
@@ -101,7 +114,7 @@ impl Watcher {
         if ![0, ranks, self.last_scrape.ranks].contains(&scrape.ranks) && (ranks > 1 || self.config.events.is_some()) {
             tracing::warn!("{} has {} ranks, but --data-parallel-size is {ranks}", self.name(), scrape.ranks);
         }
-        if let Some(whole) = scrape.cache {
+        if let Some(whole) = cache_size(&scrape) {
             let size = CacheSize { tokens: whole.tokens / ranks as u64, ..whole };
             self.ranks.iter().for_each(|rank| fleet.update(|router, _| router.set_cache_size(rank.id, size)));
         }

@@ -14,6 +14,7 @@ mod failover;
 pub(crate) mod fleet;
 mod forward;
 mod health;
+mod live;
 mod metrics;
 mod pool;
 mod precise;
@@ -27,7 +28,7 @@ mod split;
 mod ticket;
 mod usage;
 
-pub use auth::{ApiKey, ApiKeyError};
+pub use auth::{ApiKey, ApiKeyError, require_keys};
 pub use config::{GatewayConfig, WorkerSpec};
 pub use encode::ENCODE_HEADER;
 pub use forward::MISS_HEADER;

@@ -9,6 +9,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_LENGTH;
+use kvloom_api::outline::Outline;
 use kvloom_api::{ApiType, read_body};
 use kvloom_route::Role;
 use kvloom_route::profiles::Stage;
@@ -75,10 +76,11 @@ pub(super) async fn apply_policies(State(gateway): State<Gateway>, mut request: 
         Ok(body) => body,
         Err(error) => return error_response(ApiType::from_path(head.uri.path()), error),
     };
-    let rewritten = Fields::read(&body).ok().flatten().and_then(|fields| fields.model()).and_then(|model| {
-        let target = pool.rewrites.draw(&model)?;
-        Some((with_model(body.clone(), target).ok()?, Restorer::new(&model, target)))
-    });
+    let rewritten =
+        Fields::read(&Outline::of(&body)).ok().flatten().and_then(|fields| fields.model()).and_then(|model| {
+            let target = pool.rewrites.draw(&model)?;
+            Some((with_model(body.clone(), target).ok()?, Restorer::new(&model, target)))
+        });
     let Some((body, mut restorer)) = rewritten else { return next.run(Request::from_parts(head, body.into())).await };
     head.headers.remove(CONTENT_LENGTH);
     let (mut head, reply) = next.run(Request::from_parts(head, body.into())).await.into_parts();

@@ -1,15 +1,16 @@
 //! Reads from a request body what routing needs, and no more. Validation belongs to the worker.
 //!
-//! One pass checks that the body is JSON and finds its texts, which are then hashed where they lie, still escaped.
+//! The fields are read from the body's outline, and its texts are hashed where they lie, still escaped.
 
 use std::fmt;
 use std::sync::LazyLock;
 
+use kvloom_api::outline::{Outline, Raw};
 use kvloom_api::{ApiError, ApiType, AutoSpans, BILLING_BLOCK, limits};
 use kvloom_route::{Demand, Prompt, PromptBuilder, PromptKind};
 use memchr::memmem::Finder;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, Deserializer, IgnoredAny, SeqAccess, Visitor};
+use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::spans::{Settings, document_text};
@@ -19,12 +20,16 @@ const MAX_DEPTH: u32 = 3;
 /// The only escapes that one JSON writer uses where another does not.
 static OPTIONAL_ESCAPES: LazyLock<[Finder; 2]> = LazyLock::new(|| [r"\u", r"\/"].map(Finder::new));
 
-pub(super) type Raw<'a> = Option<&'a RawValue>;
+/// A request of the expected shape.
+pub(crate) struct Fields<'a> {
+    outline: &'a Outline<'a>,
+    top: Top<'a>,
+}
 
 /// The top-level fields of all five APIs.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-pub(crate) struct Fields<'a> {
+struct Top<'a> {
     model: Raw<'a>,
     cache_salt: Raw<'a>,
     stream: Raw<'a>,
@@ -72,8 +77,9 @@ struct Item<'a> {
 
 impl Item<'_> {
     /// Workers leave such a block out of the prompt.
-    fn is_billing(&self) -> bool {
-        self.content.and_then(|text| text.get().strip_prefix('"')).is_some_and(|text| text.starts_with(BILLING_BLOCK))
+    fn is_billing(&self, outline: &Outline) -> bool {
+        let text = self.content.and_then(|text| outline.restore(text).strip_prefix('"'));
+        text.is_some_and(|text| text.starts_with(BILLING_BLOCK))
     }
 }
 
@@ -106,12 +112,12 @@ impl<'de: 'a, 'a> Visitor<'de> for Items<'a> {
 
 impl<'a> Fields<'a> {
     /// An object of an unexpected shape gives `None`: it is placed by load alone, and the worker judges it.
-    pub(crate) fn read(body: &'a [u8]) -> Result<Option<Self>, ApiError> {
-        let is_object = body.trim_ascii_start().starts_with(b"{");
-        if is_object && let Ok(fields) = serde_json::from_slice(body) {
-            return Ok(Some(fields));
+    pub(crate) fn read(outline: &'a Outline<'a>) -> Result<Option<Self>, ApiError> {
+        let is_object = outline.whole().trim_ascii_start().starts_with(b"{");
+        if is_object && let Ok(top) = serde_json::from_slice(outline.skeleton()) {
+            return Ok(Some(Self { outline, top }));
         }
-        match serde_json::from_slice::<IgnoredAny>(body) {
+        match serde_json::from_slice::<IgnoredAny>(outline.whole()) {
             Ok(_) if is_object => Ok(None),
             Ok(_) => Err(ApiError::schema("body", "`body` must be a JSON object.")),
             Err(error) => Err(ApiError::schema("body", format!("The body is not valid JSON: {error}."))),
@@ -119,24 +125,34 @@ impl<'a> Fields<'a> {
     }
 
     pub(crate) fn may_hold_transfer_params(&self) -> bool {
-        self.kv_transfer_params.or(self.ec_transfer_params).or(self.sampling_params).or(self.vllm_xargs).is_some()
+        self.top
+            .kv_transfer_params
+            .or(self.top.ec_transfer_params)
+            .or(self.top.sampling_params)
+            .or(self.top.vllm_xargs)
+            .is_some()
     }
 
     /// An API that would read the same prompt from these fields as the one that they were written for.
     pub(crate) fn api(&self) -> Option<ApiType> {
         ApiType::ALL.into_iter().find(|api| match api {
-            ApiType::Chat | ApiType::Messages => !self.messages.0.is_empty(),
-            ApiType::Completions => self.prompt.is_some() && self.input.is_none(),
-            ApiType::Responses => self.input.is_some(),
-            ApiType::Generate => self.token_ids.is_some(),
+            ApiType::Chat | ApiType::Messages => !self.top.messages.0.is_empty(),
+            ApiType::Completions => self.top.prompt.is_some() && self.top.input.is_none(),
+            ApiType::Responses => self.top.input.is_some(),
+            ApiType::Generate => self.top.token_ids.is_some(),
         })
     }
 
     /// With no `api`, the request generates nothing and has no prompt to match. `auto` is the workers' setting.
     pub(crate) fn demand(&self, api: Option<ApiType>, auto: Option<&AutoSpans>) -> Demand {
         let prompt = |api| {
-            let settings =
-                Settings::read(self.kv_reuse, self.span_starts, self.cross_span_starts, self.sampling_params);
+            let settings = Settings::read(
+                self.outline,
+                self.top.kv_reuse,
+                self.top.span_starts,
+                self.top.cross_span_starts,
+                self.top.sampling_params,
+            );
             let marked = self.prompt(api, &settings, None);
             match auto {
                 Some(_) if !marked.has_spans() && !settings.exact => self.prompt(api, &settings, auto),
@@ -146,8 +162,8 @@ impl<'a> Fields<'a> {
         Demand {
             prompt: api.map(prompt).unwrap_or_default(),
             model: self.model(),
-            streamed: parse(self.stream).unwrap_or(false),
-            priority: parse(self.priority).unwrap_or(0),
+            streamed: self.outline.parse(self.top.stream).unwrap_or(false),
+            priority: self.outline.parse(self.top.priority).unwrap_or(0),
             ..Demand::default()
         }
     }
@@ -156,9 +172,9 @@ impl<'a> Fields<'a> {
     pub(crate) fn warming_demand(&self) -> Demand {
         let mut builder = self.builder(PromptKind::Completion);
         let documents: Vec<&RawValue> =
-            self.spans.and_then(|spans| serde_json::from_str(spans.get()).ok()).unwrap_or_default();
+            self.top.spans.and_then(|spans| serde_json::from_str(spans.get()).ok()).unwrap_or_default();
         for document in documents {
-            match parse::<String>(Some(document)) {
+            match self.outline.parse::<String>(Some(document)) {
                 Some(text) => builder.span(text.as_bytes()),
                 None => builder.span(&id_bytes(token_ids(document.get()))),
             }
@@ -169,24 +185,24 @@ impl<'a> Fields<'a> {
     /// Whether it has the field that holds its route's prompt.
     pub(crate) fn has(&self, field: &str) -> bool {
         match field {
-            "messages" => !self.messages.0.is_empty(),
-            "prompt" => self.prompt.is_some(),
-            "input" => self.input.is_some(),
-            "items" => self.items.is_some(),
-            _ => self.token_ids.is_some(),
+            "messages" => !self.top.messages.0.is_empty(),
+            "prompt" => self.top.prompt.is_some(),
+            "input" => self.top.input.is_some(),
+            "items" => self.top.items.is_some(),
+            _ => self.top.token_ids.is_some(),
         }
     }
 
     pub(crate) fn max_output(&self) -> Option<u64> {
-        parse(self.max_completion_tokens.or(self.max_tokens))
+        self.outline.parse(self.top.max_completion_tokens.or(self.top.max_tokens))
     }
 
     pub(crate) fn model(&self) -> Option<String> {
-        parse(self.model).filter(|model: &String| !model.is_empty())
+        self.outline.parse(self.top.model).filter(|model: &String| !model.is_empty())
     }
 
     fn builder(&self, kind: PromptKind) -> PromptBuilder {
-        let salt: String = parse(self.cache_salt).unwrap_or_default();
+        let salt: String = self.outline.parse(self.top.cache_salt).unwrap_or_default();
         PromptBuilder::new(kind, &self.model().unwrap_or_default(), &salt)
     }
 
@@ -196,23 +212,23 @@ impl<'a> Fields<'a> {
             ApiType::Chat | ApiType::Messages | ApiType::Responses => PromptKind::Conversation,
             ApiType::Completions | ApiType::Generate => PromptKind::Completion,
         };
-        let mut reader = Reader { keys: self.builder(kind), settings, auto };
+        let mut reader = Reader { outline: self.outline, keys: self.builder(kind), settings, auto };
         match api {
             ApiType::Chat | ApiType::Messages => {
-                reader.preamble(self);
-                self.messages.0.iter().for_each(|message| reader.item(message, 1));
+                reader.preamble(&self.top);
+                self.top.messages.0.iter().for_each(|message| reader.item(message, 1));
             }
             ApiType::Responses => {
-                reader.preamble(self);
+                reader.preamble(&self.top);
                 // A bare text is short for one message from the user, which is how the next turn will repeat it.
-                if self.input.is_some_and(|input| input.get().starts_with('"')) {
+                if self.top.input.is_some_and(|input| input.get().starts_with('"')) {
                     reader.keys.text("user");
                 }
-                reader.content(self.input, 0);
+                reader.content(self.top.input, 0);
                 reader.keys.end_message();
             }
-            ApiType::Completions => reader.prompts(self.prompt),
-            ApiType::Generate => reader.prompts(self.token_ids),
+            ApiType::Completions => reader.prompts(self.top.prompt),
+            ApiType::Generate => reader.prompts(self.top.token_ids),
         }
         reader.keys.finish()
     }
@@ -226,25 +242,23 @@ fn id_bytes(ids: impl Iterator<Item = u32>) -> Vec<u8> {
     ids.flat_map(u32::to_le_bytes).collect()
 }
 
-pub(super) fn parse<T: DeserializeOwned>(raw: Raw) -> Option<T> {
-    serde_json::from_str(raw?.get()).ok()
-}
-
 struct Reader<'a> {
+    outline: &'a Outline<'a>,
     keys: PromptBuilder,
     settings: &'a Settings,
     auto: Option<&'a AutoSpans>,
 }
 
 impl Reader<'_> {
-    fn preamble(&mut self, fields: &Fields) {
+    fn preamble(&mut self, fields: &Top) {
         self.json(fields.tools);
         self.keys.end_message();
         if fields.system.is_some() {
             self.keys.text("system");
             match fields.system.and_then(|system| serde_json::from_str(system.get()).ok()) {
-                Some(Items(blocks)) => {
-                    blocks.iter().filter(|block| !block.is_billing()).for_each(|block| self.item(block, 2))
+                Some(Items(mut blocks)) => {
+                    blocks.retain(|block| !block.is_billing(self.outline));
+                    blocks.iter().for_each(|block| self.item(block, 2));
                 }
                 None => self.content(fields.system, 1),
             }
@@ -260,7 +274,7 @@ impl Reader<'_> {
         self.content(item.content, depth);
         self.json(item.tool_calls);
         if let Some(media) = item.image_url.or(item.source) {
-            self.keys.attachment(media.get().as_bytes());
+            self.keys.attachment(self.outline.restore(media).as_bytes());
         }
         if item.role.is_some() {
             self.keys.end_message();
@@ -270,19 +284,21 @@ impl Reader<'_> {
     fn span_text(&self, part: &Item) -> Option<String> {
         let is_marked = part.span.is_some_and(|span| span.get() == "true") && !self.settings.exact;
         match part.source {
-            Some(source) if is_marked || self.auto.is_some() => document_text(part.title, part.context, source),
-            None if is_marked => parse(part.content),
+            Some(source) if is_marked || self.auto.is_some() => {
+                document_text(self.outline, part.title, part.context, source)
+            }
+            None if is_marked => self.outline.parse(part.content),
             _ => None,
         }
     }
 
     /// A text, or a list of items.
     fn content(&mut self, content: Raw, depth: u32) {
-        let Some(json) = content.map(RawValue::get) else { return };
-        if json.starts_with('"') {
-            self.string(json);
+        let Some(content) = content else { return };
+        if content.get().starts_with('"') {
+            self.string(self.outline.restore(content));
         } else if depth < MAX_DEPTH
-            && let Ok(Items(items)) = serde_json::from_str(json)
+            && let Ok(Items(items)) = serde_json::from_str(content.get())
         {
             items.iter().for_each(|item| self.item(item, depth + 1));
         }
@@ -292,7 +308,7 @@ impl Reader<'_> {
     fn prompts(&mut self, prompts: Raw) {
         let Some(json) = prompts.map(RawValue::get) else { return };
         if json.starts_with('"') {
-            self.string(json);
+            self.content(prompts, MAX_DEPTH);
         } else if json.contains('"') {
             let batch: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
             batch.into_iter().for_each(|text| self.content(Some(text), MAX_DEPTH));
@@ -335,7 +351,7 @@ impl Reader<'_> {
     /// Templates print such values with their keys in the client's order, so they count as they are written.
     fn json(&mut self, json: Raw) {
         if let Some(json) = json {
-            self.keys.text(json.get());
+            self.keys.text(self.outline.restore(json));
         }
     }
 }

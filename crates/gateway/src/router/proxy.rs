@@ -10,16 +10,16 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use futures_util::future::join_all;
 use http::{Method, StatusCode, Uri};
-use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response};
+use kvloom_api::{ApiError, ApiType, Detokenize, REQUEST_ID, Tokenize, Warm, count_tokens, metrics_response};
 use kvloom_disagg::{Connector, Protocol};
 use prometheus_client::registry::Registry;
 use serde_json::json;
 
-use super::call::{Call, REQUEST_ID, assign_id};
+use super::call::{Call, assign_id};
 use super::fleet::Fleet;
 use super::forward::label;
 use super::refusal::{error_response, no_worker};
-use super::{admin, auth, explain, failover, metrics, pool};
+use super::{admin, auth, explain, failover, live, metrics, pool};
 use crate::events::Tokenizer;
 use crate::{ENCODE_HEADER, GatewayConfig, WORKER_HEADER, WorkerSpec};
 
@@ -80,17 +80,16 @@ impl Gateway {
             app = app.route_layer(from_fn_with_state(self.clone(), pool::apply_policies));
         }
         app = app
+            .route("/health", get(health))
+            .route(live::PATH, get(live::figures))
             .route("/kvloom/explain", post(explain::explain))
             .route("/metrics", get(async move || metrics_response(&registry)))
             .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))
             .method_not_allowed_fallback(async |method: Method, uri: Uri| {
                 ApiError::method_not_allowed(method.as_str(), uri.path())
             });
-        if !self.config.api_keys.is_empty() {
-            app = app.layer(from_fn_with_state(self.clone(), auth::require_api_key));
-        }
         let admin = admin::routes().route_layer(from_fn_with_state(self.clone(), auth::require_admin_key));
-        app.merge(admin).route("/health", get(health)).with_state(self)
+        auth::require_keys(app, &self.config.api_keys).merge(admin).route("/", get(live::page)).with_state(self)
     }
 }
 

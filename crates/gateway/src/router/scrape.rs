@@ -1,63 +1,12 @@
-//! Reads a worker's metrics page and its list of models. What is malformed is passed over.
+//! What a worker's metrics and its list of models tell the router. What is malformed is passed over.
 
-use kvloom_route::{CacheSize, Tokens};
+use kvloom_api::scrape::{CacheShape, Scrape};
+use kvloom_route::CacheSize;
 use serde_json::Value;
 
-/// A larger cache is a garbled figure.
-pub(crate) const MAX_CACHE_TOKENS: Tokens = 1 << 32;
-
-/// What vLLM's or SGLang's metrics tell of a worker. The series of its ranks are added up.
-#[derive(Debug, Default)]
-pub(crate) struct Scrape {
-    pub cache: Option<CacheSize>,
-    /// How many data-parallel ranks a vLLM or a kvloom engine has.
-    pub ranks: usize,
-    started: Option<f64>,
-    prompt_tokens: Option<f64>,
-}
-
-impl Scrape {
-    pub(crate) fn read(page: &str) -> Self {
-        let sum = |names: &[&str]| samples(page, names).map(|(_, value)| value).reduce(|sum, value| sum + value);
-        let configs = samples(page, &["vllm:cache_config_info", "sglang:cache_config_info"]);
-        let configured = configs.filter_map(|(labels, _)| cache_size(labels));
-        let cache = configured
-            .reduce(|sum, rank| CacheSize { tokens: sum.tokens.saturating_add(rank.tokens), ..sum })
-            .or_else(|| Some(CacheSize { tokens: sum(&["sglang:max_total_num_tokens"])? as Tokens, block_tokens: 1 }));
-        Self {
-            cache: cache.filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
-            ranks: samples(page, &["vllm:cache_config_info"]).count(),
-            started: sum(&["process_start_time_seconds"]),
-            prompt_tokens: sum(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"]),
-        }
-    }
-
-    /// A quick restart can fall between two health checks.
-    pub(crate) fn restarted_since(&self, earlier: &Self) -> bool {
-        self.started.zip(earlier.started).is_some_and(|(now, then)| now != then)
-            || self.prompt_tokens.zip(earlier.prompt_tokens).is_some_and(|(now, then)| now < then)
-    }
-}
-
-/// The labels and the value of each series that has one of `names`.
-pub(crate) fn samples<'a>(page: &'a str, names: &[&str]) -> impl Iterator<Item = (&'a str, f64)> {
-    page.lines().filter_map(|line| {
-        let rest = names.iter().find_map(|name| line.strip_prefix(name))?;
-        let (labels, rest) = match rest.strip_prefix('{') {
-            Some(rest) => rest.rsplit_once('}')?,
-            None => ("", rest.strip_prefix(' ')?),
-        };
-        Some((labels, rest.split_whitespace().next()?.parse().ok().filter(|value: &f64| value.is_finite())?))
-    })
-}
-
-fn cache_size(labels: &str) -> Option<CacheSize> {
-    let number = |names: [&str; 2]| {
-        let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
-        pairs.find(|(name, _)| names.contains(name))?.1.trim_matches('"').parse::<Tokens>().ok()
-    };
-    let block_tokens = number(["block_size", "page_size"])?;
-    Some(CacheSize { tokens: block_tokens.checked_mul(number(["num_gpu_blocks", "num_pages"])?)?, block_tokens })
+/// Of all its ranks together.
+pub(crate) fn cache_size(scrape: &Scrape) -> Option<CacheSize> {
+    scrape.cache.map(|CacheShape { tokens, block_tokens }| CacheSize { tokens, block_tokens })
 }
 
 pub(crate) fn model_entries(page: &[u8]) -> Option<Vec<Value>> {

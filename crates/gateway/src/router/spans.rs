@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
+use kvloom_api::outline::{Outline, Raw};
 use kvloom_api::{Offsets, ReusePolicy};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-
-use super::prompt::{Raw, parse};
 
 #[derive(Default)]
 pub(super) struct Settings {
@@ -32,6 +31,7 @@ struct Reuse {
 
 impl Settings {
     pub(super) fn read<'a>(
+        outline: &Outline,
         kv_reuse: Raw<'a>,
         span_starts: Raw<'a>,
         cross_span_starts: Raw<'a>,
@@ -42,11 +42,11 @@ impl Settings {
         let params = holder(params);
         let extra_args = holder(params.extra_args);
         let holders = [params, extra_args, Holder { kv_reuse, span_starts, cross_span_starts, extra_args: None }];
-        let reuse = parse::<Reuse>(holders.iter().find_map(|holder| holder.kv_reuse));
+        let reuse = outline.parse::<Reuse>(holders.iter().find_map(|holder| holder.kv_reuse));
         let offsets = holders.iter().find_map(|holder| {
             Some(Offsets {
-                span_starts: parse(holder.span_starts)?,
-                cross_span_starts: parse(holder.cross_span_starts).unwrap_or_default(),
+                span_starts: outline.parse(holder.span_starts)?,
+                cross_span_starts: outline.parse(holder.cross_span_starts).unwrap_or_default(),
             })
         });
         Self { exact: reuse.is_some_and(|reuse| reuse.policy == ReusePolicy::Exact.name()), offsets }
@@ -74,10 +74,11 @@ struct Block {
 }
 
 /// The text of Anthropic's `document` block, as a worker joins it. An image's source gives none.
-pub(super) fn document_text(title: Raw, context: Raw, source: &RawValue) -> Option<String> {
+pub(super) fn document_text(outline: &Outline, title: Raw, context: Raw, source: &RawValue) -> Option<String> {
     let Source { kind, data } = serde_json::from_str(source.get()).ok()?;
     matches!(&*kind, "text" | "content").then_some(())?;
-    let mut lines: Vec<String> = [title, context, Some(data)].into_iter().filter_map(parse).collect();
-    lines.extend(parse::<Vec<Block>>(Some(data)).into_iter().flatten().map(|block| block.text));
+    let mut lines: Vec<String> =
+        [title, context, Some(data)].into_iter().filter_map(|text| outline.parse(text)).collect();
+    lines.extend(outline.parse::<Vec<Block>>(Some(data)).into_iter().flatten().map(|block| block.text));
     Some(lines.join("\n"))
 }

@@ -23,7 +23,7 @@ pub const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-kvloom-prefill
 impl Gateway {
     /// The outcome of the decode leg, or a prefill worker's verdict on the request. `None` if the request cannot be
     /// split after all.
-    pub(super) async fn split(&self, call: &Call, decode: &Ticket) -> Option<Result<Response, SendError>> {
+    pub(super) async fn split(&self, call: &Call, decode: &mut Ticket) -> Option<Result<Response, SendError>> {
         let legs = kvloom_disagg::Call::new(call.api?, call.request.clone()).ok()?;
         let mut avoid = Vec::new();
         while self.protocol.can_split(&legs) && avoid.len() <= self.config.retries as usize {
@@ -34,7 +34,7 @@ impl Gateway {
                 }
                 Err(_) => break,
             };
-            let (member, miss) = (prefill.member.clone(), prefill.placement.miss);
+            let (member, placement) = (prefill.member.clone(), prefill.placement);
             let link = PrefillLink { upstream: member.upstream.clone(), ticket: Mutex::new(Some(prefill)) };
             let prefiller = Prefiller::new(Arc::new(link));
             let mut response = match self.protocol.split(legs.clone(), prefiller, decode.member.upstream.clone()).await
@@ -57,7 +57,8 @@ impl Gateway {
                 label_miss(&mut response, decode.placement.miss);
             } else {
                 response.headers_mut().insert(PREFILL_HEADER, member.header.clone());
-                label_miss(&mut response, miss);
+                label_miss(&mut response, placement.miss);
+                decode.prefilled_by(&member, placement);
             }
             return Some(Ok(response));
         }

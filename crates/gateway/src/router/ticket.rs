@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use kvloom_route::{Ending, Placement, RequestId, Role, Seconds};
+use kvloom_route::{Ending, Placement, RequestId, Role, Router, Seconds};
 
 use super::fleet::{Fleet, Member};
+use super::live::Visit;
 use crate::upstream::SendError;
 
 /// A request that the router knows of, held or placed.
@@ -14,18 +15,23 @@ pub(crate) struct Claim {
     id: RequestId,
     submitted: Seconds,
     ending: Ending,
+    /// Present if it goes into the journal.
+    visit: Option<Visit>,
 }
 
 impl Claim {
     pub(crate) fn new(fleet: Arc<Fleet>, id: RequestId, submitted: Seconds) -> Self {
-        Self { fleet, id, submitted, ending: Ending::Abandoned }
+        Self { fleet, id, submitted, ending: Ending::Abandoned, visit: None }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(miss) = self.fleet.withdraw(self.id, |router, now| router.finish(now, self.id, self.ending)) {
-            self.fleet.metrics.missed(miss);
+        let finish = |router: &mut Router, now| (now, router.finish(now, self.id, self.ending));
+        let (now, miss) = self.fleet.withdraw(self.id, finish);
+        miss.inspect(|&miss| self.fleet.metrics.missed(miss));
+        if let Some(visit) = self.visit.take() {
+            self.fleet.journal.record(now, Visit { miss: miss.unwrap_or(visit.miss), ..visit }, self.ending);
         }
     }
 }
@@ -46,14 +52,36 @@ impl Ticket {
         Self { claim, placement, member }
     }
 
-    pub(crate) fn first_token(&self) {
-        let Claim { fleet, id, submitted, .. } = &self.claim;
+    /// The request will be entered in the journal when it ends.
+    pub(crate) fn begin_visit(&mut self, tenant: u64) {
+        let Placement { prefix, miss, .. } = self.placement;
+        self.claim.visit = Some(Visit {
+            tenant,
+            arrived: self.claim.submitted,
+            first_token: None,
+            worker: self.member.name().into(),
+            prefill_worker: None,
+            prompt: prefix.total,
+            cached: prefix.matched,
+            miss,
+        });
+    }
+
+    pub(crate) fn prefilled_by(&mut self, member: &Member, Placement { prefix, miss, .. }: Placement) {
+        if let Some(visit) = &mut self.claim.visit {
+            (visit.prefill_worker, visit.cached, visit.miss) = (Some(member.name().into()), prefix.matched, miss);
+        }
+    }
+
+    pub(crate) fn first_token(&mut self) {
+        let Claim { fleet, id, submitted, visit, .. } = &mut self.claim;
         let now = fleet.update(|router, now| {
             router.first_token(now, *id);
             now
         });
+        visit.iter_mut().for_each(|visit| visit.first_token = Some(now));
         if self.member.role == Role::Decode {
-            fleet.metrics.first_token_time.observe(now - submitted);
+            fleet.metrics.first_token_time.observe(now - *submitted);
         }
     }
 

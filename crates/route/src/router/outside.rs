@@ -23,8 +23,7 @@ impl Router {
     /// The policy's prices for the decode endpoints that are `wanted`, in order of id.
     pub(crate) fn quotes(&self, now: Seconds, demand: &Arc<Demand>, wanted: impl Fn(EndpointId) -> bool) -> Vec<Quote> {
         let avoid = self.endpoints().iter().map(|endpoint| endpoint.id).filter(|&id| !wanted(id)).collect();
-        let choice =
-            self.fleet.choose(now, &Search { demand: demand.clone(), role: Role::Decode, avoid }, &Plan::new());
+        let choice = self.fleet.choose_of_all(now, &Search::new(demand.clone(), Role::Decode, avoid), &Plan::new());
         choice.map(|choice| self.fleet.explain(&choice).quotes).unwrap_or_default()
     }
 
@@ -36,14 +35,16 @@ impl Router {
         id: EndpointId,
         split: bool,
     ) -> Option<RequestId> {
-        let endpoint = self.fleet.get_mut(id)?;
         self.requests_submitted += 1;
         let request = RequestId(self.requests_submitted);
-        endpoint.backlog.expire(now);
-        let prefix = endpoint.prefix_match(now, &demand, &mut Default::default());
-        let placement = Placement { endpoint: id, prefix, miss: Miss::predict(prefix, [prefix].into_iter()), split };
-        let search = Search { demand, role: endpoint.role, avoid: Vec::new() };
-        self.flights.insert(request, endpoint.start(now, request, &search, placement));
+        let flight = self.fleet.endpoints.update(id, |endpoint| {
+            endpoint.backlog.expire(now);
+            let prefix = endpoint.prefix_match(now, &demand, &mut Default::default());
+            let miss = Miss::predict(prefix, [prefix].into_iter());
+            let search = Search::new(demand, endpoint.role, Vec::new());
+            endpoint.start(now, request, &search, Placement { endpoint: id, prefix, miss, split })
+        })?;
+        self.flights.insert(request, flight);
         Some(request)
     }
 }

@@ -36,13 +36,15 @@ const GAUGES: [Series<Read<f64>>; 7] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 21] = [
+const COUNTERS: [Series<Read<u64>>; 23] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
     ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", |_, stats| stats.prefix_cache_queries),
     ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", |_, stats| stats.prefix_cache_hits),
     ("vllm:num_preemptions", "Times that a sequence gave up its blocks.", |_, stats| stats.preemptions),
+    ("vllm:spec_decode_num_draft_tokens", "Tokens guessed by prompt lookup.", |_, stats| stats.guessed_tokens),
+    ("vllm:spec_decode_num_accepted_tokens", "Those that were right.", |_, stats| stats.right_guesses),
     ("kvloom_prefill_tokens_computed", "Prompt tokens run through the model.", |_, stats| {
         stats.prefill_tokens_computed
     }),

@@ -3,13 +3,12 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use kvloom_api::outline::Raw;
 use kvloom_api::{ApiError, ApiType, JsonObject};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-use crate::router::prompt::{Raw, parse};
 
 /// The members by which the events of one reply belong together.
 const IDENTITY: [&str; 3] = ["id", "request_id", "created"];
@@ -113,7 +112,7 @@ impl Transcript {
     pub(super) fn note(&mut self, data: Option<&[u8]>) -> Result<(), String> {
         let Some(data) = data else { return Ok(()) };
         let event = serde_json::from_slice::<Event>(data).ok();
-        if let Some(error) = parse::<Value>(event.as_ref().and_then(|event| event.error)) {
+        if let Some(error) = event.as_ref().and_then(|event| serde_json::from_str::<Value>(event.error?.get()).ok()) {
             if error["code"].as_u64().is_some_and(|code| code >= 500) || error["type"] == "InternalServerError" {
                 return Err(error["message"].as_str().unwrap_or("it sent an error").to_owned());
             }

@@ -1,0 +1,90 @@
+//! One streamed request, and when each of its tokens came.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use kvloom_api::{ApiType, WORKER_HEADER};
+use kvloom_route::Tokens;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::text;
+use crate::workload::Passage;
+use crate::{Chunks, Client};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    /// With `spans`, documents are marked as those.
+    Chat {
+        spans: bool,
+    },
+    Completions,
+}
+
+#[derive(Clone)]
+pub struct Sender {
+    pub client: Client,
+    pub model: String,
+    pub api: Api,
+    /// Asks for replies of full length, by vLLM's `ignore_eos`.
+    pub ignore_eos: bool,
+    /// For a whole reply.
+    pub timeout: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Answer {
+    /// Of each event that has tokens. Invariant: not empty.
+    pub times: Vec<Instant>,
+    /// Where the server gives no usage, these are the workload's count and the number of events.
+    pub prompt: Tokens,
+    pub output: Tokens,
+    pub cached: Option<Tokens>,
+    pub worker: Option<String>,
+}
+
+impl Sender {
+    /// The salt decides the text.
+    pub(crate) async fn ask(&self, prompt: &[Passage], salt: u64, output: u32) -> anyhow::Result<Answer> {
+        let (api, field, value) = match self.api {
+            Api::Chat { spans } => (ApiType::Chat, "messages", Value::from(text::messages(prompt, salt, spans))),
+            Api::Completions => (ApiType::Completions, "prompt", text::plain(prompt, salt).into()),
+        };
+        let mut body = json!({
+            "model": self.model, field: value, "max_tokens": output, "temperature": 0,
+            "stream": true, "stream_options": {"include_usage": true},
+        });
+        if self.ignore_eos {
+            body["ignore_eos"] = true.into();
+        }
+        let answer = Answer { prompt: prompt.iter().map(|one| Tokens::from(one.tokens)).sum(), ..Answer::default() };
+        let exchange = async move { answer.read(self.client.post(api.path(), &body).await?).await };
+        timeout(self.timeout, exchange).await.ok().with_context(|| format!("no whole reply in {:?}", self.timeout))?
+    }
+}
+
+impl Answer {
+    async fn read(mut self, response: reqwest::Response) -> anyhow::Result<Self> {
+        let worker = response.headers().get(WORKER_HEADER);
+        self.worker = worker.map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned());
+        let (mut chunks, mut usage) = (Chunks::of(response), Value::Null);
+        while let Some(mut chunk) = chunks.next().await? {
+            let choice = &chunk["choices"][0];
+            // Some servers name the role before they have computed anything.
+            let delta = &choice["delta"];
+            let says = |field: &str| delta[field].as_str().is_some_and(|text| !text.is_empty());
+            let is_opening = says("role") && !["content", "reasoning", "reasoning_content"].into_iter().any(says);
+            if choice.is_object() && (!is_opening || choice["finish_reason"].is_string()) {
+                self.times.push(Instant::now());
+            }
+            if chunk["usage"].is_object() {
+                usage = chunk["usage"].take();
+            }
+        }
+        ensure!(!self.times.is_empty(), "the reply has no tokens");
+        self.prompt = usage["prompt_tokens"].as_u64().unwrap_or(self.prompt);
+        self.output = usage["completion_tokens"].as_u64().unwrap_or(self.times.len() as u64);
+        self.cached = usage["prompt_tokens_details"]["cached_tokens"].as_u64();
+        Ok(self)
+    }
+}

@@ -1,0 +1,171 @@
+//! What became of a workload's requests, and the figures that sum that up.
+
+use std::collections::BTreeMap;
+
+use kvloom_route::{Seconds, Tokens};
+use serde::Serialize;
+
+/// Beyond so many, different errors are counted together.
+const MAX_CAUSES: usize = 16;
+
+/// One request that was answered in full.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Served {
+    /// When it was due to be sent. The others are moments too.
+    pub due: Seconds,
+    pub first_token: Seconds,
+    pub last_token: Seconds,
+    pub prompt: Tokens,
+    /// `None` if the server does not say.
+    pub cached: Option<Tokens>,
+    pub output: Tokens,
+}
+
+impl Served {
+    pub(crate) fn ttft(&self) -> Seconds {
+        self.first_token - self.due
+    }
+
+    /// `None` for a reply of one token.
+    pub(crate) fn tpot(&self) -> Option<Seconds> {
+        (self.output > 1).then(|| (self.last_token - self.first_token) / (self.output - 1) as f64)
+    }
+}
+
+/// A request is good if it is within both.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Targets {
+    pub ttft_target_s: Seconds,
+    pub tpot_target_s: Seconds,
+}
+
+/// The shape of a simulated fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Shape {
+    pub policy: &'static str,
+    pub workers: usize,
+    pub prefill_workers: usize,
+}
+
+impl Shape {
+    pub fn size(self) -> usize {
+        self.workers + self.prefill_workers
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Run {
+    pub(crate) name: String,
+    pub(crate) shape: Option<Shape>,
+    pub(crate) served: Vec<Served>,
+    /// How many failed of each cause.
+    pub(crate) failures: BTreeMap<String, u64>,
+    /// How many each worker answered, as far as is known.
+    pub(crate) by_worker: Vec<(String, u64)>,
+    /// From the first send to the last end.
+    pub(crate) duration: Seconds,
+}
+
+/// A figure that no request has a value for is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    pub name: String,
+    #[serde(flatten)]
+    pub shape: Option<Shape>,
+    pub requests: u64,
+    pub errors: u64,
+    pub error_causes: BTreeMap<String, u64>,
+    pub duration_s: Seconds,
+    pub prompt_tokens: Tokens,
+    pub output_tokens: Tokens,
+    pub hit_rate: Option<f64>,
+    pub ttft_mean_s: Option<Seconds>,
+    pub ttft_p50_s: Option<Seconds>,
+    pub ttft_p90_s: Option<Seconds>,
+    pub ttft_p99_s: Option<Seconds>,
+    pub tpot_mean_s: Option<Seconds>,
+    pub tpot_p50_s: Option<Seconds>,
+    pub tpot_p90_s: Option<Seconds>,
+    pub tpot_p99_s: Option<Seconds>,
+    pub latency_mean_s: Option<Seconds>,
+    pub requests_per_s: f64,
+    pub output_tokens_per_s: f64,
+    pub goodput_per_s: f64,
+    /// The share of all requests, the failed ones too, that were good.
+    pub attainment: f64,
+}
+
+impl Run {
+    pub(crate) fn fail(&mut self, cause: &str) {
+        let is_listed = self.failures.len() < MAX_CAUSES || self.failures.contains_key(cause);
+        *self.failures.entry(if is_listed { cause } else { "other causes" }.to_owned()).or_default() += 1;
+    }
+
+    pub fn summary(&self, targets: Targets) -> Summary {
+        let served = || self.served.iter();
+        let (ttft, tpot) = (Times::of(served().map(Served::ttft)), Times::of(served().filter_map(Served::tpot)));
+        let is_good = |one: &&Served| {
+            one.ttft() <= targets.ttft_target_s && one.tpot().is_none_or(|tpot| tpot <= targets.tpot_target_s)
+        };
+        let (errors, good) = (self.failures.values().sum(), served().filter(is_good).count() as f64);
+        let (requests, output_tokens) = (self.served.len() as u64 + errors, total(served().map(|one| one.output)));
+        let rate = |count: f64| if count > 0.0 { count / self.duration } else { 0.0 };
+        Summary {
+            name: self.name.clone(),
+            shape: self.shape,
+            requests,
+            errors,
+            error_causes: self.failures.clone(),
+            duration_s: self.duration,
+            prompt_tokens: total(served().map(|one| one.prompt)),
+            output_tokens,
+            hit_rate: hit_rate(served()),
+            ttft_mean_s: mean(served().map(Served::ttft)),
+            ttft_p50_s: ttft.quantile(0.5),
+            ttft_p90_s: ttft.quantile(0.9),
+            ttft_p99_s: ttft.quantile(0.99),
+            tpot_mean_s: mean(served().filter_map(Served::tpot)),
+            tpot_p50_s: tpot.quantile(0.5),
+            tpot_p90_s: tpot.quantile(0.9),
+            tpot_p99_s: tpot.quantile(0.99),
+            latency_mean_s: mean(served().map(|one| one.last_token - one.due)),
+            requests_per_s: rate(self.served.len() as f64),
+            output_tokens_per_s: rate(output_tokens as f64),
+            goodput_per_s: rate(good),
+            attainment: good / requests as f64,
+        }
+    }
+}
+
+/// Some servers report cached tokens only where there are any, so a silent reply counts as a miss if another speaks.
+pub(crate) fn hit_rate<'a>(served: impl Iterator<Item = &'a Served> + Clone) -> Option<f64> {
+    let cached = served.clone().filter_map(|one| one.cached).reduce(Tokens::saturating_add)?;
+    Some(cached as f64 / total(served.map(|one| one.prompt)).max(1) as f64)
+}
+
+pub(crate) fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    (count > 0.0).then(|| sum / count)
+}
+
+fn total(counts: impl Iterator<Item = Tokens>) -> Tokens {
+    counts.fold(0, Tokens::saturating_add)
+}
+
+/// Invariant: in order.
+pub(crate) struct Times(Vec<Seconds>);
+
+impl Times {
+    pub(crate) fn of(times: impl IntoIterator<Item = Seconds>) -> Self {
+        let mut times = Vec::from_iter(times);
+        times.sort_unstable_by(Seconds::total_cmp);
+        Self(times)
+    }
+
+    /// Between the two nearest ranks.
+    pub(crate) fn quantile(&self, share: f64) -> Option<Seconds> {
+        let rank = self.0.len().checked_sub(1)? as f64 * share;
+        let (below, above) = (self.0[rank as usize], self.0[rank.ceil() as usize]);
+        Some(below + (above - below) * rank.fract())
+    }
+}

@@ -1,0 +1,74 @@
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::routing::post;
+use kvloom_bench::Client;
+use kvloom_bench::load::{self, Api, Sender};
+use kvloom_bench::workload::{Kind, Synthetic};
+use serde_json::Value;
+
+use crate::*;
+
+const REPLY: &str = r#"data: {"choices":[{"delta":{"role":"assistant"}}]}
+
+data: {"choices":[{"delta":{"content":"a"}}]}
+
+data: {"choices":[],"usage":{"prompt_tokens":10,"completion_tokens":3,"prompt_tokens_details":{"cached_tokens":4}}}
+
+data: [DONE]
+
+"#;
+
+/// A server that answers its nth request as told, with the bodies that it is sent.
+async fn server(answer: fn(usize) -> (StatusCode, &'static str)) -> (Sender, Arc<Mutex<Vec<Value>>>) {
+    let (listener, bodies) =
+        (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<_>>>::default());
+    let (client, seen) =
+        (Client::new(format!("http://{}", listener.local_addr().unwrap()), None).unwrap(), bodies.clone());
+    let handler = async move |Json(body): Json<Value>| {
+        let mut seen = seen.lock().unwrap();
+        seen.push(body);
+        answer(seen.len() - 1)
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(post(handler))).into_future());
+    let (api, timeout) = (Api::Chat { spans: true }, Duration::from_secs(60));
+    (Sender { client, model: "m".into(), api, ignore_eos: true, timeout }, bodies)
+}
+
+fn workload(kind: Kind) -> Workload {
+    Synthetic { kind, requests: 4, think_time: 0.0, ..Synthetic::default() }
+        .generate(0)
+        .unwrap()
+        .in_closed_loop(Some(1))
+}
+
+#[tokio::test]
+async fn usage_is_summed_and_failures_are_counted_by_cause() {
+    let (sender, _) = server(|number| match number {
+        0 => (StatusCode::TOO_MANY_REQUESTS, r#"{"error":{"message":"busy"}}"#),
+        1 => (StatusCode::OK, &REPLY[..100]),
+        _ => (StatusCode::OK, REPLY),
+    })
+    .await;
+    let run = load::run(&sender, &workload(Kind::SharedPrefix), None).await.unwrap().summary(TARGETS);
+    assert_eq!((run.requests, run.errors, run.output_tokens, run.hit_rate), (4, 2, 6, Some(0.4)));
+    let causes: Vec<_> = run.error_causes.keys().collect();
+    assert_eq!(causes, ["the reply was cut off", "the server answered 429 Too Many Requests: busy"]);
+}
+
+#[tokio::test]
+async fn turns_extend_their_conversation_and_only_a_seed_repeats_the_text() {
+    let (sender, bodies) = server(|_| (StatusCode::OK, REPLY)).await;
+    for seed in [Some(1), Some(1), None] {
+        load::run(&sender, &workload(Kind::MultiTurn), seed).await.unwrap();
+    }
+    load::run(&sender, &workload(Kind::Rag), None).await.unwrap();
+    let bodies = bodies.lock().unwrap();
+    let messages = |number: usize| bodies[number]["messages"].as_array().unwrap();
+    assert!(messages(3).len() == 8 && messages(3).starts_with(messages(2)));
+    assert!(messages(3) == messages(7) && messages(3) != messages(11));
+    let spans: Vec<_> = messages(12)[0]["content"].as_array().unwrap().iter().map(|part| &part["span"]).collect();
+    assert_eq!(spans, [true, true, true, false]);
+}

@@ -1,0 +1,39 @@
+//! The flags that shape the router's decisions, whether it is real or simulated.
+
+use std::num::NonZeroU64;
+
+use bytesize::ByteSize;
+use kvloom_route::{Policy, QueueSize, RouterConfig};
+
+use crate::ranks::RankFlags;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Router")]
+pub(crate) struct PlacementFlags {
+    /// With prefill workers, this many uncached tokens split a request
+    #[arg(long, value_name = "TOKENS", default_value_t = RouterConfig::default().min_split_tokens)]
+    min_split_tokens: u64,
+    /// The most requests that one worker is given at a time [default: no limit]
+    #[arg(long, value_name = "N")]
+    max_in_flight: Option<NonZeroU64>,
+    /// The most requests that wait in the router. More get 429
+    #[arg(long, value_name = "N", default_value_t = RouterConfig::default().queue_limit.requests)]
+    max_queue_requests: usize,
+    /// The most memory that their bodies may take
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(RouterConfig::default().queue_limit.bytes))]
+    max_queue_bytes: ByteSize,
+    #[command(flatten)]
+    pub(crate) ranks: RankFlags,
+}
+
+impl PlacementFlags {
+    pub(crate) fn config(&self, policy: Policy) -> anyhow::Result<RouterConfig> {
+        Ok(RouterConfig {
+            policy,
+            queue_limit: QueueSize { requests: self.max_queue_requests, bytes: self.max_queue_bytes.as_u64() },
+            max_in_flight: self.max_in_flight.map(NonZeroU64::get),
+            min_split_tokens: self.min_split_tokens,
+            affinity: self.ranks.affinity()?,
+        })
+    }
+}

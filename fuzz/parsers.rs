@@ -1,0 +1,7 @@
+//! Tries every parser's claim on each input. `scripts/fuzz` runs it.
+#![no_main]
+
+#[path = "../crates/api/tests/api/claims.rs"]
+mod claims;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| claims::ALL.iter().for_each(|claim| claim(bytes)));

@@ -1,0 +1,19 @@
+"""Installs programs from conda-forge in a folder, with no conda on the machine."""
+
+import argparse
+import asyncio
+
+from rattler import VirtualPackage, install, solve
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("packages", nargs="+", help="such as etcd=3.4")
+    args = parser.parse_args()
+    records = await solve(["conda-forge"], args.packages, virtual_packages=VirtualPackage.detect())
+    await install(records, args.folder, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
