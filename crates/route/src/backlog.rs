@@ -3,12 +3,16 @@
 use std::collections::VecDeque;
 
 use crate::pace::Pace;
-use crate::{RequestId, Seconds, Tokens};
+use crate::{PrefixMatch, RequestId, Seconds, Tokens};
+
+/// Forecasts err, so until the first tokens have come, this share of the work is taken to remain.
+const UNPROVEN: f64 = 0.3;
 
 #[derive(Debug)]
 struct Prefill {
     id: RequestId,
     tokens: Tokens,
+    work: Tokens,
     /// When it is taken to be done, if its reply will not show that.
     unseen_until: Option<Seconds>,
 }
@@ -18,6 +22,7 @@ pub(crate) struct Backlog {
     /// In order of sending.
     prefills: VecDeque<Prefill>,
     tokens: Tokens,
+    work: Tokens,
     pub busy_until: Seconds,
     /// When the last prefill that its reply will not show should end.
     pub unseen_until: Seconds,
@@ -27,7 +32,14 @@ pub(crate) struct Backlog {
 impl Default for Backlog {
     fn default() -> Self {
         let never = Seconds::NEG_INFINITY;
-        Self { prefills: VecDeque::new(), tokens: 0, busy_until: never, unseen_until: never, last_first_token: never }
+        Self {
+            prefills: VecDeque::new(),
+            tokens: 0,
+            work: 0,
+            busy_until: never,
+            unseen_until: never,
+            last_first_token: never,
+        }
     }
 }
 
@@ -46,17 +58,19 @@ impl Backlog {
 
     /// How long a new request would wait. Work that is overdue is expected to take as long again.
     pub(crate) fn wait(&self, now: Seconds, pace: &Pace) -> Seconds {
-        let overdue = (now - self.busy_until).min(pace.prefill_time(self.tokens));
-        pace.contention * self.remaining(now).max(overdue)
+        let whole = pace.prefill_time(self.work);
+        let overdue = (now - self.busy_until).min(whole);
+        pace.contention * self.remaining(now).max(overdue).max(UNPROVEN * whole)
     }
 
-    pub(crate) fn push(&mut self, now: Seconds, id: RequestId, tokens: Tokens, streamed: bool, pace: &Pace) {
-        self.busy_until = self.busy_until.max(now) + pace.prefill_time(tokens);
+    pub(crate) fn push(&mut self, now: Seconds, id: RequestId, prefix: PrefixMatch, streamed: bool, pace: &Pace) {
+        let (tokens, work) = (prefix.uncached(), prefix.work());
+        self.busy_until = self.busy_until.max(now) + pace.prefill_time(work);
         if !streamed {
             self.unseen_until = self.busy_until;
         }
-        self.tokens += tokens;
-        self.prefills.push_back(Prefill { id, tokens, unseen_until: (!streamed).then_some(self.busy_until) });
+        (self.tokens, self.work) = (self.tokens + tokens, self.work + work);
+        self.prefills.push_back(Prefill { id, tokens, work, unseen_until: (!streamed).then_some(self.busy_until) });
     }
 
     pub(crate) fn next_expiry(&self) -> Seconds {
@@ -65,8 +79,8 @@ impl Backlog {
 
     /// Drops the prefills that should have ended unseen.
     pub(crate) fn expire(&mut self, now: Seconds) {
-        while let Some(ended) = self.prefills.pop_front_if(|first| first.unseen_until.is_some_and(|end| end <= now)) {
-            self.tokens -= ended.tokens;
+        while self.prefills.front().is_some_and(|first| first.unseen_until.is_some_and(|end| end <= now)) {
+            self.take_at(0);
         }
     }
 
@@ -75,8 +89,8 @@ impl Backlog {
         let previous = std::mem::replace(&mut self.last_first_token, now);
         let Some(position) = self.take(id) else { return previous };
         // Those that it overtook may be nearly done, or stalled, so they bound the forecast and do not set it.
-        let overtaken: Tokens = self.prefills.range(..position).map(|prefill| prefill.tokens).sum();
-        let (soonest, latest) = (pace.prefill_time(self.tokens - overtaken), pace.prefill_time(self.tokens));
+        let overtaken: Tokens = self.prefills.range(..position).map(|prefill| prefill.work).sum();
+        let (soonest, latest) = (pace.prefill_time(self.work - overtaken), pace.prefill_time(self.work));
         self.busy_until = self.busy_until.clamp(now + soonest, now + latest);
         if position > 0 { now } else { previous }
     }
@@ -84,14 +98,20 @@ impl Backlog {
     /// The request has ended, whether or not its prompt was computed.
     pub(crate) fn remove(&mut self, now: Seconds, id: RequestId, pace: &Pace) {
         if self.take(id).is_some() {
-            self.busy_until = self.busy_until.min(now + pace.prefill_time(self.tokens));
+            self.busy_until = self.busy_until.min(now + pace.prefill_time(self.work));
             self.unseen_until = self.unseen_until.min(self.busy_until);
         }
     }
 
     fn take(&mut self, id: RequestId) -> Option<usize> {
         let position = self.prefills.iter().position(|prefill| prefill.id == id)?;
-        self.tokens -= self.prefills.remove(position)?.tokens;
+        self.take_at(position);
         Some(position)
+    }
+
+    fn take_at(&mut self, position: usize) {
+        if let Some(Prefill { tokens, work, .. }) = self.prefills.remove(position) {
+            (self.tokens, self.work) = (self.tokens - tokens, self.work - work);
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! The default policy: what an endpoint would cost a request and those after it, in seconds.
 
 use crate::policy::{Candidate, price_each};
-use crate::{PrefixMatch, PromptKind, Seconds, Tokens};
+use crate::{Load, PrefixMatch, PromptKind, Seconds, Tokens};
 
-/// New prefill also delays the requests that come after it, so it weighs more than waiting does.
-const OWN_PREFILL_WEIGHT: f64 = 6.0;
-/// Tokens, times the square of a worker's lead in requests: a small lead barely counts, and a large one outweighs
+/// New prefill also costs others, in multiples of its own time. It takes room in a cache, it stalls the replies that run
+/// beside it (this much for a batch of the usual size), and it delays later prompts (this much if every worker is busy,
+/// and little while they have idle ones to turn to).
+const CACHE_WEIGHT: f64 = 0.5;
+const STALL_WEIGHT: f64 = 0.5;
+const DELAY_WEIGHT: f64 = 6.0;
+/// Tokens of prefill, times the square of a worker's lead in requests: a small lead barely counts, and a large one outweighs
 /// any cache.
-const CROWDING: f64 = 28.0;
+const CROWDING: f64 = 4.5;
 /// Leads that arise by chance grow with the batch. At this size of batch, a lead counts half.
 const CROWDING_BATCH: f64 = 8.0;
 /// The tokens that it costs to take a conversation from its worker, which also holds the reply that the index never
@@ -21,14 +25,21 @@ const SAME_SPEED: f64 = 1.3;
 pub(crate) fn price(kind: PromptKind, typical: Seconds, candidates: &mut [Candidate]) {
     let affinity = Affinity::of(kind, candidates);
     let fewest = candidates.iter().map(|candidate| candidate.load.requests).min().unwrap_or(0) as f64;
+    let mean = |of: fn(&Load) -> u64| {
+        candidates.iter().map(|candidate| of(&candidate.load)).sum::<u64>() as f64 / candidates.len() as f64
+    };
+    let (busy, usual_batch) = (mean(|load| load.prefilling.min(1)), mean(|load| load.requests + 1));
+    let weight = |batch: f64| CACHE_WEIGHT + STALL_WEIGHT * batch / usual_batch + DELAY_WEIGHT * busy * busy;
     price_each(candidates, |candidate| {
         let lead = candidate.load.requests as f64 - fewest;
-        let crowding = CROWDING * lead * lead / (1.0 + fewest / CROWDING_BATCH);
+        let crowding = (1.0 + weight(usual_batch)) * CROWDING * lead * lead / (1.0 + fewest / CROWDING_BATCH);
         let distinct = |own: &Seconds| !(1.0 / SAME_SPEED..SAME_SPEED).contains(&(own / typical));
         let per_token = candidate.per_token.filter(distinct).unwrap_or(typical);
         let (prefill, moving) = affinity.charge(candidate.prefix);
         // A slow worker is slow for this request alone. What later ones lose is the fleet's time.
-        candidate.wait + per_token * prefill + typical * ((OWN_PREFILL_WEIGHT - 1.0) * prefill + moving + crowding)
+        candidate.wait
+            + per_token * prefill
+            + typical * (weight((candidate.load.requests + 1) as f64) * prefill + moving + crowding)
     });
 }
 
@@ -69,7 +80,7 @@ impl Affinity {
         };
         let sure = (prefix.leading().max(free) + prefix.spans).min(prefix.total);
         let unsure = (prefix.matched + prefix.evicted).saturating_sub(sure);
-        ((prefix.total - sure) as f64 - SURVIVAL * unsure as f64, moving)
+        (prefix.work_of((prefix.total - sure) as f64 - SURVIVAL * unsure as f64), moving)
     }
 }
 

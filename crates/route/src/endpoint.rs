@@ -206,7 +206,7 @@ impl Endpoint {
         }
         let overlapped_until = if flight.streamed { self.backlog.unseen_until } else { self.backlog.busy_until };
         flight.timer = Some(Timer { sent: now, backlog: self.backlog.remaining(now), overlapped_until });
-        self.backlog.push(now, flight.id, flight.placement.prefix.uncached(), flight.streamed, &self.pace);
+        self.backlog.push(now, flight.id, flight.placement.prefix, flight.streamed, &self.pace);
         self.pace.sent();
     }
 
@@ -216,7 +216,7 @@ impl Endpoint {
         if let Some(mut timer) = flight.timer.take() {
             self.backlog.expire(now);
             timer.overlapped_until = timer.overlapped_until.max(self.backlog.first_token(now, flight.id, &self.pace));
-            self.pace.observe(timer.sample(now, flight.placement.prefix.uncached(), 0));
+            self.pace.observe(timer.sample(now, flight.placement.prefix.work(), 0));
         }
     }
 
@@ -256,16 +256,16 @@ impl Endpoint {
         let cached =
             if flight.tokens.is_some() { usage.cached.map(|cached| cached.min(prefix.total)) } else { estimate };
         if let Some(timer) = flight.timer {
-            let uncached = prefix.total - cached.unwrap_or(prefix.matched);
-            self.pace.observe(timer.sample(now, uncached, usage.output.saturating_sub(1)));
+            let work = PrefixMatch { matched: cached.unwrap_or(prefix.matched), ..prefix }.work();
+            self.pace.observe(timer.sample(now, work, usage.output.saturating_sub(1)));
         }
         cached.map(|cached| miss.confirmed(cached))
     }
 }
 
 impl Timer {
-    fn sample(self, now: Seconds, uncached: Tokens, later_tokens: Tokens) -> Sample {
+    fn sample(self, now: Seconds, work: Tokens, later_tokens: Tokens) -> Sample {
         let (latency, overlap) = (now - self.sent, self.overlapped_until - self.sent);
-        Sample { uncached, later_tokens, latency, overlap, backlog: self.backlog }
+        Sample { work, later_tokens, latency, overlap, backlog: self.backlog }
     }
 }

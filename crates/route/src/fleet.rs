@@ -65,7 +65,7 @@ impl Choice {
     pub(crate) fn wish(&self, now: Seconds) -> Wish {
         let Candidate { id, prefix, wait, .. } = *self.winner();
         let stands_until = if self.sampled > 0 { now + wait / 2.0 } else { now };
-        Wish { endpoint: id, work: self.per_token * prefix.uncached() as f64, stands_until }
+        Wish { endpoint: id, work: self.per_token * prefix.work() as f64, stands_until }
     }
 }
 
@@ -236,7 +236,7 @@ impl Fleet {
     pub(crate) fn explain(&self, choice: &Choice) -> Explanation {
         let quote = |&Candidate { id, prefix, wait, per_token, cost, .. }: &Candidate| {
             let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.pace.base);
-            let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.uncached() as f64;
+            let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.work() as f64;
             Quote { endpoint: id, prefix, first_token, cost }
         };
         let mut quotes: Vec<_> = choice.candidates.iter().map(quote).collect();

@@ -12,6 +12,9 @@ const MIN_SLACK: Tokens = 64;
 const RATIO_WINDOW: f64 = 100_000.0;
 /// A worker whose count of a prompt is further than this factor from the estimate is counting something else.
 const MAX_RATIO: f64 = 8.0;
+/// A token this deep in a prompt costs twice the first, because it attends to all before it. For dense models of 7 to
+/// 70 billion parameters, that is at 25,000 to 55,000.
+const DOUBLING_DEPTH: f64 = 40_000.0;
 
 /// What the index publishes about one request on one endpoint. Nothing else reads the index.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +34,16 @@ pub struct PrefixMatch {
 impl PrefixMatch {
     pub fn uncached(self) -> Tokens {
         self.total - self.matched
+    }
+
+    /// What computing the uncached tokens takes, in tokens at the start of a prompt.
+    pub(crate) fn work(self) -> Tokens {
+        self.work_of(self.uncached() as f64) as Tokens
+    }
+
+    /// The same for so many of the prompt's last tokens.
+    pub(crate) fn work_of(self, tokens: f64) -> f64 {
+        tokens * (1.0 + (self.total as f64 - tokens / 2.0) / DOUBLING_DEPTH)
     }
 
     /// The match from the prompt's start.

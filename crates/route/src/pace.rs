@@ -1,11 +1,12 @@
 //! How fast an endpoint works, and how much it must be given to stay busy, learned from its replies.
 //!
 //! ```text
-//! latency = base + per_token × uncached tokens + per_output × later tokens + contention × overlap
+//! latency = base + per_token × work + per_output × later tokens + contention × overlap
 //! ```
 //!
-//! The overlap is the time that a request spent beside earlier prompts. Contention is 1 on an endpoint that computes
-//! prompts one after another, and 0 on one that has room for them all.
+//! The work is the uncached tokens, with the deep ones counting for more. The overlap is the time that a request spent
+//! beside earlier prompts. Contention is 1 on an endpoint that computes prompts one after another, and 0 on one that
+//! has room for them all.
 
 use crate::fit::Fit;
 use crate::{Seconds, Tokens};
@@ -34,7 +35,7 @@ const PROBE_INTERVAL: u32 = 32;
 /// One request as it was timed, to its first token or, if it was not streamed, to its end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sample {
-    pub uncached: Tokens,
+    pub work: Tokens,
     pub later_tokens: Tokens,
     pub latency: Seconds,
     pub overlap: Seconds,
@@ -74,8 +75,8 @@ impl Default for Pace {
 }
 
 impl Pace {
-    pub(crate) fn prefill_time(&self, tokens: Tokens) -> Seconds {
-        self.per_token * tokens as f64
+    pub(crate) fn prefill_time(&self, work: Tokens) -> Seconds {
+        self.per_token * work as f64
     }
 
     /// With more backlog than this, another request would only wait.
@@ -91,7 +92,7 @@ impl Pace {
         if sample.latency <= 0.0 {
             return;
         }
-        let x = [1.0, sample.uncached as f64, sample.later_tokens as f64];
+        let x = [1.0, sample.work as f64, sample.later_tokens as f64];
         if sample.later_tokens <= FEW_TOKENS {
             self.first_tokens = (self.first_tokens + 1).min(MEMORY as u32);
             let overlap = (sample.overlap.min(sample.latency) - self.base).max(0.0);
@@ -113,8 +114,8 @@ impl Pace {
         self.first_tokens >= RELIABLE_SAMPLES
     }
 
-    fn alone(&self, [_, uncached, later]: [f64; 3]) -> Seconds {
-        self.base + self.per_token * uncached + self.per_output * later
+    fn alone(&self, [_, work, later]: [f64; 3]) -> Seconds {
+        self.base + self.per_token * work + self.per_output * later
     }
 
     /// Errors count in proportion, and one that is far off in either direction counts for no more than a total one.

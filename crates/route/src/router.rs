@@ -155,8 +155,8 @@ impl Router {
                 self.start(now, id, &search, &choice)
             }
             Ok(choice) => {
-                let uncached = choice.winner().prefix.uncached();
-                self.queue.push(now, id, search, uncached, choice.per_token * uncached as f64);
+                let prefix = choice.winner().prefix;
+                self.queue.push(now, id, search, prefix.uncached(), choice.per_token * prefix.work() as f64);
             }
         }
         id

@@ -26,6 +26,7 @@ struct Race {
 }
 
 /// Unrelated prompts of mixed lengths, at nine tenths of what workers of these speeds can compute one at a time.
+/// Attention slows a long one by a quarter.
 fn race(policy: Policy, rates: &[f64], prompts: Prompts, seed: u64) -> Race {
     const REQUESTS: u64 = 1000;
     let (mut fleet, mut rng) = (Fleet::new(policy, rates.len(), ROOMY), Rng::with_seed(seed));
@@ -43,12 +44,12 @@ fn race(policy: Policy, rates: &[f64], prompts: Prompts, seed: u64) -> Race {
         } else if arrival == fleet.now {
             let tokens = if rng.u8(..10) == 0 { 20_000 } else { 1000 };
             waiting.insert(fleet.submit(streamed(&document(sent, tokens))), (arrival, tokens));
-            (sent, arrival) = (sent + 1, arrival - rng.f64().ln() * 2900.0 / (0.9 * rates.iter().sum::<f64>()));
+            (sent, arrival) = (sent + 1, arrival - rng.f64().ln() * 3410.0 / (0.9 * rates.iter().sum::<f64>()));
         }
         for (id, verdict) in fleet.verdicts() {
             let ((arrived, tokens), worker) = (waiting.remove(&id).unwrap(), verdict.unwrap().endpoint.index());
             let start = if prompts == Prompts::OneAtATime { fleet.now.max(free[worker]) } else { fleet.now };
-            free[worker] = start + 0.002 + tokens as f64 / rates[worker];
+            free[worker] = start + 0.002 + tokens as f64 * (1.0 + tokens as f64 / 80_000.0) / rates[worker];
             first_tokens.push(Reverse((free[worker].to_bits(), id)));
             total += free[worker] - arrived;
             held += u64::from(sent > REQUESTS / 2 && fleet.now > arrived);

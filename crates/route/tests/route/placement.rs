@@ -154,3 +154,16 @@ fn round_robin_ignores_caches_and_skips_workers_that_are_down() {
     fleet.set_up(1, false);
     assert_eq!(one_by_one(&mut fleet, vec![completion(0..100); 4]), [2, 0, 2, 0]);
 }
+
+#[test]
+fn a_fleet_too_large_to_price_whole_still_spreads_conversations_and_finds_them_again() {
+    let mut fleet = Fleet::new(Policy::Cost, 300, ROOMY);
+    let opening = |user: usize| vec!["system ".repeat(100), format!("{user} ").repeat(300)];
+    let homes: Vec<_> = (0..300).map(|user| fleet.run(&chat(&opening(user))).endpoint).collect();
+    assert!(std::collections::BTreeSet::from_iter(&homes).len() > 250);
+    fleet.set_up(homes[0].index(), false);
+    for (user, &home) in homes.iter().enumerate() {
+        let next = fleet.run(&chat(&[opening(user), vec!["and then?".to_owned()]].concat()));
+        assert_eq!(next.endpoint == home, home != homes[0], "user {user}");
+    }
+}
