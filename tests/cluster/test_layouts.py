@@ -1,13 +1,11 @@
 """llm-d's layouts from end to end, with real engines."""
 
 import json
-from types import SimpleNamespace
 
-import pytest
 import yaml
-from programs import MODEL, Program, eventually, fetch, free_port, total
+from layouts import PREFILL, deploy, deploy_coordinator, splitting_at
+from programs import MODEL, eventually, fetch, total
 
-PREFILL, DECODE = "127.0.0.2", "127.0.0.3"
 CHAT = "/v1/chat/completions"
 PRECISE = """
 plugins:
@@ -21,35 +19,6 @@ schedulingProfiles:
 - {name: prefill, plugins: [pluginRef: prefill-filter]}
 - {name: decode, plugins: [pluginRef: decode-filter, pluginRef: prefix-cache-scorer]}
 """
-
-
-@pytest.fixture(scope="module")
-def engines(binary):
-    """A sidecar finds its decode engine on localhost, and a pool's pods all have one port."""
-    port, events = free_port(), free_port()
-    common = [binary, "engine", MODEL, "--threads=1", "--kv-cache-memory=256MiB"]
-    to_picker = {"endpoint": f"tcp://127.0.0.1:{events}", "topic": f"kv@{DECODE}:{port}@{MODEL}"}
-    publishing = json.dumps({"enable_kv_cache_events": True, **to_picker})
-    with (
-        Program(*common, f"--host={PREFILL}", f"--port={port}") as prefill,
-        Program(*common, "--port=0", f"--kv-events-config={publishing}") as decode,
-    ):
-        yield SimpleNamespace(port=port, events=events, prefill=prefill.url, decode=decode.url)
-
-
-def deploy(install, engines, name, **values):
-    """Returns the release, with the URLs of its Envoy and its sidecar."""
-    workers = {"enabled": True, "replicas": {"prefill": 1}}
-    release = install(name, pool={"targetPorts": [engines.port]}, workers=workers, **values)
-    release.add_pod("prefill", PREFILL, "prefill")
-    release.add_pod("decode", DECODE)
-    own = [f"--host={DECODE}", f"--model-server-port={engines.decode.rsplit(':', 1)[1]}"]
-    sidecar = release.start("sidecar", *release.arguments("decode", "sidecar"), *own, env=release.acting_as("sidecar"))
-    picker = release.picker()
-    url = release.envoy(picker)
-    sidecar.says("the pool has changed")
-    eventually(lambda: picker.health() == "SERVING" and fetch(f"{url}/v1/models").status == 200)
-    return release, url, sidecar.url
 
 
 def chat(salt):
@@ -80,8 +49,7 @@ def is_split(engines, url, body):
 
 
 def test_a_stream_goes_through_envoy_picker_sidecar_prefill_and_decode(install, engines):
-    policy = {"plugins": [{"type": "kvloom-profile-handler", "parameters": {"minSplitTokens": 32}}]}
-    release, url, sidecar = deploy(install, engines, "split", picker={"config": policy})
+    release, url, sidecar = deploy(install, engines, "split", picker=splitting_at(32))
     assert is_split(engines, url, chat("Sidecar"))
 
     def naming(host):
@@ -108,11 +76,9 @@ def test_the_decider_believes_the_decode_engines_events(install, engines):
 
 
 def test_a_stream_goes_through_the_coordinator(install, engines):
-    release, url, _ = deploy(install, engines, "staged", coordinator={"enabled": True})
-    env = {"COORDINATOR_SERVER_LISTEN_ADDR": "127.0.0.1:0", "COORDINATOR_GATEWAY_ADDRESS": url}
-    coordinator = release.start("coordinator", *release.arguments("coordinator", "coordinator"), env=env)
+    url = deploy_coordinator(install, engines, "staged")
     body = chat("Coordinator")
-    assert is_split(engines, coordinator.url, body)
+    assert is_split(engines, url, body)
     served = total(fetch(f"{engines.prefill}/metrics").text, "vllm:request_success_total")
-    answer(coordinator.url, body)
+    answer(url, body)
     assert total(fetch(f"{engines.prefill}/metrics").text, "vllm:request_success_total") == served

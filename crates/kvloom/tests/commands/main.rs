@@ -1,14 +1,17 @@
 //! The built binary, driven as a user would drive it, with a real model.
 
+mod access;
 mod chat;
 mod compare;
 mod images;
+mod measuring;
 mod precise;
 mod publishing;
 mod ranks;
 mod routing;
 mod serving;
 mod sidecar;
+mod soak;
 mod split;
 mod start_up;
 mod support;

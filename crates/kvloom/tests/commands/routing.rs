@@ -133,3 +133,21 @@ fn a_fault_in_a_config_file_is_named() {
         assert!(message.contains(path) && message.contains(cause), "{message}");
     }
 }
+
+#[tokio::test]
+async fn requests_leave_a_worker_that_stays_frozen() {
+    let engines = [(); 2].map(|()| Server::start(&["engine", MODEL, "--threads=1"]));
+    let router = Server::start(&["route", &engines[0].url, &engines[1].url, "--worker-timeout=2"]);
+    let mut body = completion(&tokens(0, 600), 40);
+    body["stream"] = true.into();
+    let stream = router.post(COMPLETIONS, &body).await;
+    let frozen = engines.iter().find(|engine| stream.headers()["x-kvloom-worker"] == engine.url).unwrap();
+    frozen.signal("STOP");
+    body["stream"] = false.into();
+    let whole = router.reply(COMPLETIONS, &body).await;
+    let events = stream.text().await.unwrap();
+    let chunks = events.lines().filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());
+    let text: String = chunks.map(|chunk| chunk["choices"][0]["text"].as_str().unwrap().to_owned()).collect();
+    assert_eq!(text, whole["choices"][0]["text"]);
+    assert_eq!(router.metric("kvloom_router_broken_streams_total").await, 1.0);
+}

@@ -1,6 +1,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use kvloom_prompt::ModelFiles;
@@ -33,6 +34,8 @@ pub(crate) struct Server {
     pub(crate) child: Child,
     pub(crate) url: String,
     pub(crate) client: Client,
+    /// What it logs once it listens.
+    pub(crate) log: Option<JoinHandle<String>>,
 }
 
 impl Server {
@@ -45,12 +48,28 @@ impl Server {
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
         let address = |line: String| Some(line.split_once("listening on ")?.1.to_owned());
         let url = log.by_ref().inspect(|line| eprintln!("{line}")).find_map(address).expect("the server starts");
-        std::thread::spawn(move || log.for_each(|line| eprintln!("{line}")));
-        Self { child, url, client: Client::builder().no_proxy().build().unwrap() }
+        let log = Some(std::thread::spawn(move || log.inspect(|line| eprintln!("{line}")).collect()));
+        Self { child, url, client: Client::builder().no_proxy().build().unwrap(), log }
+    }
+
+    /// Returns its log.
+    pub(crate) fn stop(mut self) -> String {
+        self.child.kill().unwrap();
+        self.log.take().unwrap().join().unwrap()
     }
 
     pub(crate) fn port(&self) -> u16 {
         self.url.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        let command = format!("kill -s {name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    }
+
+    pub(crate) fn resident_kib(&self) -> u64 {
+        let listed = Command::new("ps").args(["-o", "rss=", "-p", &self.child.id().to_string()]).output().unwrap();
+        String::from_utf8(listed.stdout).unwrap().trim().parse().unwrap()
     }
 
     pub(crate) async fn get(&self, path: &str) -> Response {

@@ -1,8 +1,13 @@
 //! KV between real engines in separate processes, with the test as the proxy.
 
 use std::net::TcpListener;
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::time::timeout;
 
 use crate::support::{COMPLETIONS, MODEL, Server, cached_tokens, completion, tokens};
 
@@ -135,4 +140,47 @@ async fn spans_are_repaired_by_the_prefill_worker_alone_and_kept_on_disk() {
 
     let whole = engine(&flags).reply(COMPLETIONS, &spans(request(&prompt))).await;
     assert_eq!((&whole["choices"], cached_tokens(&whole)), (&split["choices"], 32));
+}
+
+/// A relay changes one byte of a real transfer, in either direction.
+#[tokio::test]
+async fn damaged_frames_harm_neither_side() {
+    let (prefill, decode, prompt) = (engine(&[]), engine(&[]), tokens(0, 17));
+    let relay = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let answer = prefill.reply(COMPLETIONS, &request(&prompt)).await["choices"].take();
+    for seed in 0..48 {
+        let salted = |body| with(body, "cache_salt", json!(seed.to_string()));
+        let params = json!({"do_remote_decode": true, "remote_engine_id": null});
+        let mut leg =
+            prefill.reply(COMPLETIONS, &salted(with(completion(&prompt, 1), "kv_transfer_params", params))).await;
+        let offer = leg["kv_transfer_params"].take();
+        let port = offer["remote_port"].as_u64().unwrap() as u16;
+        let offer = with(offer, "remote_port", json!(relay.local_addr().unwrap().port()));
+        let (body, mut rng) =
+            (salted(with(request(&prompt), "kv_transfer_params", offer)), fastrand::Rng::with_seed(seed));
+        let damage = async {
+            let (mut puller, mut holder) = (relay.accept().await?.0, TcpStream::connect(("127.0.0.1", port)).await?);
+            let ((from_puller, to_puller), (from_holder, to_holder)) = (puller.split(), holder.split());
+            // Within the frames, and short of the block, whose bytes TCP's checksum guards.
+            let place = |frames: usize, is_hit: bool| if is_hit { seed as usize / 2 * frames / 24 } else { usize::MAX };
+            tokio::select! {
+                ended = pipe(from_puller, to_holder, place(120, seed % 2 == 0), rng.u8(1..)) => ended,
+                ended = pipe(from_holder, to_puller, place(40, seed % 2 == 1), rng.u8(1..)) => ended,
+            }
+        };
+        let (reply, _) = tokio::join!(decode.reply(COMPLETIONS, &body), timeout(Duration::from_secs(1), damage));
+        assert_eq!(reply["choices"], answer, "seed {seed}");
+    }
+    assert!(decode.metric("kvloom_kv_pulls_failed_total").await >= 24.0);
+    holds_nothing(&decode).await;
+}
+
+async fn pipe(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, mut place: usize, flips: u8) -> std::io::Result<()> {
+    let mut buffer = vec![0; 1 << 16];
+    while let length @ 1.. = from.read(&mut buffer).await? {
+        buffer[..length].get_mut(place).into_iter().for_each(|byte| *byte ^= flips);
+        place = place.wrapping_sub(length);
+        to.write_all(&buffer[..length]).await?;
+    }
+    Ok(())
 }

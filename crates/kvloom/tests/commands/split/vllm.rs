@@ -39,11 +39,11 @@ impl Vllm {
             .spawn()
             .unwrap();
         let client = Client::builder().no_proxy().build().unwrap();
-        Self(Server { child, url: format!("http://127.0.0.1:{port}"), client })
+        Self(Server { child, url: format!("http://127.0.0.1:{port}"), client, log: None })
     }
 
     async fn ready(&mut self) {
-        let (Server { child, url, client }, began) = (&mut self.0, Instant::now());
+        let (Server { child, url, client, .. }, began) = (&mut self.0, Instant::now());
         while !client.get(format!("{url}/health")).send().await.is_ok_and(|reply| reply.status() == 200) {
             assert!(child.try_wait().unwrap().is_none() && began.elapsed().as_secs() < 1200, "vLLM did not start");
             tokio::time::sleep(Duration::from_secs(1)).await;

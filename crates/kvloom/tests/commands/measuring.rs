@@ -1,0 +1,60 @@
+//! `bench` and `simulate`, and the help that every command has.
+
+use serde_json::Value;
+
+use crate::support::{MODEL, Server, failure, kvloom};
+
+fn run(arguments: &str) -> String {
+    let output = kvloom(&arguments.split(' ').collect::<Vec<_>>()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn report(arguments: &str) -> Value {
+    serde_json::from_str(&run(&format!("{arguments} --json"))).unwrap()
+}
+
+#[tokio::test]
+async fn bench_counts_what_the_server_counts_and_its_calibration_drives_a_simulation() {
+    let (server, folder) = (Server::start(&["serve", MODEL, "--max-model-len=300"]), tempfile::tempdir().unwrap());
+    let workload =
+        "--requests 6 --concurrency 1 --shared-texts 1 --shared-tokens 128 --input-tokens 16 --output-tokens 4";
+    let measured = report(&format!("bench {} {workload}", server.url));
+    let (cached, prompt) = ("vllm:prompt_tokens_cached_total", "vllm:prompt_tokens_total");
+    let hit_rate = server.metric(cached).await / server.metric(prompt).await;
+    assert!((measured["hit_rate"].as_f64().unwrap() - hit_rate).abs() < 1e-9 && measured["errors"] == 0, "{measured}");
+    assert_eq!(measured["output_tokens"].as_f64(), Some(server.metric("vllm:generation_tokens_total").await));
+
+    let file = folder.path().join("speeds.json");
+    run(&format!("bench {} --calibrate {}", server.url, file.display()));
+    let predicted = report(&format!("simulate --workers 1 --calibration {} {workload}", file.display()));
+    assert!((predicted["hit_rate"].as_f64().unwrap() - hit_rate).abs() < 0.1, "{predicted}");
+    assert!(predicted["ttft_mean_s"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn simulate_compares_sizes_and_policies_and_plans() {
+    let compared = report("simulate --workers 2,4 --policy cost,round-robin --workload multi-turn");
+    let names: Vec<_> = compared["runs"].as_array().unwrap().iter().map(|run| run["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["cost on 2", "round-robin on 2", "cost on 4", "round-robin on 4"]);
+    assert!(compared["hit_rate"].as_f64() > compared["runs"][1]["hit_rate"].as_f64());
+    assert_eq!(report("simulate --plan")["workers"], 1);
+    assert!(run("simulate").contains("an estimate"));
+    assert!(failure(kvloom(&["simulate", "--html", "/no/such/folder"]).output().unwrap()).contains("cannot write"));
+}
+
+#[test]
+fn every_example_in_the_help_parses_and_shells_get_completions() {
+    let help = run("--help");
+    let commands = help.split("Commands:\n").nth(1).unwrap().lines().map_while(|line| line.split_whitespace().next());
+    for command in commands.filter(|&command| command != "help") {
+        let help = run(&format!("{command} --help"));
+        let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  kvloom ")).collect();
+        assert!(!examples.is_empty(), "{command}");
+        for example in examples {
+            assert_eq!(run(&format!("{} --help", example.split(" >").next().unwrap())), help);
+        }
+    }
+    assert!(run("completions bash").contains("--kv-cache-memory"));
+    assert_eq!(run("--version"), format!("kvloom {}\n", env!("CARGO_PKG_VERSION")));
+}

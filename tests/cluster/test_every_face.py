@@ -1,0 +1,157 @@
+"""Faults that other stacks have had, tried on each way into real engines. All but the first split every request."""
+
+import contextlib
+import http.client
+import json
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+from layouts import PREFILL, deploy, deploy_coordinator, splitting_at
+from programs import MODEL, PATIENCE, Program, eventually, fetch, total
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+DOCUMENT = "The ferry to Ostrey leaves at nine and takes two hours. Its captain, Mara Quill, has a grey parrot. " * 2
+
+
+class Face:
+    def __init__(self, name, url, engines):
+        self.name, self.url, self.engines = name, url, engines
+        self.headers = {"x-prefiller-host-port": f"{PREFILL}:{engines.port}"} if name == "sidecar" else {}
+
+    def post(self, body, url=None):
+        return fetch((url or self.url) + (CHAT if "messages" in body else COMPLETIONS), body, self.headers)
+
+    def reply(self, body, url=None):
+        response = self.post(body, url)
+        assert response.status == 200, response.text
+        if not body.get("stream"):
+            return json.loads(response.text)
+        *events, last = [line.removeprefix("data: ") for line in response.text.split("\n") if line]
+        assert last == "[DONE]"
+        return list(map(json.loads, events))
+
+    def agrees(self, body):
+        """Returns the reply, whose choices must be those of one worker."""
+        reply, alone = self.reply(body), self.reply(body, self.engines.decode)
+        assert (reply["choices"], reply["usage"]["prompt_tokens"]) == (
+            alone["choices"],
+            alone["usage"]["prompt_tokens"],
+        )
+        return reply
+
+    def metric(self, series):
+        """On the prefill worker and on the decode worker."""
+        return [total(fetch(f"{url}/metrics").text, series) for url in (self.engines.prefill, self.engines.decode)]
+
+
+@pytest.fixture(scope="module", params=["engine", "router", "sidecar", "picker", "coordinator"])
+def face(request, binary, installer, engines):
+    name = request.param
+    with contextlib.ExitStack() as stack:
+        if name == "engine":
+            url = engines.decode
+        elif name == "router":
+            flags = ["--prefill", engines.prefill, "--min-split-tokens=0", "--port=0"]
+            url = stack.enter_context(Program(binary, "route", engines.decode, *flags)).url
+        elif name == "coordinator":
+            url = deploy_coordinator(installer(stack), engines, "face-coordinator")
+        else:
+            _, envoy, sidecar = deploy(installer(stack), engines, f"face-{name}", picker=splitting_at(1))
+            url = envoy if name == "picker" else sidecar
+        yield Face(name, url, engines)
+
+
+def greedy(**fields):
+    return {"model": MODEL, "temperature": 0, "max_tokens": 3, "cache_salt": uuid.uuid4().hex, **fields}
+
+
+def chat(content="Say something about ferries.", **fields):
+    return greedy(messages=[{"role": "user", "content": content}], **fields)
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_fields_that_a_proxy_does_not_know_reach_the_worker(face):
+    reply = face.agrees(chat(return_token_ids=True, never_heard_of={"a": [True, None]}, logprobs=True))
+    assert len(reply["choices"][0]["token_ids"]) == 3
+
+
+def test_a_schemas_keys_keep_their_order(face):
+    properties = {"zone": {"enum": ["north"]}, "amount": {"enum": [1, 2]}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "order", "schema": schema}}
+    reply = face.agrees(chat(response_format=wanted, max_tokens=40))
+    assert list(json.loads(reply["choices"][0]["message"]["content"])) == ["zone", "amount"]
+
+
+@pytest.mark.parametrize("prompt", [["a", "b"], [5, 6, 7], [[5, 6], [7]], ["only"]])
+def test_a_prompt_may_be_a_list(face, prompt):
+    face.agrees(greedy(prompt=prompt))
+
+
+def test_a_body_of_several_images_size_passes(face):
+    face.agrees(chat(padding="A" * (9 << 20)))
+
+
+def test_a_stream_has_whole_characters_and_one_usage(face):
+    body = chat(structured_outputs={"choice": ["안녕 😀 é"]}, max_tokens=30)
+    events = face.reply(body | {"stream": True, "stream_options": {"include_usage": True}})
+    assert (
+        "".join(choice["delta"].get("content") or "" for event in events for choice in event["choices"]) == "안녕 😀 é"
+    )
+    assert [cached(event) for event in events if event.get("usage")] == [0]
+
+
+def test_dropped_streams_leave_nothing_behind(face):
+    body = json.dumps(greedy(prompt=list(range(100, 117)), max_tokens=4000, ignore_eos=True, stream=True))
+
+    def drop(_):
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(face.url).netloc, timeout=PATIENCE)) as connection:
+            connection.request("POST", COMPLETIONS, body, {"content-type": "application/json", **face.headers})
+            with connection.getresponse() as response:
+                return response.status, response.read(5)
+
+    with ThreadPoolExecutor(30) as pool:
+        assert set(pool.map(drop, range(300))) == {(200, b"data:")}
+    busy = "(?:vllm:num_requests_running|vllm:num_requests_waiting|vllm:kv_cache_usage_perc|kvloom_kv_leases){"
+    eventually(lambda: face.metric(busy) == [0, 0])
+    assert face.metric("kvloom_kv_leases_expired_total") == [0, 0]
+    face.agrees(chat())
+
+
+def test_a_clients_errors_come_back_and_cost_the_worker_nothing(face):
+    refusals = [face.post(greedy(prompt=[5] * 9000)) for _ in range(20)]
+    assert {refusal.status for refusal in refusals} == {400} and "8192" in refusals[-1].text, refusals[-1].text
+    face.agrees(chat())
+
+
+def test_prefill_writes_one_token_and_a_transfer_is_no_hit(face):
+    body, before = (
+        chat(DOCUMENT, max_tokens=None, max_completion_tokens=9, ignore_eos=True),
+        face.metric("vllm:generation_tokens_total"),
+    )
+    first = face.reply(body)
+    written = [
+        after - earlier for after, earlier in zip(face.metric("vllm:generation_tokens_total"), before, strict=True)
+    ]
+    assert written == [face.name != "engine", 9]
+    assert [cached(first), cached(face.reply(body))] == [0, (first["usage"]["prompt_tokens"] - 1) // 16 * 16]
+
+
+def test_parallel_samples_count_their_prompt_once(face):
+    reply = face.agrees(chat(DOCUMENT, n=4, temperature=1, seed=1))
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2, 3] and cached(reply) == 0
+
+
+def test_a_document_hits_after_other_text(face):
+    salt = uuid.uuid4().hex
+
+    def ask(opening):
+        parts = [{"type": "text", "text": DOCUMENT, "span": True}, {"type": "text", "text": "Who is the captain?"}]
+        return cached(face.reply(chat([*opening, *parts], cache_salt=salt)))
+
+    assert ask([]) == 0 and ask([{"type": "text", "text": "Read this:"}]) > 32
