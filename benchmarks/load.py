@@ -111,7 +111,7 @@ async def overload(target: Router, seconds: int, deadline: float) -> None:
         sent.append(asyncio.create_task(target.time()))
     ends = await asyncio.gather(*sent)
     served, shed = ([wait for status, wait in ends if status == wanted] for wanted in (200, 429))
-    assert len(served) + len(shed) == len(ends)
+    assert len(served) + len(shed) == len(ends), {status for status, _ in ends}
     share = 1 / capacity / (time.monotonic() - began)
     good = sum(wait <= deadline for wait in served)
     print(f"  served {share * len(served):.0%} of capacity, and {share * good:.0%} within {deadline} s;", end=" ")

@@ -20,9 +20,9 @@ def deploy(install, engines, name, **values):
     return release, url, sidecar.url
 
 
-def deploy_coordinator(install, engines, name):
+def deploy_coordinator(install, engines, name, **values):
     """Returns its URL."""
-    release, url, _ = deploy(install, engines, name, coordinator={"enabled": True})
+    release, url, _ = deploy(install, engines, name, coordinator={"enabled": True, **values})
     env = {"COORDINATOR_SERVER_LISTEN_ADDR": "127.0.0.1:0", "COORDINATOR_GATEWAY_ADDRESS": url}
     return release.start("coordinator", *release.arguments("coordinator", "coordinator"), env=env).url
 

@@ -56,7 +56,8 @@ def face(request, binary, installer, engines):
             flags = ["--prefill", engines.prefill, "--min-split-tokens=0", "--port=0"]
             url = stack.enter_context(Program(binary, "route", engines.decode, *flags)).url
         elif name == "coordinator":
-            url = deploy_coordinator(installer(stack), engines, "face-coordinator")
+            pipeline = {"steps": [{"type": "prefill"}, {"type": "decode"}]}
+            url = deploy_coordinator(installer(stack), engines, "face-coordinator", pipeline=pipeline)
         else:
             _, envoy, sidecar = deploy(installer(stack), engines, f"face-{name}", picker=splitting_at(1))
             url = envoy if name == "picker" else sidecar
@@ -125,7 +126,8 @@ def test_dropped_streams_leave_nothing_behind(face):
 
 def test_a_clients_errors_come_back_and_cost_the_worker_nothing(face):
     refusals = [face.post(greedy(prompt=[5] * 9000)) for _ in range(20)]
-    assert {refusal.status for refusal in refusals} == {400} and "8192" in refusals[-1].text, refusals[-1].text
+    assert {refusal.status for refusal in refusals} == {400}
+    assert "8192" in refusals[-1].headers.get("x-kvloom-cause", refusals[-1].text)
     face.agrees(chat())
 
 

@@ -23,9 +23,10 @@ const REPLY_TOKENS: u32 = 24;
 const BATCH: usize = 8;
 /// A gap between tokens of so many usual ones is a step that also computed a prompt.
 const STALL: f64 = 3.0;
-/// What cannot be seen from outside: the cache, without metrics; the most replies at once; and the time to move a
-/// token's KV, as a share of computing it.
+/// What cannot be seen from outside: the cache, without metrics; a step's tokens, if the long prompt fits one; the most
+/// replies at once; and the time to move a token's KV, as a share of computing it.
 const GUESSED_CACHE_TOKENS: Tokens = 1_000_000;
+const GUESSED_BATCH_TOKENS: Tokens = 8192;
 const GUESSED_SEQUENCES: usize = 128;
 const GUESSED_TRANSFER_SHARE: f64 = 0.05;
 
@@ -60,7 +61,7 @@ pub async fn measure(sender: &Sender) -> anyhow::Result<Speeds> {
         parabola([short, half, long].map(|one| (one.prompt, without_steps(one))));
     let cache = sender.client.page("/metrics").await.ok().and_then(|page| Scrape::read(&page).cache);
     let guess = if cache.is_some() { "" } else { ", but for the cache's size, which its metrics do not give" };
-    Ok(Speeds {
+    let speeds = Speeds {
         version: VERSION,
         source: format!("{}, as measured{guess}", sender.model),
         request_s,
@@ -73,7 +74,8 @@ pub async fn measure(sender: &Sender) -> anyhow::Result<Speeds> {
         cache_tokens: cache.map_or(GUESSED_CACHE_TOKENS, |cache| cache.tokens),
         max_batch_tokens,
         max_sequences: GUESSED_SEQUENCES,
-    })
+    };
+    speeds.checked().context("the server's timings fit no worker")
 }
 
 /// This also warms the worker up.
@@ -101,12 +103,15 @@ async fn find_batch_tokens(sender: &Sender, long_prompt: u32, usual_gap: Seconds
     let stalls: Vec<_> = gaps(&reply).filter(|&gap| gap > STALL * usual_gap).collect();
     // Each chunk but the last is full, and a hiccup is far shorter than one.
     let longest = stalls.iter().copied().fold(0.0, f64::max);
-    let chunks = stalls.iter().filter(|&&stall| stall > longest / 4.0).count().max(1);
+    let chunks = stalls.iter().filter(|&&stall| stall > longest / 4.0).count();
+    if chunks <= 1 {
+        return Ok(GUESSED_BATCH_TOKENS.max(long_prompt.into()));
+    }
     Ok(1 << (f64::from(long_prompt) / chunks as f64).log2().round() as u32)
 }
 
 async fn ask(sender: &Sender, tokens: u32, output: u32) -> anyhow::Result<Answer> {
-    sender.ask(&[Passage { id: 0, tokens, voice: Voice::User }], fastrand::u64(..), output).await
+    sender.ask(&[Passage { id: 0, tokens, voice: Voice::User }], fastrand::u64(..), 0, output).await
 }
 
 async fn time(sender: &Sender, prompt: u32) -> anyhow::Result<Timing> {

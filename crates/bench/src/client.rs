@@ -1,11 +1,15 @@
 //! A client of any OpenAI-compatible server.
 
+use std::time::Duration;
+
 use anyhow::{Context, anyhow, bail};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 use sse_stream::{Sse, SseStream};
+
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Client {
@@ -21,17 +25,22 @@ impl Client {
     }
 
     pub async fn first_model(&self) -> anyhow::Result<String> {
-        let list: Value = self.send(self.http.get(format!("{}/v1/models", self.url))).await?.json().await?;
+        let list: Value = serde_json::from_str(&self.page("/v1/models").await?).unwrap_or_default();
         Ok(list["data"][0]["id"].as_str().context("the server lists no model")?.to_owned())
     }
 
     pub(crate) async fn page(&self, path: &str) -> anyhow::Result<String> {
-        Ok(self.send(self.http.get(format!("{}{path}", self.url))).await?.text().await?)
+        Ok(self.send(self.http.get(format!("{}{path}", self.url)).timeout(PAGE_TIMEOUT)).await?.text().await?)
     }
 
     /// Any status but a success is an error that quotes the server.
     pub async fn post(&self, path: &str, body: &Value) -> anyhow::Result<Response> {
         self.send(self.http.post(format!("{}{path}", self.url)).json(body)).await
+    }
+
+    pub(crate) async fn post_turn(&self, path: &str, conversation: u64, body: &Value) -> anyhow::Result<Response> {
+        let request = self.http.post(format!("{}{path}", self.url)).header("x-conversation-id", conversation);
+        self.send(request.json(body)).await
     }
 
     /// For a body that asks for a stream.

@@ -49,7 +49,7 @@ impl Speeds {
         all.pop().filter(|_| all.is_empty()).with_context(|| format!("{} holds several calibrations", path.display()))
     }
 
-    fn checked(self) -> anyhow::Result<Self> {
+    pub(crate) fn checked(self) -> anyhow::Result<Self> {
         for (name, time) in [
             ("request_s", self.request_s),
             ("step_s", self.step_s),

@@ -38,6 +38,18 @@ pub struct Stats {
     pub steps: u64,
 }
 
+impl Stats {
+    fn count(&mut self, event: &Event, prompt_len: usize, guessed: bool) {
+        if let Event::Prefilled { cached_tokens, .. } = *event {
+            self.prefix_cache_queries += prompt_len as u64;
+            self.prefix_cache_hits += cached_tokens as u64;
+        } else if let Event::Token { .. } = event {
+            self.generated_tokens += 1;
+            self.right_guesses += u64::from(guessed);
+        }
+    }
+}
+
 /// Invariant: no threads, no clock, no I/O.
 pub struct Scheduler {
     info: EngineInfo,
@@ -164,13 +176,7 @@ impl Scheduler {
             let (sender, prompt_len) = (sequence.events.clone(), sequence.prompt_len);
             let guessed = matches!(reading, Reading::Guessed(_));
             sequence.accept(self.isa, reading, |event| {
-                if let Event::Prefilled { cached_tokens, .. } = event {
-                    totals.prefix_cache_queries += prompt_len as u64;
-                    totals.prefix_cache_hits += cached_tokens as u64;
-                } else if let Event::Token { .. } = event {
-                    totals.generated_tokens += 1;
-                    totals.right_guesses += u64::from(guessed);
-                }
+                totals.count(&event, prompt_len, guessed);
                 self.outbox.push((sender.clone(), event));
             });
         }

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use axum::body::Body;
 use axum::response::Response;
@@ -19,19 +19,23 @@ const CAUSE: &str = "it has stopped answering";
 pub(crate) struct Lifeline(Arc<Notify>);
 
 impl Lifeline {
-    /// Fails every exchange that has begun. Later ones are not affected.
+    /// Fails every exchange that has begun, but for those that have moved since the last cut.
     pub(crate) fn cut(&self) {
         self.0.notify_waiters();
+    }
+
+    fn next_cut(&self) -> Pin<Box<OwnedNotified>> {
+        Box::pin(self.0.clone().notified_owned())
     }
 
     pub(crate) async fn hold(
         &self,
         exchange: impl Future<Output = Result<Response, SendError>>,
     ) -> Result<Response, SendError> {
-        let mut cut = Box::pin(self.0.clone().notified_owned());
+        let mut cut = self.next_cut();
         tokio::select! {
             biased;
-            sent = exchange => Ok(sent?.map(|body| Body::new(HeldBody { body, cut }))),
+            sent = exchange => Ok(sent?.map(|body| Body::new(HeldBody { body, cut, lifeline: self.clone(), has_moved: false }))),
             () = &mut cut => Err(SendError::Failed(CAUSE.to_owned())),
         }
     }
@@ -39,7 +43,9 @@ impl Lifeline {
 
 struct HeldBody {
     body: Body,
+    lifeline: Lifeline,
     cut: Pin<Box<OwnedNotified>>,
+    has_moved: bool,
 }
 
 impl http_body::Body for HeldBody {
@@ -47,9 +53,16 @@ impl http_body::Body for HeldBody {
     type Error = axum::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        match Pin::new(&mut self.body).poll_frame(cx) {
-            Poll::Pending => self.cut.as_mut().poll(cx).map(|()| Some(Err(axum::Error::new(CAUSE)))),
-            ready => ready,
+        if let frame @ Poll::Ready(_) = Pin::new(&mut self.body).poll_frame(cx) {
+            self.has_moved = true;
+            return frame;
+        }
+        loop {
+            ready!(self.cut.as_mut().poll(cx));
+            if !std::mem::take(&mut self.has_moved) {
+                return Poll::Ready(Some(Err(axum::Error::new(CAUSE))));
+            }
+            self.cut = self.lifeline.next_cut();
         }
     }
 

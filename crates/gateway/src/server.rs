@@ -96,9 +96,13 @@ impl Connection {
         _ = stream.set_nodelay(true);
         let local = stream.local_addr().ok().map(|address| LocalAddress(address.ip().to_canonical()));
         let Some(ServerTls(acceptor)) = tls else { return self.serve(stream, local).await };
-        if let Ok(Ok(stream)) = timeout(self.timeouts.header_read, acceptor.accept(stream)).await {
-            self.serve(stream, local).await;
-        }
+        // Boxed, so that a plain connection does not carry the state of TLS.
+        Box::pin(async move {
+            if let Ok(Ok(stream)) = timeout(self.timeouts.header_read, acceptor.accept(stream)).await {
+                self.serve(stream, local).await;
+            }
+        })
+        .await;
     }
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, local: Option<LocalAddress>) {

@@ -60,11 +60,20 @@ impl Choice {
         &self.candidates[self.winner]
     }
 
+    /// Whether the next search should start after the winner: it won from a sample, or by coming first among equals.
+    fn moves_turn(&self) -> bool {
+        if self.sampled > 0 {
+            return self.winner < self.sampled;
+        }
+        self.pick.is_none() && self.candidates[self.winner + 1..].iter().any(|other| other.cost == self.winner().cost)
+    }
+
     /// For a request that will wait for its winner. In a large fleet, pricing every held request at every event would
-    /// cost more than all else, so there the choice stands for half of the wait.
+    /// cost more than all else, so there the choice stands for half of the wait. So does that of a conversation's
+    /// home, which no other endpoint's room will change.
     pub(crate) fn wish(&self, now: Seconds) -> Wish {
         let Candidate { id, prefix, wait, .. } = *self.winner();
-        let stands_until = if self.sampled > 0 { now + wait / 2.0 } else { now };
+        let stands_until = if self.sampled > 0 || self.pick.is_some() { now + wait / 2.0 } else { now };
         Wish { endpoint: id, work: self.per_token * prefix.work() as f64, stands_until }
     }
 }
@@ -128,13 +137,13 @@ impl Fleet {
 
     pub(crate) fn choose(&self, now: Seconds, search: &Search, plan: &Plan) -> Result<Choice, Refusal> {
         match self.shortlist(now, search) {
-            Some((listed, sampled)) => Ok(Choice { sampled, ..self.price(now, search, plan, listed.into_iter())? }),
+            Some((listed, sampled)) => Ok(Choice { sampled, ..self.decide(now, search, plan, listed.into_iter())? }),
             None => self.choose_of_all(now, search, plan),
         }
     }
 
     pub(crate) fn choose_of_all(&self, now: Seconds, search: &Search, plan: &Plan) -> Result<Choice, Refusal> {
-        self.price(now, search, plan, self.eligible(now, search)?)
+        self.decide(now, search, plan, self.eligible(now, search)?)
     }
 
     /// The other policies are defined over all endpoints.
@@ -161,7 +170,8 @@ impl Fleet {
         Some((listed, sampled))
     }
 
-    fn price<'a>(
+    /// The cheapest wins, unless the request's conversation has a say.
+    fn decide<'a>(
         &self,
         now: Seconds,
         search: &Search,
@@ -169,6 +179,27 @@ impl Fleet {
         eligible: impl Iterator<Item = &'a Endpoint> + Clone,
     ) -> Result<Choice, Refusal> {
         let per_token = typical_per_token(eligible.clone());
+        let mut candidates = self.candidates(now, search, plan, eligible);
+        self.config.policy.price(search.demand.prompt.kind, per_token, &mut candidates);
+        let seats = || candidates.iter().map(seat).collect::<Vec<_>>();
+        let pick = self.conversation(search).and_then(|(homes, id)| homes.choose(id, &seats()));
+        let winner = match pick {
+            Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
+            None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
+        };
+        let might_split = search.role == Role::Decode && self.endpoints.can_split(now, None);
+        let can_split = might_split && self.endpoints.can_split(now, self.required_model(search)?);
+        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick, sampled: 0 })
+    }
+
+    /// Those that have a free slot, or all if none has.
+    fn candidates<'a>(
+        &self,
+        now: Seconds,
+        search: &Search,
+        plan: &Plan,
+        eligible: impl Iterator<Item = &'a Endpoint> + Clone,
+    ) -> Vec<Candidate> {
         let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
         let all_full = !eligible.clone().any(has_slot);
         let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
@@ -181,16 +212,7 @@ impl Fleet {
             per_token: self.is_trusted(endpoint).then_some(endpoint.pace.per_token),
             cost: 0.0,
         }));
-        self.config.policy.price(search.demand.prompt.kind, per_token, &mut candidates);
-        let seats = || candidates.iter().map(seat).collect::<Vec<_>>();
-        let pick = self.conversation(search).and_then(|(homes, id)| homes.choose(id, &seats()));
-        let winner = match pick {
-            Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
-            None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
-        };
-        let might_split = search.role == Role::Decode && self.endpoints.can_split(now, None);
-        let can_split = might_split && self.endpoints.can_split(now, self.required_model(search)?);
-        Ok(Choice { winner: winner.ok_or(Refusal::NoEndpoint)?, candidates, per_token, can_split, pick, sampled: 0 })
+        candidates
     }
 
     fn conversation(&self, search: &Search) -> Option<(&Homes, ConversationId)> {
@@ -222,8 +244,7 @@ impl Fleet {
     /// Notes that the choice was acted on.
     pub(crate) fn commit(&mut self, id: RequestId, search: &Search, choice: &Choice) {
         let winner = choice.winner();
-        let is_tie = || choice.candidates[choice.winner + 1..].iter().any(|other| other.cost == winner.cost);
-        if choice.winner < choice.sampled || choice.sampled == 0 && choice.pick.is_none() && is_tie() {
+        if choice.moves_turn() {
             self.turns[search.role as usize] = winner.id.0 + 1;
         }
         if self.samples() {

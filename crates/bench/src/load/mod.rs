@@ -72,7 +72,8 @@ impl Load {
         for turn in session.turns.iter() {
             due += turn.pause;
             self.wait_until(due).await;
-            let answer = self.sender.ask(&turn.prompt, self.salt ^ session.salt, turn.output).await;
+            let answer =
+                self.sender.ask(&turn.prompt, self.salt ^ session.salt, session.conversation, turn.output).await;
             outcomes.push(answer.map(|Answer { times, prompt, output, cached, worker }| {
                 let [first_token, last_token] = [0, times.len() - 1].map(|at| (times[at] - self.epoch).as_secs_f64());
                 (Served { due, first_token, last_token, prompt, cached, output }, worker)

@@ -45,7 +45,13 @@ pub(crate) struct Answer {
 
 impl Sender {
     /// The salt decides the text.
-    pub(crate) async fn ask(&self, prompt: &[Passage], salt: u64, output: u32) -> anyhow::Result<Answer> {
+    pub(crate) async fn ask(
+        &self,
+        prompt: &[Passage],
+        salt: u64,
+        conversation: u64,
+        output: u32,
+    ) -> anyhow::Result<Answer> {
         let (api, field, value) = match self.api {
             Api::Chat { spans } => (ApiType::Chat, "messages", Value::from(text::messages(prompt, salt, spans))),
             Api::Completions => (ApiType::Completions, "prompt", text::plain(prompt, salt).into()),
@@ -58,7 +64,8 @@ impl Sender {
             body["ignore_eos"] = true.into();
         }
         let answer = Answer { prompt: prompt.iter().map(|one| Tokens::from(one.tokens)).sum(), ..Answer::default() };
-        let exchange = async move { answer.read(self.client.post(api.path(), &body).await?).await };
+        let exchange =
+            async move { answer.read(self.client.post_turn(api.path(), conversation ^ salt, &body).await?).await };
         timeout(self.timeout, exchange).await.ok().with_context(|| format!("no whole reply in {:?}", self.timeout))?
     }
 }

@@ -25,6 +25,9 @@ use crate::run::{Run, Served, Shape};
 use crate::speeds::Speeds;
 use crate::workload::{Passage, Workload};
 
+/// In a request's body.
+const TOKEN_BYTES: u64 = 4;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Fleet<'a> {
     pub router: RouterConfig,
@@ -155,6 +158,7 @@ impl Simulation<'_> {
             prompt: Prompt::from_blocks(PromptKind::Conversation, blocks.iter().copied(), asked.is_cut),
             conversation: Some(ConversationId::new("", &(user.conversation ^ user.salt).to_le_bytes())),
             streamed: true,
+            bytes: TOKEN_BYTES * blocks.iter().map(|(_, tokens)| tokens).sum::<Tokens>(),
             ..Demand::default()
         });
         let (prompt, output) = (demand.prompt.tokens(), Tokens::from(asked.output));

@@ -43,7 +43,7 @@ fn any_fleet_ends_every_request_and_repeats_its_run() {
         let workload = shape.generate(seed).unwrap().in_closed_loop(rng.bool().then(|| rng.usize(1..40)));
         let router = RouterConfig {
             policy: Policy::ALL[rng.usize(..8) % 5 * usize::from(rng.bool())],
-            queue_limit: QueueSize { requests: rng.usize(..100), bytes: 1 },
+            queue_limit: QueueSize { requests: rng.usize(..100), bytes: 1 << 20 },
             max_in_flight: rng.bool().then(|| rng.u64(1..4)),
             affinity: (rng.u8(..4) == 0).then(AffinityConfig::default),
             ..RouterConfig::default()

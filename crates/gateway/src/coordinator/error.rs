@@ -1,13 +1,15 @@
-//! The coordinator's own answers, in llm-d's words. They never show what a worker said.
+//! The coordinator's own answers, in llm-d's words. Their bodies never show what a worker said.
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode};
 use kvloom_api::ApiError;
 use kvloom_disagg::{Failure, LegFailure};
+use serde_json::Value;
 
-/// llm-d's wording has no place for the cause of a 400, so it goes in this header.
+/// llm-d's wording has no place for the cause of a 4xx, so it goes in this header. It may quote the prompt, so it stays
+/// out of the log.
 const CAUSE_HEADER: &str = "x-kvloom-cause";
-const MAX_LOGGED_BYTES: usize = 512;
+const MAX_CAUSE_BYTES: usize = 512;
 
 /// Each text is the cause.
 pub(super) enum Fault {
@@ -23,40 +25,41 @@ pub(super) enum Fault {
 impl Fault {
     pub(super) fn of_leg(step: &'static str, failure: LegFailure) -> Self {
         let LegFailure::Refused(reply) = &failure else { return Self::Internal(format!("{step} {failure}")) };
-        let said = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(MAX_LOGGED_BYTES)]);
-        let cause = format!("{step} {failure}: {said}");
         if reply.status().is_client_error() {
-            Self::Rejected(step, reply.status(), cause)
-        } else {
-            Self::Internal(cause)
+            let body: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+            let message = body["error"]["message"].as_str().unwrap_or_default();
+            return Self::Rejected(step, reply.status(), message.to_owned());
         }
+        let said = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(MAX_CAUSE_BYTES)]);
+        Self::Internal(format!("{step} {failure}: {said}"))
     }
 
     pub(super) fn into_response(self, id: &str) -> Response {
         let plain = |status: StatusCode, text: &str| (status, format!("{text}\n")).into_response();
         let named = |status, text: &str| plain(status, &format!("{text} (request_id: {id})"));
-        match &self {
-            Self::InvalidJson | Self::TooLarge => {}
-            Self::BadRequest(cause) | Self::Rejected(_, _, cause) => tracing::info!(id, cause, "refused a request"),
-            Self::Internal(cause) | Self::DecodeLost(cause) => tracing::warn!(id, cause, "failed a request"),
+        if let Self::Internal(cause) | Self::DecodeLost(cause) = &self {
+            tracing::warn!(id, cause, "failed a request");
         }
         match self {
             Self::InvalidJson => plain(StatusCode::BAD_REQUEST, "invalid JSON body"),
             Self::TooLarge => plain(StatusCode::PAYLOAD_TOO_LARGE, "request body too large"),
-            Self::BadRequest(cause) => {
-                let mut response = named(StatusCode::BAD_REQUEST, "bad request");
-                if let Ok(cause) = HeaderValue::try_from(cause.replace(|c: char| !c.is_ascii_graphic(), " ")) {
-                    response.headers_mut().insert(CAUSE_HEADER, cause);
-                }
-                response
-            }
-            Self::Rejected(step, status, _) => {
-                named(status, &format!("{step} rejected the request: HTTP {}", status.as_u16()))
+            Self::BadRequest(cause) => with_cause(named(StatusCode::BAD_REQUEST, "bad request"), &cause),
+            Self::Rejected(step, status, cause) => {
+                with_cause(named(status, &format!("{step} rejected the request: HTTP {}", status.as_u16())), &cause)
             }
             Self::Internal(_) => named(StatusCode::BAD_GATEWAY, "internal error"),
             Self::DecodeLost(_) => StatusCode::BAD_GATEWAY.into_response(),
         }
     }
+}
+
+fn with_cause(mut response: Response, cause: &str) -> Response {
+    let printable: String =
+        cause.chars().take(MAX_CAUSE_BYTES).map(|c| if c.is_ascii_graphic() { c } else { ' ' }).collect();
+    if let Some(cause) = HeaderValue::try_from(printable).ok().filter(|cause| !cause.is_empty()) {
+        response.headers_mut().insert(CAUSE_HEADER, cause);
+    }
+    response
 }
 
 impl From<ApiError> for Fault {

@@ -20,6 +20,9 @@ use super::response::Relay;
 use super::{Phase, Picker};
 use crate::discovery::Restorer;
 
+/// The most that a client's word about its body's length is taken for.
+const RESERVED_BYTES: usize = 1 << 20;
+
 /// Why an exchange ends early.
 enum Stop {
     Refused(Refusal),
@@ -103,6 +106,8 @@ impl Exchange<'_> {
                 if has_no_body {
                     self.place_anywhere().await?;
                 }
+                let length = self.head.headers.get(CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
+                self.body.reserve(length.unwrap_or(0).min(RESERVED_BYTES));
             }
             Event::RequestBody(Chunk { body, end_of_stream }) => {
                 let limit = self.picker.options.max_body_size;

@@ -1,6 +1,8 @@
 //! A reply's body, which streams through while the router looks on.
 
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use axum::body::Body;
@@ -14,7 +16,7 @@ use kvloom_route::Ending;
 use memchr::memmem;
 
 use super::ticket::Ticket;
-use super::usage::last_usage;
+use super::usage::{last_repaired, last_usage};
 use crate::upstream::SendError;
 
 /// How far from a reply's end its usage is looked for.
@@ -42,6 +44,17 @@ impl FirstToken {
     }
 }
 
+/// In the extensions of a good reply. Whoever reads its events may find that the worker has failed after all.
+#[derive(Clone, Default)]
+pub(super) struct Blame(Arc<AtomicBool>);
+
+impl Blame {
+    /// Counts if the body has not been dropped yet.
+    pub(super) fn lay(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 /// Tells `ticket` how a request went, and hands it to the body of a good reply. That waits for the first bytes: until
 /// they have come, the client has seen nothing and another worker can be tried.
 pub(crate) async fn watch(
@@ -49,17 +62,24 @@ pub(crate) async fn watch(
     mut ticket: Ticket,
     first_token: FirstToken,
 ) -> Result<Response, SendError> {
-    let (head, rest) = sent.inspect_err(|error| ticket.not_answered(error))?.into_parts();
+    let (mut head, rest) = sent.inspect_err(|error| ticket.not_answered(error))?.into_parts();
     if !head.status.is_success() {
         if is_workers_fault(head.status) {
             ticket.set_ending(Ending::Failed);
         }
         return Ok(Response::from_parts(head, rest));
     }
-    let mut body = WatchedBody { first: None, rest, ticket, tail: Tail::new(first_token), failed: false };
+    let mut body = WatchedBody { first: None, rest, ticket, tail: Tail::new(first_token), blame: Blame::default() };
+    if let FirstToken::InStream(_) = first_token {
+        head.extensions.insert(body.blame.clone());
+    }
     let first = body.frame().await.transpose().map_err(|error| SendError::Failed(error.to_string()))?;
     body.first = first.and_then(|frame| frame.into_data().ok());
     Ok(Response::from_parts(head, Body::new(body)))
+}
+
+fn is_error(data: &[u8]) -> bool {
+    data.trim_ascii_start().starts_with(br#"{"error""#)
 }
 
 /// 501 refuses a feature, as every worker would.
@@ -73,7 +93,7 @@ struct WatchedBody {
     rest: Body,
     ticket: Ticket,
     tail: Tail,
-    failed: bool,
+    blame: Blame,
 }
 
 /// The end of what a reply has said so far.
@@ -92,7 +112,9 @@ impl Tail {
     pub(crate) fn look_at(&mut self, data: &[u8]) -> bool {
         let skipped = if self.awaited.is_some() { 0 } else { data.len().saturating_sub(TAIL_BYTES) };
         self.text.extend_from_slice(&data[skipped..]);
-        let is_first = self.awaited.take_if(|sign| memmem::find(&self.text, sign.as_bytes()).is_some()).is_some();
+        let has = |text: &str| memmem::find(&self.text, text.as_bytes());
+        let is_token = |sign: &mut &str| has(sign).is_some_and(|at| !is_error(&self.text[at + sign.len()..]));
+        let is_first = self.awaited.take_if(is_token).is_some();
         if self.text.len() > 2 * TAIL_BYTES {
             self.text.drain(..self.text.len() - TAIL_BYTES);
         }
@@ -118,7 +140,7 @@ impl http_body::Body for WatchedBody {
             Some(Ok(frame)) if self.tail.look_at(frame.data_ref().map_or(&[], |data| data)) => {
                 self.ticket.first_token()
             }
-            Some(Err(_)) => self.failed = true,
+            Some(Err(_)) => self.blame.lay(),
             Some(Ok(_)) | None => {}
         }
         Poll::Ready(frame)
@@ -136,10 +158,11 @@ impl http_body::Body for WatchedBody {
 
 impl Drop for WatchedBody {
     fn drop(&mut self) {
-        if self.failed {
+        if self.blame.0.load(Relaxed) {
             self.ticket.set_ending(Ending::Failed);
         } else if let Some(ending) = self.tail.ending() {
             self.ticket.set_ending(ending);
+            self.ticket.repaired(last_repaired(&self.tail.text));
         }
     }
 }

@@ -20,6 +20,8 @@ use super::ranks::read_wishes;
 use crate::{GatewayConfig, headers};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
+/// A longer body has a buffer of its own.
+const SHARED_BUFFER_BYTES: usize = 8192;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
@@ -52,6 +54,10 @@ impl Call {
             }
         }
         read_wishes(config, &head.headers, &body, &mut demand)?;
+        if head.extensions.get::<KeyHolder>().is_some() {
+            // A tenant may yield to the others, but not put itself before them.
+            demand.priority = demand.priority.max(0);
+        }
         demand.priority = head.extensions.get().map_or(demand.priority, |&Objective(priority)| -i64::from(priority));
         if demand.streamed {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
@@ -60,6 +66,19 @@ impl Call {
         let mut request = headers::for_worker(Request::from_parts(head, body));
         authorize_for_worker(config, request.headers_mut());
         Ok(Self { api, request, demand })
+    }
+
+    /// For keeping as long as a stream lasts. As it was read, it holds on to the connection's whole buffer.
+    pub(crate) fn compacted(mut self) -> Self {
+        let request = &mut self.request;
+        if request.body().len() < SHARED_BUFFER_BYTES {
+            *request.body_mut() = Bytes::copy_from_slice(request.body());
+        }
+        *request.uri_mut() = request.uri().to_string().parse().expect("it was a URI");
+        for value in request.headers_mut().values_mut() {
+            *value = HeaderValue::from_bytes(value.as_bytes()).expect("it was a header's value");
+        }
+        self
     }
 }
 

@@ -92,6 +92,10 @@ impl Fleet {
         self.change(|state, now| update(&mut state.router, now))
     }
 
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&Router, Seconds) -> T) -> T {
+        read(&self.lock().router, self.now())
+    }
+
     /// As [`Self::update`], for a request that may have stopped waiting.
     pub(crate) fn withdraw<T>(&self, id: RequestId, update: impl FnOnce(&mut Router, Seconds) -> T) -> T {
         self.change(|state, now| {

@@ -10,7 +10,7 @@ use kvloom_route::{EndpointId, Miss, Role};
 use super::body::{FirstToken, is_workers_fault, watch};
 use super::call::Call;
 use super::fleet::Member;
-use super::refusal::{error_response, refuse};
+use super::refusal::{Shed, error_response, refuse};
 use super::ticket::Ticket;
 use crate::upstream::SendError;
 use crate::{Gateway, WORKER_HEADER, headers};
@@ -36,6 +36,7 @@ impl Gateway {
             };
             let member = ticket.member.clone();
             let failure = match self.attempt(call, ticket).await {
+                Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
                 Ok(response) if !is_worth_retrying(response.status()) => return label(response, &member),
                 Ok(response) => Some(label(response, &member)),
                 // The worker saw nothing of the request and is now known to be down, so this try is free.

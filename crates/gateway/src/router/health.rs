@@ -89,7 +89,7 @@ impl Watcher {
 
     /// A page that cannot be had or read leaves what was known.
     async fn read_models(&self, fleet: &Fleet) {
-        if let Ok((StatusCode::OK, page)) = self.get("/v1/models").await
+        if let Ok((StatusCode::OK, Some(page))) = self.get("/v1/models").await
             && let Some(entries) = model_entries(&page)
         {
             let ids = model_ids(&entries);
@@ -101,7 +101,7 @@ impl Watcher {
     }
 
     async fn read_metrics(&mut self, fleet: &Fleet) {
-        let Ok((StatusCode::OK, page)) = self.get("/metrics").await else { return };
+        let Ok((StatusCode::OK, Some(page))) = self.get("/metrics").await else { return };
         let scrape = Scrape::read(&String::from_utf8_lossy(&page));
         if scrape.restarted_since(&self.last_scrape) {
             tracing::info!("{} has restarted", self.name());
@@ -125,13 +125,13 @@ impl Watcher {
         self.ranks[0].upstream.worker()
     }
 
-    async fn get(&self, path: &'static str) -> Result<(StatusCode, Bytes), SendError> {
+    async fn get(&self, path: &'static str) -> Result<(StatusCode, Option<Bytes>), SendError> {
         let mut request = Request::new(Bytes::new());
         *request.uri_mut() = Uri::from_static(path);
         authorize_for_worker(&self.config, request.headers_mut());
         let exchange = async {
             let (head, body) = self.ranks[0].upstream.send(request).await?.into_parts();
-            Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.unwrap_or_default()))
+            Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.ok()))
         };
         let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));
         tokio::time::timeout(PROBE_TIMEOUT, exchange).await.map_err(timed_out)?

@@ -97,7 +97,7 @@ struct FleetCollector(Arc<Fleet>);
 
 impl Collector for FleetCollector {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (metrics, queue) = (&self.0.metrics, self.0.update(|router, _| router.queue_size()));
+        let (metrics, queue) = (&self.0.metrics, self.0.read(|router, _| router.queue_size()));
         let mut page = Page { encoder, members: self.0.members() };
         page.add("responses", "Responses, by status.", &metrics.responses)?;
         page.add("cache_misses", "Requests not wholly cached, by their usage and their main reason.", &metrics.misses)?;

@@ -37,7 +37,7 @@ struct Top<'a> {
     tools: Raw<'a>,
     #[serde(alias = "instructions")]
     system: Raw<'a>,
-    messages: Items<'a>,
+    messages: List<Item<'a>>,
     input: Raw<'a>,
     prompt: Raw<'a>,
     #[serde(alias = "input_ids")]
@@ -84,16 +84,21 @@ impl Item<'_> {
 }
 
 /// A list is cut at a limit, or a body of empty messages would take many times its size.
-#[derive(Default)]
-struct Items<'a>(Vec<Item<'a>>);
+struct List<T>(Vec<T>);
 
-impl<'de: 'a, 'a> Deserialize<'de> for Items<'a> {
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Self::default())
     }
 }
 
-impl<'de: 'a, 'a> Visitor<'de> for Items<'a> {
+impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -171,7 +176,7 @@ impl<'a> Fields<'a> {
     /// Of a request that has a worker compute documents ahead of their use.
     pub(crate) fn warming_demand(&self) -> Demand {
         let mut builder = self.builder(PromptKind::Completion);
-        let documents: Vec<&RawValue> =
+        let List::<&RawValue>(documents) =
             self.top.spans.and_then(|spans| serde_json::from_str(spans.get()).ok()).unwrap_or_default();
         for document in documents {
             match self.outline.parse::<String>(Some(document)) {
@@ -256,7 +261,7 @@ impl Reader<'_> {
         if fields.system.is_some() {
             self.keys.text("system");
             match fields.system.and_then(|system| serde_json::from_str(system.get()).ok()) {
-                Some(Items(mut blocks)) => {
+                Some(List::<Item>(mut blocks)) => {
                     blocks.retain(|block| !block.is_billing(self.outline));
                     blocks.iter().for_each(|block| self.item(block, 2));
                 }
@@ -298,7 +303,7 @@ impl Reader<'_> {
         if content.get().starts_with('"') {
             self.string(self.outline.restore(content));
         } else if depth < MAX_DEPTH
-            && let Ok(Items(items)) = serde_json::from_str(content.get())
+            && let Ok(List::<Item>(items)) = serde_json::from_str(content.get())
         {
             items.iter().for_each(|item| self.item(item, depth + 1));
         }
@@ -310,7 +315,7 @@ impl Reader<'_> {
         if json.starts_with('"') {
             self.content(prompts, MAX_DEPTH);
         } else if json.contains('"') {
-            let batch: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+            let List(batch) = serde_json::from_str(json).unwrap_or_default();
             batch.into_iter().for_each(|text| self.content(Some(text), MAX_DEPTH));
         } else {
             self.tokens(json);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use axum::Extension;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::header::RETRY_AFTER;
@@ -12,6 +13,10 @@ use super::fleet::Fleet;
 use super::scrape::model_ids;
 
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
+
+/// In the extensions of a 429 that is the router's own.
+#[derive(Clone, Copy)]
+pub(super) struct Shed;
 
 pub(crate) fn error_response(api: Option<ApiType>, error: ApiError) -> Response {
     api.unwrap_or(ApiType::Chat).error_response(error)
@@ -34,7 +39,7 @@ pub(crate) fn refuse(fleet: &Fleet, api: Option<ApiType>, demand: &Demand, refus
             fleet.metrics.shed.inc();
             let seconds = (retry_after.ceil() as u64).clamp(1, MAX_RETRY_AFTER_SECONDS);
             let error = ApiError::new(StatusCode::TOO_MANY_REQUESTS, "The workers are busy and the queue is full.");
-            ([(RETRY_AFTER, seconds)], error_response(api, error)).into_response()
+            ([(RETRY_AFTER, seconds)], Extension(Shed), error_response(api, error)).into_response()
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvloom_route::{Ending, Placement, RequestId, Role, Router, Seconds};
+use kvloom_route::{Ending, Placement, RequestId, Role, Router, Seconds, Tokens};
 
 use super::fleet::{Fleet, Member};
 use super::live::Visit;
@@ -63,6 +63,7 @@ impl Ticket {
             prefill_worker: None,
             prompt: prefix.total,
             cached: prefix.matched,
+            repaired: 0,
             miss,
         });
     }
@@ -71,6 +72,10 @@ impl Ticket {
         if let Some(visit) = &mut self.claim.visit {
             (visit.prefill_worker, visit.cached, visit.miss) = (Some(member.name().into()), prefix.matched, miss);
         }
+    }
+
+    pub(crate) fn repaired(&mut self, tokens: Tokens) {
+        self.claim.visit.iter_mut().for_each(|visit| visit.repaired = tokens);
     }
 
     pub(crate) fn first_token(&mut self) {

@@ -30,9 +30,18 @@ struct Details {
     recomputed_tokens: Option<Tokens>,
 }
 
-pub(crate) fn last_usage(reply: &[u8]) -> Option<Usage> {
+fn last_counts(reply: &[u8]) -> Option<Counts> {
     let value = reply[FINDER.rfind(reply)? + KEY.len()..].trim_ascii_start().strip_prefix(b":")?;
-    let counts = Counts::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()?;
+    Counts::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
+}
+
+pub(super) fn last_repaired(reply: &[u8]) -> Tokens {
+    last_counts(reply).and_then(|counts| counts.prompt_tokens_details?.recomputed_tokens).unwrap_or(0)
+}
+
+/// Repaired tokens count as cached.
+pub(crate) fn last_usage(reply: &[u8]) -> Option<Usage> {
+    let counts = last_counts(reply)?;
     let in_cache = [counts.cache_read_input_tokens, counts.cache_creation_input_tokens].into_iter().flatten();
     let details = counts.prompt_tokens_details.or(counts.input_tokens_details);
     let repaired = details.as_ref().and_then(|details| details.recomputed_tokens).unwrap_or(0);

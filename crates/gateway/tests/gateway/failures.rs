@@ -77,3 +77,16 @@ async fn a_declared_size_above_the_cap_is_refused_without_the_body() {
     let reply = read_until_closed(connection).await;
     assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("67108864 bytes"), "{reply}");
 }
+
+#[tokio::test]
+async fn a_failure_inside_a_stream_counts_against_its_worker() {
+    let error = "data: {\"error\":{\"message\":\"out of memory\",\"code\":500}}\n\n";
+    let token = "data: {\"choices\":[{\"text\":\"a\"}]}\n\n";
+    for (script, is_timed) in [(vec![error], false), (vec![token, error], true), (vec![token], true)] {
+        let fleet = Fleet::new(1).await;
+        fleet.workers[0].scripts.lock().unwrap().push_back(script.into_iter().map(str::to_owned).collect());
+        body_of(fleet.router.post(COMPLETIONS, r#"{"prompt":"a b c d","stream":true}"#).await).await;
+        assert_eq!(fleet.metric("failures_total", 0), 1);
+        assert_eq!(fleet.series("time_to_first_token_seconds_count"), u64::from(is_timed));
+    }
+}

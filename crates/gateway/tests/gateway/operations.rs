@@ -155,3 +155,24 @@ async fn a_miss_is_predicted_in_a_header_and_confirmed_in_a_metric() {
         eventually("it is counted", || ["new", "stale-index"].map(counted) == confirmed).await;
     }
 }
+
+#[tokio::test]
+async fn a_tenant_cannot_push_another_out_of_the_queue_by_its_priority() {
+    let queue_limit = QueueSize { requests: 1, bytes: 1000 };
+    let router = RouterConfig { max_in_flight: Some(1), queue_limit, ..RouterConfig::default() };
+    let api_keys = ["meek", "pushy"].map(|key| key.parse().unwrap()).into();
+    let fleet =
+        Fleet::with(Transport::Network, 1, GatewayConfig { router, api_keys, ..GatewayConfig::default() }).await;
+    let _running = post_with(&fleet, "/v1/completions?stall-stream", ("x-api-key", "meek"), &json!({})).await;
+    let held = async || {
+        let request = Request::get("/kvloom/live").header("x-api-key", "meek").body(Default::default()).unwrap();
+        json_of(fleet.router.send(request).await).await["held"] == 1
+    };
+    let request = format!("POST {COMPLETIONS} HTTP/1.1\r\nx-api-key: meek\r\ncontent-length: 2\r\n\r\n{{}}");
+    let _waiting = fleet.router.open(&request).await;
+    let pushed = async {
+        while !held().await {}
+        post_with(&fleet, COMPLETIONS, ("x-api-key", "pushy"), &json!({"priority": -9})).await.status()
+    };
+    assert_eq!(tokio::time::timeout(PATIENCE, pushed).await.unwrap(), 429);
+}

@@ -77,3 +77,16 @@ async fn neither_keys_nor_prompts_reach_the_log() {
     let log = server.stop();
     assert!(log.contains("answered") && !log.contains("hushed"), "{log}");
 }
+
+#[tokio::test]
+async fn a_router_serves_https_with_a_folders_certificate() {
+    let (folder, made) =
+        (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    std::fs::write(folder.path().join("tls.key"), made.signing_key.serialize_pem()).unwrap();
+    std::fs::write(folder.path().join("tls.crt"), made.cert.pem()).unwrap();
+    let mut router = Server::start(&["route", "--admin-key=admin", "--cert-path", folder.path().to_str().unwrap()]);
+    assert!(router.client.get(&router.url).send().await.is_err());
+    let roots = [reqwest::Certificate::from_der(made.cert.der()).unwrap()];
+    router.client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
+    assert_eq!(status(&router, "admin", Method::GET, "/kvloom/workers").await, 200);
+}

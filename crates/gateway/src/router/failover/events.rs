@@ -1,31 +1,45 @@
 //! A body, read in whole server-sent events.
 
 use axum::body::Body;
+use axum::response::Response;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use kvloom_api::{JsonObject, limits};
 use memchr::memchr_iter;
 
+use crate::router::body::Blame;
+
+#[derive(Default)]
 pub(super) struct Events {
     body: Body,
+    is_over: bool,
+    blame: Blame,
     /// Whole events that have been read and not taken.
     ready: Bytes,
     unfinished: BytesMut,
 }
 
 impl Events {
-    pub(super) fn new(body: Body) -> Self {
-        Self { body, ready: Bytes::new(), unfinished: BytesMut::new() }
+    /// Takes the response's body.
+    pub(super) fn of(response: &mut Response) -> Self {
+        let blame = response.extensions_mut().remove().unwrap_or_default();
+        Self { body: std::mem::take(response.body_mut()), blame, ..Self::default() }
+    }
+
+    /// Gives the worker's ticket back, as failed.
+    pub(super) fn give_up(&mut self) {
+        self.blame.lay();
+        *self = Self::default();
     }
 
     /// One or more whole events. The error is why the body broke off, or `None` at its proper end.
     pub(super) async fn next_batch(&mut self) -> Result<Bytes, Option<String>> {
         while self.ready.is_empty() {
-            match self.body.frame().await {
+            match if self.is_over { None } else { self.body.frame().await } {
                 Some(Ok(frame)) => self.push(frame.into_data().unwrap_or_default())?,
                 Some(Err(error)) => return Err(Some(error.to_string())),
                 None => {
-                    (self.body, self.ready) = (Body::empty(), self.unfinished.split().freeze());
+                    (self.is_over, self.ready) = (true, self.unfinished.split().freeze());
                     // A last event may lack its blank line, but not its end.
                     let is_cut =
                         |data: &[u8]| data.starts_with(b"{") && JsonObject::parse(data.to_vec().into()).is_err();

@@ -30,13 +30,11 @@ pub(super) fn protect(gateway: &Gateway, call: Call, mut response: Response) -> 
     let Some(api) = call.api.filter(|_| is_event_stream(&response)) else { return response };
     let Some(Answerer(member)) = response.extensions_mut().remove() else { return response };
     response.headers_mut().remove(CONTENT_LENGTH);
-    response.map(|body| {
-        let (gateway, events, transcript) = (gateway.clone(), Events::new(body), Transcript::new(api));
-        let relay = Relay { gateway, call, events, transcript, tried: vec![member.id], resumed: None, ended: false };
-        Body::from_stream(stream::unfold(Box::new(relay), async |mut relay| {
-            Some((Ok::<_, Infallible>(relay.next().await?), relay))
-        }))
-    })
+    let (gateway, events, transcript) = (gateway.clone(), Events::of(&mut response), Transcript::new(api));
+    let (call, tried) = (call.compacted(), vec![member.id]);
+    let relay = Box::new(Relay { gateway, call, events, transcript, tried, resumed: None, ended: false });
+    let batches = stream::unfold(relay, async |mut relay| Some((Ok::<_, Infallible>(relay.next().await?), relay)));
+    response.map(|_| Body::from_stream(batches))
 }
 
 fn is_event_stream(response: &Response) -> bool {
@@ -70,8 +68,7 @@ impl Relay {
                 Err(_) if self.transcript.has_ended() => break,
                 Err(cause) => cause.unwrap_or_else(|| "its stream ended early".to_owned()),
             };
-            // Gives the dead worker's ticket back before another is asked for.
-            self.events = Events::new(Body::empty());
+            self.events.give_up();
             // Boxed, so that a healthy stream does not carry its state.
             let resumed = Box::pin(self.resume()).await;
             self.gateway.fleet.metrics.stream_broke(resumed);
@@ -157,7 +154,7 @@ impl Relay {
         let gateway = self.gateway.clone();
         async move {
             let mut response = Some(gateway.forward(call, avoid).await).filter(is_event_stream)?;
-            Some((response.extensions_mut().remove()?, Events::new(response.into_body())))
+            Some((response.extensions_mut().remove()?, Events::of(&mut response)))
         }
     }
 }

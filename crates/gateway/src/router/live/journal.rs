@@ -22,6 +22,8 @@ pub(crate) struct Visit {
     /// The router's estimates, until the worker's usage replaces them.
     pub prompt: Tokens,
     pub cached: Tokens,
+    /// Tokens of spans that were found, and yet computed again.
+    pub repaired: Tokens,
     pub miss: Miss,
 }
 
@@ -56,7 +58,8 @@ impl Journal {
     pub(crate) fn record(&self, now: Seconds, mut visit: Visit, ending: Ending) {
         if let Ending::Served(Some(usage)) = ending {
             let estimate = usage.prompt as f64 * visit.cached as f64 / visit.prompt.max(1) as f64;
-            (visit.prompt, visit.cached) = (usage.prompt, usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt));
+            let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
+            (visit.prompt, visit.cached) = (usage.prompt, found.saturating_sub(visit.repaired));
         }
         let Pages { total, periods, entries } = &mut *self.lock();
         if let Ending::Served(_) = ending {

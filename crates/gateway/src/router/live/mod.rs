@@ -48,7 +48,7 @@ pub(super) async fn figures(State(gateway): State<Gateway>, holder: Option<Exten
     let rates: Vec<_> = members.iter().filter_map(|(_, status)| status.prefill_rate).collect();
     let figures = json!({
         "policy": gateway.config.router.policy.name(),
-        "held": fleet.update(|router, _| router.queue_size().requests),
+        "held": fleet.read(|router, _| router.queue_size().requests),
         "prefill_tokens_per_s": (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64),
         "total": pages.total,
         "period_s": PERIOD,

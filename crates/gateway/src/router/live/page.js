@@ -71,11 +71,11 @@ function drawWorkers({ workers }) {
     row(
       worker.role === "decode" ? worker.name : `${worker.name} (${worker.role})`,
       state(worker.state, worker.state === "up"),
-      worker.models.join(", "),
       share(worker.requests_in_flight, busiest, count(worker.requests_in_flight)),
+      share(cached, capacity, `${count(cached)} of ${count(capacity)}`),
       count(worker.queued_prefill_tokens),
       worker.prefill_tokens_per_s ? count(worker.prefill_tokens_per_s) : "–",
-      share(cached, capacity, `${count(cached)} of ${count(capacity)}`),
+      worker.models.join(", "),
     );
   byId("workers").replaceChildren(...workers.map(describe));
   const models = [...new Set(workers.flatMap((worker) => worker.models))];
