@@ -1,7 +1,8 @@
 #!/usr/bin/env python
 """Measures the CPU that `kvloom epp` spends on a long prompt, and its time to choose among many endpoints.
 
-It plays Envoy's part over gRPC, and the workers are stand-ins that only have metrics. Run it with `.venv/bin/python`.
+Long prompts come through a real Envoy; for the rest it plays Envoy's part over gRPC. The workers are stand-ins. Run it
+with `.venv/bin/python`, after `scripts/test-tools`.
 """
 
 import argparse
@@ -11,19 +12,21 @@ import queue
 import random
 import re
 import resource
-import socket
 import statistics
 import subprocess
 import tempfile
 import threading
 import urllib.request
 from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
 import grpc
+import yaml
 from envoy.service.ext_proc.v3.external_processor_pb2 import ProcessingRequest
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
+from servers import free_port, post
 
 SCORERS = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
 LLM_D = {
@@ -33,6 +36,7 @@ LLM_D = {
     "schedulingProfiles": [{"name": "p", "plugins": [{"pluginRef": n, "weight": w} for n, w in SCORERS.items()]}],
 }
 CONFIGS = {"kvloom's policy": "", "llm-d's default scorers": json.dumps(LLM_D)}
+ROOT = Path(__file__).parents[1]
 RANDOM = random.Random(0)
 WORDS = ["".join(RANDOM.choices("abcdefghijklmnopqrstuvwxyz", k=7)) for _ in range(5000)]
 
@@ -41,19 +45,31 @@ def text(size: int) -> str:
     return "\n".join(" ".join(RANDOM.choices(WORDS, k=10)) for _ in range(size // 80))
 
 
+def chat(*messages: str) -> dict[str, Any]:
+    return {"model": "m", "messages": [{"role": "user", "content": message} for message in messages]}
+
+
+class Worker(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self.answer(
+            f"vllm:num_requests_waiting {RANDOM.randrange(4)}\nvllm:kv_cache_usage_perc {RANDOM.random() / 2}\n"
+        )
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        while "transfer-encoding" in self.headers and self.rfile.read(int(self.rfile.readline(), 16) + 2) != b"\r\n":
+            pass
+        self.answer("{}")
+
+    def answer(self, page: str) -> None:
+        self.wfile.write(f"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {len(page)}\r\n\r\n{page}".encode())
+
+
 def worker() -> int:
-    """Gives one page of metrics, and returns its port."""
-    server = socket.create_server(("127.0.0.1", 0))
-    page = f"vllm:num_requests_waiting {RANDOM.randrange(4)}\nvllm:kv_cache_usage_perc {RANDOM.random() / 2}\n"
-
-    def answer() -> None:
-        with server, server.accept()[0] as client:
-            client.recv(4096)
-            client.sendall(f"HTTP/1.1 200 OK\r\ncontent-length: {len(page)}\r\n\r\n{page}".encode())
-
-    threading.Thread(target=answer, daemon=True).start()
-    port: int = server.getsockname()[1]
-    return port
+    """Returns its port."""
+    server = HTTPServer(("127.0.0.1", 0), Worker)
+    threading.Thread(target=server.serve_forever, args=[3600], daemon=True).start()
+    return server.server_port
 
 
 class Picker:
@@ -63,19 +79,16 @@ class Picker:
         while "listening on" not in log:
             log += next(process.stderr)
         self.metrics = re.findall(r"metrics are at (\S+)", log)[0]
-        channel = grpc.insecure_channel(log.split("http://")[-1].strip(), [("grpc.enable_http_proxy", 0)])
+        self.port = int(log.rsplit(":", 1)[1])
+        channel = grpc.insecure_channel(f"127.0.0.1:{self.port}", [("grpc.enable_http_proxy", 0)])
         self.stub = ExternalProcessorStub(channel)
 
     def ask(self, *messages: str) -> None:
-        """One whole exchange, with the body in pieces of 16 KiB as Envoy sends it."""
-        chat = {"model": "m", "messages": [{"role": "user", "content": message} for message in messages]}
-        body = json.dumps(chat).encode()
+        body = json.dumps(chat(*messages)).encode()
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         path = {"headers": [{"key": ":path", "raw_value": b"/v1/chat/completions"}]}
         outbox.put(ProcessingRequest(request_headers={"headers": path}))
-        for start in range(0, len(body), 1 << 14):
-            end = start + (1 << 14)
-            outbox.put(ProcessingRequest(request_body={"body": body[start:end], "end_of_stream": end >= len(body)}))
+        outbox.put(ProcessingRequest(request_body={"body": body, "end_of_stream": True}))
         outbox.put(ProcessingRequest(response_headers={}))
         outbox.put(ProcessingRequest(response_body={"body": b"{}", "end_of_stream": True}))
         outbox.put(None)
@@ -108,11 +121,29 @@ def picker(binary: str, config: str, endpoints: int) -> Iterator[Picker]:
                 process.kill()
 
 
-def long_prompt(target: Picker) -> float:
+@contextlib.contextmanager
+def envoy(target: Picker) -> Iterator[str]:
+    """With the chart's config, less TLS. Yields its URL."""
+    config, port = yaml.safe_load((ROOT / "deploy/chart/files/envoy.yaml").read_text()), free_port()
+    [listener], [cluster, _] = config["static_resources"]["listeners"], config["static_resources"]["clusters"]
+    listener["address"]["socket_address"] = {"address": "127.0.0.1", "port_value": port}
+    [endpoint] = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
+    endpoint["endpoint"]["address"]["socket_address"]["port_value"] = target.port
+    del cluster["transport_socket"]
+    flags = ["--config-yaml", json.dumps(config), "--concurrency", "1", "--disable-hot-restart"]
+    with subprocess.Popen([ROOT / ".tools/bin/envoy", *flags], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr and any("starting workers" in line for line in process.stderr)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def long_prompt(target: Picker, url: str) -> float:
     prompts = [text(400_000) for _ in range(20)]
     before = target.cpu()
     for prompt in prompts:
-        target.ask(prompt)
+        post(f"{url}/v1/chat/completions", chat(prompt))
     return (target.cpu() - before) / len(prompts)
 
 
@@ -132,8 +163,8 @@ def main() -> None:
     binary = parser.parse_args().binary
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for name, config in CONFIGS.items():
-        with picker(binary, config, 8) as target:
-            rounds = [1e3 * long_prompt(target) for _ in range(7)]
+        with picker(binary, config, 8) as target, envoy(target) as url:
+            rounds = [1e3 * long_prompt(target, url) for _ in range(7)]
         print(f"{name}: {statistics.median(rounds):.2f} ms of CPU for 400 KB ({min(rounds):.2f} to {max(rounds):.2f})")
         with picker(binary, config, 1000) as target:
             system = text(4000)

@@ -59,6 +59,7 @@ pub async fn measure(sender: &Sender) -> anyhow::Result<Speeds> {
     let without_steps = |one: Timing| one.first_token - step_s * (one.prompt / max_batch_tokens as f64).ceil();
     let [request_s, prefill_token_s, square] =
         parabola([short, half, long].map(|one| (one.prompt, without_steps(one))));
+    let message_tokens = find_message_tokens(sender).await?;
     let cache = sender.client.page("/metrics").await.ok().and_then(|page| Scrape::read(&page).cache);
     let guess = if cache.is_some() { "" } else { ", but for the cache's size, which its metrics do not give" };
     let speeds = Speeds {
@@ -74,6 +75,8 @@ pub async fn measure(sender: &Sender) -> anyhow::Result<Speeds> {
         cache_tokens: cache.map_or(GUESSED_CACHE_TOKENS, |cache| cache.tokens),
         max_batch_tokens,
         max_sequences: GUESSED_SEQUENCES,
+        message_tokens,
+        preamble_tokens: (short.prompt as u16).saturating_sub(SHORT_PROMPT as u16 + message_tokens),
     };
     speeds.checked().context("the server's timings fit no worker")
 }
@@ -108,6 +111,12 @@ async fn find_batch_tokens(sender: &Sender, long_prompt: u32, usual_gap: Seconds
         return Ok(GUESSED_BATCH_TOKENS.max(long_prompt.into()));
     }
     Ok(1 << (f64::from(long_prompt) / chunks as f64).log2().round() as u32)
+}
+
+async fn find_message_tokens(sender: &Sender) -> anyhow::Result<u16> {
+    let prompt = [Voice::System, Voice::User].map(|voice| Passage { id: 0, tokens: SHORT_PROMPT / 2, voice });
+    let counted = sender.ask(&prompt, fastrand::u64(..), 0, 1).await?.prompt;
+    Ok(u8::try_from(counted.saturating_sub(SHORT_PROMPT.into()) / 2).unwrap_or(u8::MAX).into())
 }
 
 async fn ask(sender: &Sender, tokens: u32, output: u32) -> anyhow::Result<Answer> {

@@ -37,6 +37,9 @@ pub struct Speeds {
     /// In one step.
     pub max_batch_tokens: Tokens,
     pub max_sequences: usize,
+    /// What the chat template adds to each message, and before a conversation that has no system message.
+    pub message_tokens: u16,
+    pub preamble_tokens: u16,
 }
 
 impl Speeds {
@@ -140,6 +143,8 @@ impl Preset {
             cache_tokens: cache_tokens / second_digit * second_digit,
             max_batch_tokens: 8192,
             max_sequences: 256,
+            message_tokens: 0,
+            preamble_tokens: 0,
         }
     }
 }

@@ -32,17 +32,12 @@ pub(super) fn plain(prompt: &[Passage], salt: u64) -> String {
 
 /// With `spans`, each document is a content part that is marked as one.
 pub(super) fn messages(prompt: &[Passage], salt: u64, spans: bool) -> Vec<Value> {
-    let role = |passage: &Passage| match passage.voice {
-        Voice::System => "system",
-        Voice::User | Voice::Document => "user",
-        Voice::Assistant => "assistant",
-    };
     let is_span = |passage: &Passage| spans && passage.voice == Voice::Document;
     let part = |passage: &Passage| json!({"type": "text", "text": plain(&[*passage], salt), "span": is_span(passage)});
     let message = |passages: &[Passage]| {
         let content: Value =
             if is_span(&passages[0]) { passages.iter().map(part).collect() } else { plain(passages, salt).into() };
-        json!({"role": role(&passages[0]), "content": content})
+        json!({"role": passages[0].voice.role(), "content": content})
     };
-    prompt.chunk_by(|a, b| role(a) == role(b)).map(message).collect()
+    prompt.chunk_by(|a, b| a.voice.role() == b.voice.role()).map(message).collect()
 }

@@ -23,7 +23,7 @@ use self::worker::{BLOCK_TOKENS, News, Task, Worker};
 use crate::progress;
 use crate::run::{Run, Served, Shape};
 use crate::speeds::Speeds;
-use crate::workload::{Passage, Workload};
+use crate::workload::{Passage, Voice, Workload};
 
 /// In a request's body.
 const TOKEN_BYTES: u64 = 4;
@@ -153,7 +153,7 @@ impl Simulation<'_> {
             self.begin_session();
         }
         let (now, user) = (self.now, &self.workload.sessions[session]);
-        let (asked, blocks) = (&user.turns[turn], chain(user.salt, &user.turns[turn].prompt));
+        let (asked, blocks) = (&user.turns[turn], chain(user.salt, &user.turns[turn].prompt, self.speeds));
         let demand = Arc::new(Demand {
             prompt: Prompt::from_blocks(PromptKind::Conversation, blocks.iter().copied(), asked.is_cut),
             conversation: Some(ConversationId::new("", &(user.conversation ^ user.salt).to_le_bytes())),
@@ -263,10 +263,16 @@ impl Simulation<'_> {
     }
 }
 
-fn chain(salt: u64, prompt: &[Passage]) -> Vec<Block> {
-    let link = |key: &mut u64, &Passage { id, tokens, .. }: &Passage| {
-        *key = xxh3_64_with_seed(&(u128::from(id) << 32 | u128::from(tokens)).to_le_bytes(), *key);
-        Some((*key, tokens.into()))
-    };
-    prompt.iter().scan(salt, link).collect()
+/// The prompt's blocks, with the tokens that the chat template adds.
+fn chain(salt: u64, prompt: &[Passage], speeds: &Speeds) -> Vec<Block> {
+    let has_preamble = speeds.preamble_tokens > 0 && prompt[0].voice != Voice::System;
+    let (mut blocks, mut key) = (Vec::from_iter(has_preamble.then_some((0, speeds.preamble_tokens.into()))), salt);
+    for message in prompt.chunk_by(|a, b| a.voice.role() == b.voice.role()) {
+        let mut framing = Tokens::from(speeds.message_tokens);
+        for &Passage { id, tokens, .. } in message {
+            key = xxh3_64_with_seed(&(u128::from(id) << 32 | u128::from(tokens)).to_le_bytes(), key);
+            blocks.push((key, Tokens::from(tokens) + std::mem::take(&mut framing)));
+        }
+    }
+    blocks
 }

@@ -25,6 +25,17 @@ pub(crate) enum Voice {
     Assistant,
 }
 
+impl Voice {
+    /// Passages of one role that follow each other are one message.
+    pub(crate) fn role(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User | Self::Document => "user",
+            Self::Assistant => "assistant",
+        }
+    }
+}
+
 /// A stretch of a prompt. Passages with one id, in sessions with one salt, have the same text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Passage {

@@ -26,6 +26,8 @@ fn speeds() -> Speeds {
         cache_tokens: 100_000,
         max_batch_tokens: 512,
         max_sequences: 64,
+        message_tokens: 0,
+        preamble_tokens: 0,
     }
 }
 

@@ -28,6 +28,13 @@ fn a_long_prompt_stalls_running_replies_unless_a_prefill_worker_takes_it() {
 }
 
 #[test]
+fn the_chat_template_adds_tokens_and_its_preamble_is_shared() {
+    let speeds = Speeds { message_tokens: 8, preamble_tokens: 32, ..speeds() };
+    let run = simulate(fleet(1, &speeds), &trace(&[row(0, &[1, 2], 1), row(10, &[3], 1)]));
+    assert_eq!((run.prompt_tokens, run.hit_rate), (1616, Some(32.0 / 1616.0)));
+}
+
+#[test]
 fn moving_kv_takes_its_time() {
     let speeds = Speeds { transfer_token_s: 0.002, ..speeds() };
     let run = simulate(Fleet { prefill_workers: 1, ..fleet(1, &speeds) }, &trace(&[row(0, &[1, 2], 1)]));

@@ -32,7 +32,8 @@ fn a_bad_row_is_refused_with_its_line() {
 fn a_calibration_of_the_first_format_is_read_and_a_bad_one_is_named() {
     let first = r#"{"version": 1, "source": "", "request_s": 0, "step_s": 0.01, "prefill_token_s": 1e-3,
         "prefill_pair_s": 0, "decode_token_s": 0, "decode_pair_s": 0, "transfer_token_s": 0,
-        "cache_tokens": 100000, "max_batch_tokens": 512, "max_sequences": 64}"#;
+        "cache_tokens": 100000, "max_batch_tokens": 512, "max_sequences": 64,
+        "message_tokens": 0, "preamble_tokens": 0}"#;
     let file = tempfile::NamedTempFile::new().unwrap();
     let read = |text: String| {
         std::fs::write(file.path(), text).unwrap();
