@@ -50,6 +50,21 @@ macro_rules! with_row_count {
 }
 pub(crate) use with_row_count;
 
+/// A loop over a tile's first `$rows` rows, written out. Sums stay in registers only while every index into them is a
+/// constant, and the compiler does not unroll a loop whose body is long.
+macro_rules! each_row {
+    ($row:ident < $rows:expr => $body:expr) => {
+        each_row!($row < $rows => $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    ($row:ident < $rows:expr => $body:expr, $($index:literal)*) => {
+        $(if const { $index < $rows } {
+            let $row: usize = $index;
+            $body
+        })*
+    };
+}
+pub(crate) use each_row;
+
 /// Writes the product of a tile's first `rows` rows with `panel` to `out`, whose rows are `stride` floats apart.
 ///
 /// # Safety

@@ -1,9 +1,11 @@
 //! The register-blocked product of bytes.
 
+use std::hint::black_box;
+
 use super::{Bytes, LeftBlock, RightBlock};
 use crate::matmul::{Lookahead, Sums, TileProduct};
 use crate::simd::{LANES, Simd, prefetch_near};
-use crate::tile::{TILE_ROWS, with_row_count};
+use crate::tile::{TILE_ROWS, each_row, with_row_count};
 
 /// A left side and one panel of weights.
 pub(crate) struct BytePanel<'a> {
@@ -12,7 +14,8 @@ pub(crate) struct BytePanel<'a> {
 }
 
 impl TileProduct for BytePanel<'_> {
-    const STEP_BYTES: usize = size_of::<RightBlock>() / LANES;
+    /// A block's scales count as a step.
+    const STEP_BYTES: usize = size_of::<RightBlock>().div_ceil(LANES + 1);
 
     #[inline(always)]
     fn weights(&self) -> &[u8] {
@@ -43,11 +46,10 @@ unsafe fn rows_product<S: Simd, const R: usize>(
 ) {
     assert!(first + R <= TILE_ROWS);
     let out = &mut out.0[first..first + R];
-    for (index, (left, right)) in left.iter().zip(right).enumerate() {
+    each_row!(row < R => out[row] = [[0.0; LANES]; 2]);
+    for (left, right) in left.iter().zip(right) {
         let mut sums = [[s.start_integers(0); 2]; R];
-        for (row, sums) in sums.iter_mut().enumerate() {
-            *sums = [s.start_integers(left.excess[first + row]); 2];
-        }
+        each_row!(row < R => sums[row] = [s.start_integers(left.excess[first + row]); 2]);
         for step in 0..LANES {
             ahead.step();
             if R == TILE_ROWS {
@@ -57,18 +59,18 @@ unsafe fn rows_product<S: Simd, const R: usize>(
             // SAFETY: the block has these rows and this step; the rest is the caller's promise.
             unsafe { s.dot_bytes(&mut sums, words.add(step), LANES, [fours, fours.add(LANES)]) };
         }
+        ahead.step();
         let mut scales = [[0.0; LANES]; 2];
         for (lane, pair) in right.scales.iter().enumerate() {
             (scales[0][lane], scales[1][lane]) = (f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000));
         }
         let scales = [s.load(&scales[0]), s.load(&scales[1])];
-        // By index: an iterator that owned the sums would keep them in memory.
-        for row in 0..R {
-            let (own, out) = (s.splat(left.scales[first + row]), &mut out[row]);
-            for half in 0..2 {
-                let before = if index == 0 { s.splat(0.0) } else { s.load(&out[half]) };
-                s.store(&mut out[half], s.mul_add(s.to_floats(sums[row][half]), s.mul(own, scales[half]), before));
-            }
-        }
+        // Or the compiler would keep a second copy of the floats, in registers that it does not have.
+        let out = &mut black_box(&mut *out)[..R];
+        each_row!(row < R => {
+            let (own, [low, high]) = (s.splat(left.scales[first + row]), &mut out[row]);
+            s.store(low, s.mul_add(s.to_floats(sums[row][0]), s.mul(own, scales[0]), s.load(low)));
+            s.store(high, s.mul_add(s.to_floats(sums[row][1]), s.mul(own, scales[1]), s.load(high)));
+        });
     }
 }
