@@ -128,7 +128,7 @@ async def main() -> None:
         await open_streams(target, options.streams)
     async with router(options.binary) as target:
         await slow_reader(target)
-    for flags in [[], ["--max-queue-requests=100"]]:
+    for flags in [[], ["--max-queue-time=1s"]]:
         print("at ten times capacity, with", *flags or ["the default queue"])
         async with router(options.binary, *flags) as target:
             await overload(target, seconds=10, deadline=5)

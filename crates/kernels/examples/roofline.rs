@@ -30,7 +30,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let count = megabytes * 1_000_000 / (ROW * size_of::<f32>());
     let mut rows = Rows::new(count, ROW)?;
     rows.for_each(&mut pool, count, 1, |_, row| row.fill(1.0));
-    let seconds = fastest(|| rows.for_each(&mut pool, count, 1, |_, row| touch_each_line(row)));
+    // Which way of reading suits the hardware's prefetchers depends on the CPU.
+    let readers =
+        [touch_each_line, read_all].map(|read| fastest(|| rows.for_each(&mut pool, count, 1, |_, row| read(row))));
+    let seconds = readers[0].min(readers[1]);
     let bandwidth = (count * ROW * size_of::<f32>()) as f64 / seconds / 1e9;
     println!("{{\"threads\": {threads}, \"gflops\": {{{}}}, \"read_gb_per_s\": {bandwidth:.1}}}", peaks.join(", "));
     Ok(())
@@ -45,7 +48,10 @@ fn fastest(mut work: impl FnMut()) -> f64 {
     (0..REPEATS).map(timed).fold(f64::INFINITY, f64::min)
 }
 
-/// One load brings in a whole cache line, so this is bound by memory alone.
+fn read_all(row: &[f32]) {
+    black_box(row.iter().fold(0, |bits, float| bits ^ float.to_bits()));
+}
+
 fn touch_each_line(row: &[f32]) {
     black_box(row.as_chunks::<16>().0.iter().fold(0, |bits, line| bits ^ line[0].to_bits()));
 }

@@ -1,6 +1,7 @@
 //! The flags that shape the router's decisions, whether it is real or simulated.
 
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use kvloom_route::{Policy, QueueSize, RouterConfig};
@@ -22,6 +23,9 @@ pub(crate) struct PlacementFlags {
     /// The most memory that their bodies may take
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(RouterConfig::default().queue_limit.bytes))]
     max_queue_bytes: ByteSize,
+    /// The longest that the workers may need to compute their prompts, such as 5s [default: no limit]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    max_queue_time: Option<Duration>,
     #[command(flatten)]
     pub(crate) ranks: RankFlags,
 }
@@ -31,6 +35,7 @@ impl PlacementFlags {
         Ok(RouterConfig {
             policy,
             queue_limit: QueueSize { requests: self.max_queue_requests, bytes: self.max_queue_bytes.as_u64() },
+            max_queue_time: self.max_queue_time.map(|time| time.as_secs_f64()),
             max_in_flight: self.max_in_flight.map(NonZeroU64::get),
             min_split_tokens: self.min_split_tokens,
             affinity: self.ranks.affinity()?,

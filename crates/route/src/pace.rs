@@ -7,6 +7,9 @@
 //! The work is the uncached tokens, with the deep ones counting for more. The overlap is the time that a request spent
 //! beside earlier prompts. Contention is 1 on an endpoint that computes prompts one after another, and 0 on one that
 //! has room for them all.
+//!
+//! An endpoint whose batch is full starts requests at a pace that their prompts do not explain, and the fit would take
+//! that for a base, which nobody waits behind. So a token is never priced far below the pace at which a line moves.
 
 use crate::fit::Fit;
 use crate::{Seconds, Tokens};
@@ -31,6 +34,8 @@ const MIN_FED: Seconds = 0.002;
 /// An endpoint that is given one prompt at a time cannot show that it could take more. After this many requests
 /// with no such evidence, one is sent regardless.
 const PROBE_INTERVAL: u32 = 32;
+/// The share of a line's pace below which the fit is not believed.
+const LINE_SHARE: f64 = 0.5;
 
 /// One request as it was timed, to its first token or, if it was not streamed, to its end.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +61,11 @@ pub(crate) struct Pace {
     /// The backlog that the endpoint takes without making requests wait. Unbounded until one has waited.
     room: Seconds,
     until_probe: u32,
+    /// The shortest time to a first token, which bounds the part of a wait that a base can explain.
+    fastest: Seconds,
+    /// Fading sums over first tokens: the time that requests spent at the head of a line, and all requests' work.
+    line_time: Seconds,
+    line_work: f64,
 }
 
 impl Default for Pace {
@@ -70,6 +80,9 @@ impl Default for Pace {
             contention: 1.0,
             room: Seconds::INFINITY,
             until_probe: PROBE_INTERVAL,
+            fastest: Seconds::INFINITY,
+            line_time: 0.0,
+            line_work: 0.0,
         }
     }
 }
@@ -95,16 +108,19 @@ impl Pace {
         let x = [1.0, sample.work as f64, sample.later_tokens as f64];
         if sample.later_tokens <= FEW_TOKENS {
             self.first_tokens = (self.first_tokens + 1).min(MEMORY as u32);
-            let overlap = (sample.overlap.min(sample.latency) - self.base).max(0.0);
+            self.fastest = self.fastest.min(sample.latency);
+            self.line_time *= 1.0 - 1.0 / MEMORY;
+            self.line_work += sample.work as f64 - self.line_work / MEMORY;
+            let overlap = (sample.overlap.min(sample.latency) - self.base.min(self.fastest)).max(0.0);
             if self.samples > 0 && overlap > sample.latency / 3.0 {
-                self.contended(((sample.latency - self.alone(x)) / overlap).clamp(0.0, 1.0), sample.backlog);
+                self.contended(((sample.latency - self.alone(x)) / overlap).clamp(0.0, 1.0), sample);
             }
             self.learn(x, sample.latency - self.contention * overlap, (1.0 - overlap / sample.latency).powi(2));
         } else if let Some(fewer) = self.first_tokens.checked_sub(1) {
             self.first_tokens = fewer;
         } else {
             // Decoding hides the prompt's time so well that the fit will do for choosing, but not for holding.
-            self.room = Seconds::INFINITY;
+            (self.room, self.line_time) = (Seconds::INFINITY, 0.0);
             self.learn(x, sample.latency, 1.0);
         }
     }
@@ -130,9 +146,14 @@ impl Pace {
     }
 
     /// `waited` is the share of its overlap by which a request was late.
-    fn contended(&mut self, waited: f64, backlog: Seconds) {
+    fn contended(&mut self, waited: f64, sample: Sample) {
         self.contention += (waited - self.contention) / 8.0;
-        self.room = if waited < 0.5 { self.room.max(2.0 * backlog) } else { self.room.min(backlog) / 2.0 };
+        if waited < 0.5 {
+            self.room = self.room.max(2.0 * sample.backlog);
+        } else {
+            self.room = self.room.min(sample.backlog) / 2.0;
+            self.line_time += (sample.latency - sample.overlap).max(0.0);
+        }
         self.until_probe = PROBE_INTERVAL;
     }
 
@@ -142,7 +163,8 @@ impl Pace {
         fit.add([0.0, -OUTPUT_TOKENS, 1.0], 0.0, weight);
         if let Some([base, per_token, per_output]) = fit.solve() {
             // Were prompts free, nothing would favour the worker that has one cached.
-            (self.base, self.per_token, self.per_output) = (base.max(0.0), per_token.max(1e-7), per_output.max(0.0));
+            let least = (LINE_SHARE * self.line_time / self.line_work.max(1.0)).max(1e-7);
+            (self.base, self.per_token, self.per_output) = (base.max(0.0), per_token.max(least), per_output.max(0.0));
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct RouterConfig {
     pub policy: Policy,
     /// Beyond this, held requests are shed.
     pub queue_limit: QueueSize,
+    /// So they are once their prompts would keep every endpoint busy for longer than this.
+    pub max_queue_time: Option<Seconds>,
     /// The most requests that one endpoint is given at a time.
     pub max_in_flight: Option<u64>,
     /// With prefill endpoints, a request is split if its decode endpoint lacks this many of its tokens.
@@ -32,7 +34,14 @@ pub struct RouterConfig {
 impl Default for RouterConfig {
     fn default() -> Self {
         let queue_limit = QueueSize { requests: 4096, bytes: 1 << 30 };
-        Self { policy: Policy::default(), queue_limit, max_in_flight: None, min_split_tokens: 256, affinity: None }
+        Self {
+            policy: Policy::default(),
+            queue_limit,
+            max_queue_time: None,
+            max_in_flight: None,
+            min_split_tokens: 256,
+            affinity: None,
+        }
     }
 }
 
@@ -170,9 +179,8 @@ impl Router {
                 && let Some(search) = self.queue.serve(id)
             {
                 self.start(now, id, &search, &choice);
-            } else if let Some(id) = self.queue.excess(self.fleet.config.queue_limit) {
-                let retry_after = self.queue.work() / self.fleet.endpoints.len() as f64;
-                self.refuse(id, Refusal::QueueFull { retry_after });
+            } else if let Some(id) = self.excess() {
+                self.refuse(id, Refusal::QueueFull { retry_after: self.queue_time() });
             }
         }
         self.verdicts.pop_front()
@@ -233,6 +241,19 @@ impl Router {
             *plan.entry(wish.endpoint).or_default() += wish.work;
         }
         None
+    }
+
+    fn queue_time(&self) -> Seconds {
+        self.queue.work() / self.fleet.endpoints.len() as f64
+    }
+
+    /// The request to shed. One prompt alone may be of any length.
+    fn excess(&self) -> Option<RequestId> {
+        let RouterConfig { queue_limit: mut limit, max_queue_time, .. } = self.fleet.config;
+        if max_queue_time.is_some_and(|most| self.queue_time() > most) {
+            limit.requests = limit.requests.min(1);
+        }
+        self.queue.excess(limit)
     }
 
     fn can_start(&self, now: Seconds, choice: &Choice) -> bool {

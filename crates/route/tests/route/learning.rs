@@ -1,7 +1,7 @@
 //! What the router works out from replies alone.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use fastrand::Rng;
 use kvloom_route::{Ending, Miss, MissReason, Policy, Prompt, PromptKind, RouterConfig, Seconds, Tokens, Usage};
@@ -85,6 +85,29 @@ fn requests_are_held_only_for_workers_that_would_make_them_wait() {
     for seed in 0..5 {
         let held = |prompts| race(Policy::Cost, &[10_000.0; 2], prompts, seed).held;
         assert!(held(Prompts::OneAtATime) > 0.3 && held(Prompts::AllAtOnce) < 0.02, "seed {seed}");
+    }
+}
+
+/// As when a worker's batch is full, and each request waits for a reply to end.
+#[test]
+fn a_flood_waits_in_the_router_when_a_workers_pace_does_not_depend_on_the_prompt() {
+    const TURN: Seconds = 0.02;
+    for seed in 0..10 {
+        let (mut fleet, mut rng) = (Fleet::new(Policy::Cost, 1, ROOMY), Rng::with_seed(seed));
+        let (mut at_worker, mut free) = (VecDeque::new(), 0.0);
+        for tick in 0..5000 {
+            fleet.now += TURN / 10.0;
+            if let Some((_, id)) = at_worker.pop_front_if(|(end, _)| *end <= fleet.now) {
+                fleet.router.first_token(fleet.now, id);
+                fleet.router.finish(fleet.now, id, Ending::Served(None));
+            }
+            fleet.submit(streamed(&document(tick, rng.u64(100..=200 + 100 * seed))));
+            for (id, _) in fleet.verdicts().into_iter().filter(|(_, verdict)| verdict.is_ok()) {
+                free = fleet.now.max(free) + TURN;
+                at_worker.push_back((free, id));
+            }
+            assert!(tick < 2500 || (1..40).contains(&at_worker.len()), "seed {seed}: {} there", at_worker.len());
+        }
     }
 }
 

@@ -95,6 +95,19 @@ fn a_full_queue_sheds_the_last_priority_and_then_the_greediest_tenant() {
 }
 
 #[test]
+fn a_limit_on_time_counts_the_held_prompts_work() {
+    // Until a reply has been timed, a worker is taken to compute 10,000 tokens a second.
+    for (tokens, kept) in [(100, 98), (1000, 9), (50_000, 1)] {
+        let config = RouterConfig { max_in_flight: Some(1), max_queue_time: Some(0.99), ..Default::default() };
+        let mut fleet = Fleet::with(config, 1);
+        let mut line = Line { running: fleet.start(&Prompt::default()).0, fleet, prompts: 0 };
+        let ids = [(); 200].map(|()| line.join(tokens, from(0)));
+        let shed: BTreeSet<_> = line.fleet.verdicts().into_iter().map(|(id, _)| id).collect();
+        assert_eq!(Vec::from_iter(shed), ids[kept..], "prompts of {tokens} tokens");
+    }
+}
+
+#[test]
 fn the_queue_keeps_its_bounds_and_gives_each_request_one_verdict() {
     for seed in 0..50 {
         let mut rng = Rng::with_seed(seed);
