@@ -60,7 +60,8 @@ impl Simd for Avx2 {
     type Vector = Vector;
     type Integers = [__m256i; 2];
     type Operand = f32;
-    const ROWS: usize = 3;
+    /// Three would need all 16 registers, and the compiler then keeps sums in memory.
+    const ROWS: usize = 2;
 
     binary!(add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(max = _mm256_max_ps, min = _mm256_min_ps);
