@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 
 from rattler import VirtualPackage, install, solve
 
@@ -17,3 +18,5 @@ async def main() -> None:
 
 if __name__ == "__main__":
     asyncio.run(main())
+    # rattler's threads outlive its calls, and abort the process if they meet an interpreter that is shutting down.
+    os._exit(0)
