@@ -44,6 +44,13 @@ impl Witness {
         }
     }
 
+    /// The stream ends before a health check fails, and a new one opens before the worker serves.
+    async fn until_lost(&self) {
+        for gauge in ["kvloom_router_kv_events_connected", "kvloom_router_worker_up"] {
+            self.router.wait_for(gauge, |value| value == 0.0).await;
+        }
+    }
+
     async fn predicted(&self, body: &Value) -> (u64, u64) {
         let answer = self.router.post("/kvloom/explain", body).await.json::<Value>().await.unwrap();
         [&answer["workers"][0]["matched_tokens"], &answer["prompt_tokens"]].map(|n| n.as_u64().unwrap_or(0)).into()
@@ -116,7 +123,7 @@ async fn the_index_agrees_with_an_engine_through_eviction_and_restarts() {
     until("a new router has caught up", async || witness.predicted(&warm).await == (32, 40)).await;
 
     drop(engine);
-    witness.router.wait_for("kvloom_router_kv_events_connected", |connected| connected == 0.0).await;
+    witness.until_lost().await;
     let _engine = small_engine(&config, &port);
     witness.until_followed().await;
     assert_eq!(witness.predicted(&warm).await, (0, 40));
@@ -181,7 +188,7 @@ async fn the_index_agrees_with_vllm_through_eviction_and_a_restart() {
     until("a new router has caught up", async || witness.predicted(&warm).await == (64, 70)).await;
 
     drop(vllm);
-    witness.router.wait_for("kvloom_router_kv_events_connected", |connected| connected == 0.0).await;
+    witness.until_lost().await;
     let _vllm = start();
     witness.until_followed().await;
     assert_eq!(witness.predicted(&warm).await, (0, 70));
