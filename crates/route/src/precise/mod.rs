@@ -119,9 +119,8 @@ impl PreciseIndex {
                 }
             }
             CacheEvent::Removed(hashes, tier) => {
-                let known = hashes.iter().filter(|&&hash| self.tree.remove_copy(hash, *tier)).count();
                 // Caches evict their oldest first, so what was stored unseen has gone by now, or is in use and adopted.
-                if known > 0 {
+                if self.tree.remove_copies(hashes, *tier) {
                     self.coverage = Coverage::Complete;
                 }
             }
@@ -177,19 +176,19 @@ impl PreciseIndex {
             parent => parent.flatten(),
         };
         let mut key = last.map_or(stored.scope.0, |parent| self.tree.key(parent));
+        // The rest follow the first by their keys, which is cheaper than asking for each by its hash.
+        let mut known = self.tree.find(hashes[0]);
         for (&hash, block) in hashes.iter().zip(tokens.chunks_exact(block_tokens)) {
-            key = child_key(key, block);
-            let place = self.tree.find(hash).unwrap_or_else(|| {
-                let place = self.tree.child(last, key);
-                self.tree.name(place, hash);
-                place
-            });
+            key = known.map_or_else(|| child_key(key, block), |place| self.tree.key(place));
+            let place = known.take().unwrap_or_else(|| self.tree.child(last, key));
+            self.tree.name(place, hash);
             // From the root on, a block that is held already is a cache hit being reported, and no second copy.
             if stored.parent.is_some() || !self.tree.holds(place, *tier) {
                 self.tree.add_copy(place, *tier);
             }
-            (last, key) = (Some(place), self.tree.key(place));
+            last = Some(place);
         }
+        self.tree.list_names();
         self.promises.retain(|promise| !holds(&self.tree, block_tokens, &promise.prompt));
     }
 

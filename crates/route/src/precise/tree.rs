@@ -7,7 +7,8 @@
 //! stored X Y after B  1: A B C D    2: X Y
 //! ```
 //!
-//! An event costs one table entry for each block, and a match one binary search for each run on its path.
+//! A match costs one binary search for each run on its path. An event's cost is cache misses in the table of hashes, so
+//! blocks enter the table together, which overlaps the misses, and leave without touching it.
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -16,7 +17,7 @@ use super::Tier;
 use super::keys::shared_keys;
 
 /// Valid until the next removal.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Place {
     run: u32,
     offset: u32,
@@ -34,6 +35,10 @@ struct Block {
 }
 
 impl Block {
+    fn goes_by(&self, hash: u64) -> bool {
+        self.hash == hash && !self.presumed
+    }
+
     fn is_hole(&self) -> bool {
         self.copies == [0; 2]
     }
@@ -52,7 +57,10 @@ pub(super) struct Tree {
     runs: Slab<Run>,
     /// Runs, by the key of their first block.
     heads: HashMap<u64, u32>,
+    /// It also has entries of blocks that have gone, until it is full.
     by_hash: HashMap<u64, Place>,
+    /// Named, and not yet in `by_hash`.
+    unlisted: Vec<(u64, Place)>,
     len: usize,
 }
 
@@ -63,7 +71,7 @@ impl Tree {
     }
 
     pub(super) fn find(&self, hash: u64) -> Option<Place> {
-        self.by_hash.get(&hash).copied()
+        self.by_hash.get(&hash).copied().filter(|&place| self.is_at(hash, place))
     }
 
     pub(super) fn key(&self, place: Place) -> u64 {
@@ -111,16 +119,42 @@ impl Tree {
         place
     }
 
-    /// `hash` must be new to the tree. The block forgets any other, and the copies that went by it.
+    /// The block forgets any other hash, and the copies that went by it. It is found after [`Self::list_names`].
     pub(super) fn name(&mut self, place: Place, hash: u64) {
         let run = &mut self.runs[place.run as usize];
         let block = &mut run.blocks[place.offset as usize];
-        if !block.presumed {
-            self.by_hash.remove(&block.hash);
+        if block.goes_by(hash) {
+            return;
         }
         run.holes += usize::from(!block.is_hole());
         *block = Block { hash, presumed: false, copies: [0; 2], ..*block };
-        self.by_hash.insert(hash, place);
+        self.unlisted.push((hash, place));
+    }
+
+    pub(super) fn list_names(&mut self) {
+        let mut names = std::mem::take(&mut self.unlisted);
+        if self.by_hash.len() + names.len() > self.by_hash.capacity() {
+            names.clear();
+            for (run, Run { blocks, .. }) in &self.runs {
+                let named = (0..).zip(blocks).filter(|(_, block)| !block.presumed);
+                names.extend(named.map(|(offset, block)| (block.hash, Place { run: run as u32, offset })));
+            }
+            self.by_hash.clear();
+            self.by_hash.reserve(self.len + self.len / 2);
+        }
+        let displaced = Vec::from_iter(names.into_iter().filter_map(|(hash, place)| {
+            self.by_hash.insert(hash, place).filter(|&earlier| earlier != place).map(|earlier| (hash, earlier))
+        }));
+        // No eviction could reach a block whose hash has gone to another.
+        for (hash, place) in displaced {
+            if self.is_at(hash, place) {
+                let run = &mut self.runs[place.run as usize];
+                let block = &mut run.blocks[place.offset as usize];
+                run.holes += usize::from(!block.is_hole());
+                (block.presumed, block.copies) = (true, [0; 2]);
+                self.trim(place.run);
+            }
+        }
     }
 
     pub(super) fn add_copy(&mut self, place: Place, tier: Tier) {
@@ -130,17 +164,26 @@ impl Tree {
         block.copies[tier as usize] = block.copies[tier as usize].saturating_add(1);
     }
 
-    /// Returns whether the block was known.
-    pub(super) fn remove_copy(&mut self, hash: u64, tier: Tier) -> bool {
-        let Some(place) = self.find(hash) else { return false };
-        let run = &mut self.runs[place.run as usize];
-        let block = &mut run.blocks[place.offset as usize];
-        if let Some(left) = block.copies[tier as usize].checked_sub(1) {
-            block.copies[tier as usize] = left;
-            run.holes += usize::from(block.is_hole());
-            self.trim(place.run);
+    /// Returns whether any of the blocks was known.
+    pub(super) fn remove_copies(&mut self, hashes: &[u64], tier: Tier) -> bool {
+        let mut last = None::<Place>;
+        for &hash in hashes {
+            // Caches evict along a sequence: vLLM backwards, SGLang forwards.
+            let beside = |step| {
+                let place = last.map(|last| Place { offset: last.offset.wrapping_add_signed(step), ..last });
+                place.filter(|&place| self.is_at(hash, place))
+            };
+            let Some(place) = beside(-1).or_else(|| beside(1)).or_else(|| self.find(hash)) else { continue };
+            let run = &mut self.runs[place.run as usize];
+            let block = &mut run.blocks[place.offset as usize];
+            if let Some(left) = block.copies[tier as usize].checked_sub(1) {
+                block.copies[tier as usize] = left;
+                run.holes += usize::from(block.is_hole());
+                self.trim(place.run);
+            }
+            last = Some(place);
         }
-        true
+        last.is_some()
     }
 
     /// No event will remove a presumed block, so it goes with the last block that vouched for it.
@@ -149,9 +192,6 @@ impl Tree {
         while let Some(block) = run.blocks.pop_if(|block| block.is_hole() || block.presumed) {
             run.holes -= usize::from(block.is_hole());
             self.len -= 1;
-            if !block.presumed {
-                self.by_hash.remove(&block.hash);
-            }
             if run.blocks.is_empty() {
                 self.heads.remove(&block.key);
                 self.runs.remove(id as usize);
@@ -161,6 +201,12 @@ impl Tree {
         if run.blocks.len() < run.blocks.capacity() / 4 {
             run.blocks.shrink_to_fit();
         }
+    }
+
+    /// `place` may be out of date.
+    fn is_at(&self, hash: u64, place: Place) -> bool {
+        let block = self.runs.get(place.run as usize).and_then(|run| run.blocks.get(place.offset as usize));
+        block.is_some_and(|block| block.goes_by(hash))
     }
 
     fn block(&self, place: Place) -> &Block {

@@ -71,6 +71,17 @@ fn an_evicted_block_ends_the_match_until_it_is_stored_again() {
 }
 
 #[test]
+fn a_hash_that_is_given_to_two_blocks_leaves_neither_after_its_eviction() {
+    // The longer one makes the table of hashes grow.
+    for others in ["C", "CDEFGHIJKLMNOPQ"] {
+        let mut garbled = blocks("", &format!("{others}Z"));
+        garbled.hashes[others.len()] = xxh3_64(b"AB");
+        let events = [stored("", "XYZWVUTS"), stored("", "AB"), CacheEvent::Stored(garbled), removed("AB")];
+        check(&events, &[("AB", 1), (&format!("{others}Z"), others.len() as Tokens), ("XYZW", 4)]);
+    }
+}
+
+#[test]
 fn a_block_is_held_while_any_copy_is() {
     let offload = CacheEvent::Copied(blocks("", "AB").hashes, Tier::Offloaded);
     check(&[stored("", "AB"), stored("A", "B"), removed("AB")], &[("AB", 2)]);
@@ -189,9 +200,18 @@ fn the_index_equals_the_cache_under_any_order_of_stores_and_removals() {
                     let count = copies.entry(changed[..end].into()).or_default();
                     *count = if start == 0 { 1.max(*count) } else { *count + 1 };
                 }
-            } else if let Some(count) = copies.get_mut(&changed).filter(|count| **count > 0) {
-                *count -= 1;
-                index.apply(&removed(&changed));
+            } else {
+                let mut evicted = Vec::new();
+                for end in rng.usize(1..=changed.len())..=changed.len() {
+                    copies.entry(changed[..end].into()).and_modify(|count| *count = count.saturating_sub(1));
+                    evicted.push(xxh3_64(&changed.as_bytes()[..end]));
+                }
+                match rng.u8(..3) {
+                    0 => evicted.reverse(),
+                    1 => rng.shuffle(&mut evicted),
+                    _ => {}
+                }
+                index.apply(&CacheEvent::Removed(evicted, Tier::Device));
             }
             assert_eq!(matched(&index, 0.0, &asked), held(&copies, &asked) as Tokens, "seed {seed}");
         }
