@@ -179,14 +179,13 @@ impl PreciseIndex {
         // The rest follow the first by their keys, which is cheaper than asking for each by its hash.
         let mut known = self.tree.find(hashes[0]);
         for (&hash, block) in hashes.iter().zip(tokens.chunks_exact(block_tokens)) {
-            key = known.map_or_else(|| child_key(key, block), |place| self.tree.key(place));
-            let place = known.take().unwrap_or_else(|| self.tree.child(last, key));
+            let place = known.take().unwrap_or_else(|| self.tree.child(last, child_key(key, block)));
             self.tree.name(place, hash);
             // From the root on, a block that is held already is a cache hit being reported, and no second copy.
             if stored.parent.is_some() || !self.tree.holds(place, *tier) {
                 self.tree.add_copy(place, *tier);
             }
-            last = Some(place);
+            (last, key) = (Some(place), self.tree.key(place));
         }
         self.tree.list_names();
         self.promises.retain(|promise| !holds(&self.tree, block_tokens, &promise.prompt));

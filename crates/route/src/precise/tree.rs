@@ -52,6 +52,16 @@ struct Run {
     holes: usize,
 }
 
+impl Run {
+    /// Leaves a hole that goes by no hash.
+    fn forget(&mut self, offset: u32) -> &mut Block {
+        let block = &mut self.blocks[offset as usize];
+        self.holes += usize::from(!block.is_hole());
+        (block.presumed, block.copies) = (true, [0; 2]);
+        block
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Tree {
     runs: Slab<Run>,
@@ -121,13 +131,11 @@ impl Tree {
 
     /// The block forgets any other hash, and the copies that went by it. It is found after [`Self::list_names`].
     pub(super) fn name(&mut self, place: Place, hash: u64) {
-        let run = &mut self.runs[place.run as usize];
-        let block = &mut run.blocks[place.offset as usize];
-        if block.goes_by(hash) {
+        if self.block(place).goes_by(hash) {
             return;
         }
-        run.holes += usize::from(!block.is_hole());
-        *block = Block { hash, presumed: false, copies: [0; 2], ..*block };
+        let block = self.runs[place.run as usize].forget(place.offset);
+        (block.hash, block.presumed) = (hash, false);
         self.unlisted.push((hash, place));
     }
 
@@ -148,10 +156,7 @@ impl Tree {
         // No eviction could reach a block whose hash has gone to another.
         for (hash, place) in displaced {
             if self.is_at(hash, place) {
-                let run = &mut self.runs[place.run as usize];
-                let block = &mut run.blocks[place.offset as usize];
-                run.holes += usize::from(!block.is_hole());
-                (block.presumed, block.copies) = (true, [0; 2]);
+                self.runs[place.run as usize].forget(place.offset);
                 self.trim(place.run);
             }
         }
