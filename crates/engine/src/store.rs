@@ -3,16 +3,16 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kvloom_cache::{BlockCounts, BlockHash, BlockId, BlockTable, BlockTrie, Chain, Observer};
-use kvloom_model::{BlockMemory, NotFinite};
+use kvloom_model::{BlockMemory, CacheGroup, NotFinite};
 
 /// The trie and the memory that it accounts for. The lock is never held during a forward pass or a copy.
 pub struct KvStore {
     trie: Mutex<BlockTrie>,
-    memory: Box<dyn BlockMemory>,
+    memory: Arc<dyn BlockMemory>,
 }
 
 impl KvStore {
-    pub fn new(blocks: usize, memory: Box<dyn BlockMemory>) -> Arc<Self> {
+    pub fn new(blocks: usize, memory: Arc<dyn BlockMemory>) -> Arc<Self> {
         Arc::new(Self { trie: Mutex::new(BlockTrie::new(blocks)), memory })
     }
 
@@ -30,7 +30,7 @@ impl KvStore {
 
     /// The size of a block on its way in or out.
     pub fn block_bytes(&self) -> usize {
-        self.memory.block_bytes()
+        self.memory.content_bytes(CacheGroup::Full)
     }
 
     /// How many blocks of `prompt` need no computing. Changes nothing.
@@ -81,7 +81,7 @@ impl Export {
     /// Makes `into` the block at `index`.
     pub fn read(&self, index: usize, into: &mut Vec<u8>) {
         into.resize(self.hold.store.block_bytes(), 0);
-        self.hold.store.memory.read(self.block_ids()[index], into);
+        self.hold.store.memory.read(CacheGroup::Full, self.block_ids()[index], into);
     }
 }
 
@@ -106,7 +106,7 @@ impl Import {
     pub fn add(&mut self, block: &[u8]) -> Result<(), NotFinite> {
         assert_eq!(block.len(), self.block_bytes());
         let Hold { store, table } = &mut self.hold;
-        store.memory.write(table.blocks()[self.complete], block)?;
+        store.memory.write(CacheGroup::Full, table.blocks()[self.complete], block)?;
         self.complete += 1;
         let mut trie = store.trie();
         trie.publish(table, &self.prompt, self.complete);

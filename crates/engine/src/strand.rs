@@ -4,7 +4,7 @@ use std::mem::take;
 use std::ops::Range;
 
 use kvloom_cache::{BlockTable, BlockTrie, Chain};
-use kvloom_model::{Chunk, Place};
+use kvloom_model::{Blocks, Chunk, Place};
 
 /// A request's own tokens, or one of its spans.
 pub(crate) struct Strand {
@@ -77,7 +77,8 @@ impl Strand {
         (!tokens.is_empty()).then(|| Chunk {
             tokens,
             positions,
-            blocks: table.blocks(),
+            blocks: Blocks { full: table.blocks(), sliding: &[] },
+            recurrence: Default::default(),
             logit_rows,
             received: None,
             overrides: None,
@@ -98,7 +99,7 @@ impl Strand {
     }
 
     pub(crate) fn place(&self, position: usize) -> Place<'_> {
-        Place { blocks: self.table.blocks(), position }
+        Place { blocks: Blocks { full: self.table.blocks(), sliding: &[] }, position }
     }
 
     /// Gives up the blocks, and with them all progress.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvloom_model::{Arithmetic, Backend, Chunk, CpuBackend, CpuModel, ModelConfig, Pool, Precision};
+use kvloom_model::{Arithmetic, Backend, Blocks, Chunk, CpuBackend, CpuModel, ModelConfig, Pool, Precision};
 
 const BLOCK: usize = 16;
 const CONTEXT: usize = 4096;
@@ -53,7 +53,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 .map(|blocks| Chunk {
                     tokens: run,
                     positions: run,
-                    blocks,
+                    blocks: Blocks { full: blocks, sliding: &[] },
+                    recurrence: Default::default(),
                     logit_rows: 1,
                     received: None,
                     overrides: None,

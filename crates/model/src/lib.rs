@@ -11,9 +11,13 @@ mod family;
 mod rope;
 mod vision;
 
-pub use backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Overrides, Place};
+pub use backend::{
+    Backend, BlockMemory, Blocks, Chunk, ForwardError, LogitsRow, LogitsSink, Model, ModelInfo, Overrides, Place,
+    Recurrence, Snapshot,
+};
 pub use config::ModelConfig;
 pub use cpu::{Arithmetic, CpuBackend, CpuModel};
 pub use error::LoadError;
+pub use kvloom_cache::{CacheGroup, CacheShape, PerGroup};
 pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received, bf16};
 pub use vision::{VisionBackend, VisionConfig, VisionModel};

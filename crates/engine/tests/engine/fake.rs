@@ -8,7 +8,9 @@ use kvloom_engine::{
     Chain, EngineInfo, Event, Export, Exported, Exports, Generation, Import, KvStore, Request, Sampling, Scheduler,
     Sequence,
 };
-use kvloom_model::{Backend, BlockMemory, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite, Place};
+use kvloom_model::{
+    Backend, BlockMemory, CacheGroup, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite, Place,
+};
 
 pub(crate) const VOCAB: usize = 600;
 
@@ -31,16 +33,18 @@ struct Memory {
 }
 
 impl BlockMemory for Memory {
-    fn block_bytes(&self) -> usize {
+    fn discard(&self, _: CacheGroup, _: u32) {}
+
+    fn content_bytes(&self, _: CacheGroup) -> usize {
         self.block_size * size_of::<u64>()
     }
 
-    fn read(&self, block: u32, into: &mut [u8]) {
+    fn read(&self, _: CacheGroup, block: u32, into: &mut [u8]) {
         let slots = &self.slots.lock().unwrap()[block as usize * self.block_size..];
         into.as_chunks_mut().0.iter_mut().zip(slots).for_each(|(into, slot)| *into = slot.to_le_bytes());
     }
 
-    fn write(&self, block: u32, from: &[u8]) -> Result<(), NotFinite> {
+    fn write(&self, _: CacheGroup, block: u32, from: &[u8]) -> Result<(), NotFinite> {
         let slots = &mut self.slots.lock().unwrap()[block as usize * self.block_size..];
         from.as_chunks().0.iter().zip(slots).for_each(|(&from, slot)| *slot = u64::from_le_bytes(from));
         Ok(())
@@ -56,10 +60,13 @@ impl Backend for Fake {
         let failing = std::mem::take(&mut self.fail_next);
         for (index, chunk) in batch.iter().enumerate() {
             let slot =
-                |position: u32| chunk.blocks[position as usize / size] as usize * size + position as usize % size;
+                |position: u32| chunk.blocks.full[position as usize / size] as usize * size + position as usize % size;
             for (row, (&token, &position)) in chunk.tokens.iter().zip(chunk.positions).enumerate() {
-                let block = chunk.blocks[position as usize / size];
-                assert!(!batch[..index].iter().any(|earlier| earlier.blocks.contains(&block)), "wrote a shared block");
+                let block = chunk.blocks.full[position as usize / size];
+                assert!(
+                    !batch[..index].iter().any(|earlier| earlier.blocks.full.contains(&block)),
+                    "wrote a shared block"
+                );
                 let mut hasher = DefaultHasher::new();
                 (0..position).for_each(|earlier| slots[slot(earlier)].hash(&mut hasher));
                 (token, failing).hash(&mut hasher);
@@ -79,10 +86,14 @@ impl Backend for Fake {
         if failing { Err(ForwardError("injected".into())) } else { Ok(()) }
     }
 
+    fn memory(&self) -> Arc<dyn BlockMemory> {
+        Arc::new(self.memory.clone())
+    }
+
     fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize) {
         let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
         let slot = |place: Place<'_>, token: usize| {
-            place.blocks[(place.position + token) / size] as usize * size + (place.position + token) % size
+            place.blocks.full[(place.position + token) / size] as usize * size + (place.position + token) % size
         };
         let shift = to.position.wrapping_sub(from.position) as u64;
         (0..tokens).for_each(|token| slots[slot(to, token)] = slots[slot(from, token)].wrapping_add(shift));
@@ -110,7 +121,7 @@ impl Rig {
             lookup: None,
         };
         let memory = Memory { slots: Arc::new(Mutex::new(vec![0; max_model_len])), block_size };
-        let store = KvStore::new(num_blocks, Box::new(memory.clone()));
+        let store = KvStore::new(num_blocks, Arc::new(memory.clone()));
         let fake = Fake { info, memory, fixed: None, fail_next: false, last_batch: Vec::new() };
         Self { info, scheduler: Scheduler::new(info, Isa::best(), store.clone()), store, fake }
     }

@@ -4,10 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
+use kvloom_cache::{CacheGroup, CacheShape};
 use kvloom_kernels::{Cpu, KvCache, Operands, Output, Queries, Readers, Rotations, Rows, Slot};
 
 use super::weights::CpuModel;
-use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Place};
+use crate::backend::{Backend, BlockMemory, Chunk, ForwardError, LogitsRow, LogitsSink, Model, ModelInfo, Place};
 
 /// The most tokens in one pass. A larger batch runs as several, which keeps activations in the CPU's caches and makes
 /// their memory independent of the step budget.
@@ -54,10 +55,6 @@ impl CpuBackend {
         })
     }
 
-    pub fn memory(&self) -> Box<dyn BlockMemory> {
-        Box::new(self.kv.clone())
-    }
-
     fn pass(&mut self, pieces: &[Piece<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
         let model = Arc::clone(&self.model);
         let (heads, epsilon) = (model.config().heads, model.config().norm_epsilon);
@@ -66,7 +63,7 @@ impl CpuBackend {
         let mut rows = slots.len();
         let mut queries: Vec<_> = pieces
             .iter()
-            .map(|piece| Queries { positions: piece.chunk.positions, blocks: piece.chunk.blocks })
+            .map(|piece| Queries { positions: piece.chunk.positions, blocks: piece.chunk.blocks.full })
             .collect();
 
         for (index, layer) in model.layers.iter().enumerate() {
@@ -99,7 +96,7 @@ impl CpuBackend {
         self.residual.for_each(&mut self.cpu.pool, tokens.len(), 4, |row, into| self.model.embed(tokens[row], into));
         self.rotations.set_positions(chunks().flat_map(|chunk| chunk.positions).copied());
         let size = self.kv.shape().block_size;
-        let slot = |chunk: Chunk<'_>, position| Slot::of(chunk.blocks, size, position as usize);
+        let slot = |chunk: Chunk<'_>, position| Slot::of(chunk.blocks.full, size, position as usize);
         chunks().flat_map(|chunk| chunk.positions.iter().map(move |&position| slot(chunk, position))).collect()
     }
 
@@ -121,7 +118,7 @@ impl CpuBackend {
             if let Some(received) = chunk.received {
                 let after = chunk.positions.iter().filter(|&&position| position as usize >= received.context()).count();
                 let readers =
-                    Readers { rows: end - after..end, heads: self.model.config().heads, blocks: chunk.blocks };
+                    Readers { rows: end - after..end, heads: self.model.config().heads, blocks: chunk.blocks.full };
                 self.cpu.add_received(&self.qkv, &readers, &self.kv, layer, received);
             }
         }
@@ -152,6 +149,29 @@ impl CpuBackend {
     }
 }
 
+impl Model for CpuModel {
+    fn info(&self) -> ModelInfo {
+        let config = self.config();
+        ModelInfo {
+            vocab_size: config.vocab_size,
+            start_token: config.start_token,
+            max_positions: config.max_positions,
+            digest: self.digest(),
+            dtype: self.precision().name(),
+            isa: self.isa(),
+        }
+    }
+
+    fn cache_shape(&self, block_size: usize) -> CacheShape {
+        CacheShape::full(block_size, self.block_bytes(block_size))
+    }
+
+    fn backend(self: Arc<Self>, threads: usize, block_size: usize, cache_bytes: usize) -> io::Result<Box<dyn Backend>> {
+        let blocks = self.cache_shape(block_size).blocks_in(CacheGroup::Full, cache_bytes);
+        Ok(Box::new(CpuBackend::new(self, threads, blocks, block_size)?))
+    }
+}
+
 impl Backend for CpuBackend {
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
         for pieces in passes(batch) {
@@ -163,9 +183,13 @@ impl Backend for CpuBackend {
     fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize) {
         let size = self.kv.shape().block_size;
         let slots =
-            (0..tokens).map(|token| [from, to].map(|place| Slot::of(place.blocks, size, place.position + token)));
+            (0..tokens).map(|token| [from, to].map(|place| Slot::of(place.blocks.full, size, place.position + token)));
         let shift = to.position as i64 - from.position as i64;
         self.cpu.copy_shifted(&mut self.kv, &self.rotations, shift, &slots.collect::<Vec<_>>());
+    }
+
+    fn memory(&self) -> Arc<dyn BlockMemory> {
+        Arc::new(self.kv.clone())
     }
 }
 

@@ -6,7 +6,7 @@ mod tiny;
 
 use std::sync::{Arc, Mutex};
 
-use kvloom_model::{Backend, Chunk, CpuBackend, CpuModel};
+use kvloom_model::{Backend, Blocks, Chunk, CpuBackend, CpuModel};
 
 const BLOCK: usize = 16;
 
@@ -26,7 +26,15 @@ impl Runner {
     fn forward(&mut self, tokens: &[u32], positions: &[u32], logit_rows: usize) -> Vec<Vec<f32>> {
         let (rows, chunk) = (
             Mutex::new(Vec::new()),
-            Chunk { tokens, positions, blocks: &self.blocks, logit_rows, received: None, overrides: None },
+            Chunk {
+                tokens,
+                positions,
+                blocks: Blocks { full: &self.blocks, sliding: &[] },
+                recurrence: Default::default(),
+                logit_rows,
+                received: None,
+                overrides: None,
+            },
         );
         self.backend
             .forward(&[chunk], &|row, logits| rows.lock().unwrap().push((row.position, logits.to_vec())))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvloom_model::{Backend, Chunk, CpuModel, Isa, ModelConfig, Place, Received};
+use kvloom_model::{Backend, Blocks, Chunk, CpuModel, Isa, ModelConfig, Place, Received};
 use kvloom_prompt::ModelFiles;
 use serde::Deserialize;
 
@@ -23,7 +23,8 @@ fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize,
         let chunk = Chunk {
             tokens,
             positions,
-            blocks: &runner.blocks,
+            blocks: Blocks { full: &runner.blocks, sliding: &[] },
+            recurrence: Default::default(),
             logit_rows: 0,
             received: Some(&received),
             overrides: None,
@@ -67,8 +68,8 @@ fn moved_kv_is_what_would_have_been_computed_there() {
         let from = runner.blocks.clone();
         runner.blocks.reverse();
         runner.backend.relocate(
-            Place { blocks: &from, position: source },
-            Place { blocks: &runner.blocks, position: target },
+            Place { blocks: Blocks { full: &from, sliding: &[] }, position: source },
+            Place { blocks: Blocks { full: &runner.blocks, sliding: &[] }, position: target },
             37,
         );
         let rest: Vec<u32> = (0..target as u32).chain(target as u32 + 37..60).collect();
