@@ -19,12 +19,22 @@ impl Breaker {
     }
 
     /// After a rest, one failure starts the next, which is twice as long.
-    pub(crate) fn failed(&mut self, now: Seconds) {
-        if !self.is_open(now) {
+    /// Returns whether the failure counted, which one during a rest does not.
+    pub(crate) fn failed(&mut self, now: Seconds) -> bool {
+        let counts = !self.is_open(now);
+        if counts {
             self.failures = self.failures.saturating_add(1);
             if let Some(rests) = self.failures.checked_sub(STRIKES) {
                 self.resting_until = Some(now + LONGEST_REST.min(FIRST_REST * f64::from(rests).exp2()));
             }
+        }
+        counts
+    }
+
+    /// Takes back failures that have turned out not to be the endpoint's fault.
+    pub(crate) fn withdraw(&mut self, failures: u32) {
+        if failures > 0 {
+            *self = Self { failures: self.failures.saturating_sub(failures), resting_until: None };
         }
     }
 

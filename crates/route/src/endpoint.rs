@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::backlog::Backlog;
+use crate::blame::Fingerprint;
 use crate::breaker::Breaker;
 use crate::index::Receipt;
 use crate::pace::{Pace, Sample};
@@ -66,6 +67,7 @@ pub struct Status {
 #[derive(Debug)]
 pub(crate) struct Flight {
     pub placement: Placement,
+    pub fingerprint: Fingerprint,
     id: RequestId,
     streamed: bool,
     receipt: Receipt,
@@ -190,8 +192,18 @@ impl Endpoint {
         let tokens = search.demand.tokens.clone().inspect(|tokens| self.precise.sent(now, tokens));
         // Any other endpoint's whole reply is its first token.
         let streamed = search.demand.streamed || self.role != Role::Decode && !self.behind_sidecar;
-        let mut flight =
-            Flight { placement, id, streamed, receipt, tokens, charge: None, timer: None, answered: false };
+        let fingerprint = Fingerprint::of(&search.demand, self);
+        let mut flight = Flight {
+            placement,
+            fingerprint,
+            id,
+            streamed,
+            receipt,
+            tokens,
+            charge: None,
+            timer: None,
+            answered: false,
+        };
         if !placement.split {
             self.start_prefill(now, &mut flight);
         }
@@ -230,19 +242,11 @@ impl Endpoint {
         if let Some(tokens) = &flight.tokens {
             self.precise.ended(now, tokens, flight.output(ending).is_some());
         }
-        match ending {
-            Ending::Served(usage) => {
-                self.breaker.succeeded();
-                self.index.computed(&flight.receipt);
-                // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
-                return self.learn(
-                    now,
-                    flight,
-                    usage.filter(|_| !flight.placement.split && self.role != Role::Encode)?,
-                );
-            }
-            Ending::Failed => self.breaker.failed(now),
-            Ending::Abandoned => {}
+        if let Ending::Served(usage) = ending {
+            self.breaker.succeeded();
+            self.index.computed(&flight.receipt);
+            // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
+            return self.learn(now, flight, usage.filter(|_| !flight.placement.split && self.role != Role::Encode)?);
         }
         if !flight.answered {
             self.index.retract(&flight.receipt);

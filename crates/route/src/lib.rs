@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod backlog;
+mod blame;
 mod breaker;
 mod cost;
 mod directory;

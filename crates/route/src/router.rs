@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use crate::blame::Blame;
 use crate::endpoint::{Endpoint, Flight};
 use crate::fleet::{Choice, Fleet, Plan};
 use crate::queue::Queue;
@@ -51,6 +52,7 @@ impl Default for RouterConfig {
 pub struct Router {
     fleet: Fleet,
     queue: Queue,
+    blame: Blame,
     flights: HashMap<RequestId, Flight>,
     verdicts: VecDeque<(RequestId, Verdict)>,
     endpoints_added: usize,
@@ -63,6 +65,7 @@ impl Router {
         Self {
             fleet: Fleet::new(config),
             queue: Queue::default(),
+            blame: Blame::default(),
             flights: HashMap::new(),
             verdicts: VecDeque::new(),
             endpoints_added: 0,
@@ -209,6 +212,7 @@ impl Router {
         if let Some((homes, charge)) = self.fleet.homes.as_mut().zip(flight.charge) {
             homes.finish(charge, flight.output(ending));
         }
+        self.blame.record(now, &mut self.fleet.endpoints, flight.fingerprint, flight.placement.endpoint, ending);
         self.fleet.endpoints.update(flight.placement.endpoint, |endpoint| endpoint.finish(now, &flight, ending))?
     }
 

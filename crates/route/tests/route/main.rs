@@ -1,3 +1,4 @@
+mod blame;
 mod homes;
 mod index;
 mod learning;
