@@ -41,7 +41,7 @@ def fetch(url, body=None, headers=None):
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)
     try:
-        payload = None if body is None else json.dumps(body)
+        payload = body if body is None or isinstance(body, bytes) else json.dumps(body)
         headers = {"content-type": "application/json", **(headers or {})}
         connection.request("GET" if body is None else "POST", parts.path, payload, headers)
         response = connection.getresponse()

@@ -1,8 +1,11 @@
 """Faults that other stacks have had, tried on each way into real engines. All but the first split every request."""
 
 import contextlib
+import gzip
 import http.client
 import json
+import select
+import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -157,3 +160,51 @@ def test_a_document_hits_after_other_text(face):
         return cached(face.reply(chat([*opening, *parts], cache_salt=salt)))
 
     assert ask([]) == 0 and ask([{"type": "text", "text": "Read this:"}]) > 32
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_client_cannot_have_a_worker_dial_a_port(face, is_split):
+    """The engine itself obeys, which shows that the bait is good."""
+
+    def ask(path, body, **headers):
+        reply = fetch(face.url + path, body, (face.headers if is_split else {}) | headers)
+        assert reply.status == 200, reply.text
+        return json.loads(reply.text)
+
+    prompt, keep = list(range(100, 140)), {"kv_transfer_params": {"do_remote_decode": True}}
+    offer = face.reply(greedy(prompt=prompt, max_tokens=1, **keep), face.engines.prefill)["kv_transfer_params"]
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(face.engines.prefill).netloc)) as connection:
+        connection.request("DELETE", f"/kvloom/leases/{offer['kvloom_lease']}")
+        assert connection.getresponse().status == 204
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        bait.setblocking(False)
+        pull = {"kv_transfer_params": offer | {"remote_host": "127.0.0.1", "remote_port": bait.getsockname()[1]}}
+        hidden = json.dumps(greedy(prompt=prompt, **pull)).replace("kv_transfer", r"kv\u005ftransfer").encode()
+        sampling = {"max_tokens": 1, "extra_args": pull}
+        attempts = [
+            lambda: ask(COMPLETIONS, greedy(prompt=prompt, **pull)),
+            lambda: ask(COMPLETIONS, gzip.compress(hidden), **{"content-encoding": "gzip"}),
+            lambda: ask("/inference/v1/generate", greedy(token_ids=prompt, sampling_params=sampling)),
+        ]
+        for attempt in attempts:
+            with ThreadPoolExecutor(1) as pool:
+                reply, has_dialled = pool.submit(attempt), False
+                while not reply.done():
+                    if select.select([bait], [], [], 0.05)[0]:
+                        has_dialled = True
+                        bait.accept()[0].close()
+                reply.result()
+            assert has_dialled == (face.name == "engine")
+
+
+def test_a_byte_order_mark_and_gzip_are_undone_and_other_encodings_named(face):
+    body = json.dumps(chat())
+
+    def ask(payload, coding="identity"):
+        return fetch(face.url + CHAT, payload, face.headers | {"content-encoding": coding})
+
+    plain = json.loads(ask(body.encode()).text)["choices"]
+    for reply in [ask(body.encode("utf-8-sig")), ask(gzip.compress(body.encode()), "gzip")]:
+        assert json.loads(reply.text)["choices"] == plain
+    for reply, cause in [(ask(body.encode("utf-16")), "UTF-16"), (ask(b"?", "zstd"), "zstd")]:
+        assert reply.status in (400, 415) and cause in reply.headers.get("x-kvloom-cause", reply.text)

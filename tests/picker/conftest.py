@@ -96,6 +96,11 @@ class Rig:
         self.exchanges.append(Exchange(self.channel))
         return self.exchanges[-1].ask(*arguments, **options)
 
+    def start(self):
+        """A request whose body is still to come."""
+        self.exchanges.append(Exchange(self.channel))
+        return self.exchanges[-1].send(request_headers={"headers": listed({":path": "/v1/completions"})})
+
     def route(self, *arguments, **options):
         """The verdict on a request that ends at once."""
         exchange = self.ask(*arguments, **options).verdict()

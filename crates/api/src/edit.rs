@@ -130,6 +130,19 @@ impl JsonObject {
         }
     }
 
+    /// Offers each member's name and value, duplicates included, and takes the value that `replace` gives, if any.
+    pub(crate) fn replace_each<E>(
+        &mut self,
+        replace: impl Fn(&str, &Bytes) -> Result<Option<Bytes>, E>,
+    ) -> Result<(), E> {
+        for member in &mut self.members {
+            if let Some(value) = replace(&member.name(), &member.value)? {
+                (member.value, self.unedited) = (value, None);
+            }
+        }
+        Ok(())
+    }
+
     pub fn to_bytes(&self) -> Bytes {
         if let Some(text) = &self.unedited {
             return text.clone();

@@ -35,11 +35,12 @@ mod spans;
 mod sse_lines;
 mod tokenize;
 mod tools;
+mod transfer_params;
 mod unsupported;
 mod usage_edit;
 
 pub use api_type::ApiType;
-pub use body::read_body;
+pub use body::{BodyBudget, BodyBuffer, BodyTimeout, edited_body, read_body};
 pub use connection::LocalAddress;
 pub use conversation::Conversation;
 pub use edit::{JsonObject, NotAnObject};
@@ -59,4 +60,5 @@ pub use spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, W
 pub use sse_lines::{SseLine, SseLines};
 pub use tokenize::{Detokenize, Tokenize};
 pub use tools::{Function, ToolCall, Tools};
+pub use transfer_params::without_transfer_params;
 pub use usage_edit::Reuse;

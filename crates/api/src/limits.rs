@@ -2,6 +2,10 @@
 
 /// The default cap on a request body.
 pub const BODY_BYTES: usize = 64 << 20;
+/// The default cap on all request bodies in flight together.
+pub const TOTAL_BODY_BYTES: usize = 512 << 20;
+/// A body up to this size still finds room when larger ones have reached that cap.
+pub const SMALL_BODY_BYTES: usize = 256 << 10;
 /// Choices for one prompt.
 pub const N: usize = 128;
 /// Choices in one request: prompts times `n`.
@@ -32,5 +36,7 @@ pub const TOKENIZE_BYTES: usize = 4 << 20;
 pub const DETOKENIZE_TOKENS: usize = 1 << 20;
 /// Members of one object that a proxy edits. Objects nested in it do not count.
 pub const EDITED_MEMBERS: usize = 65_536;
-/// A worker's unstreamed reply, or one line of its stream, that a proxy reads.
+/// A worker's unstreamed reply that a proxy reads.
 pub const REPLY_BYTES: usize = 1 << 30;
+/// One event of a worker's stream that a proxy reads.
+pub const EVENT_BYTES: usize = 128 << 20;

@@ -17,7 +17,7 @@ pub struct SseLines {
 pub struct SseLine(pub Bytes);
 
 impl SseLines {
-    /// The lines that `chunk` completes. One that passes [`limits::REPLY_BYTES`] comes out in pieces.
+    /// The lines that `chunk` completes. One that passes [`limits::EVENT_BYTES`] comes out in pieces.
     pub fn push(&mut self, chunk: &Bytes) -> Vec<SseLine> {
         let ends_line = |byte: &u8| matches!(byte, b'\n' | b'\r');
         let mut lines = Vec::new();
@@ -28,7 +28,7 @@ impl SseLines {
                 continue;
             }
             self.unfinished.extend_from_slice(piece);
-            if complete || self.unfinished.len() > limits::REPLY_BYTES {
+            if complete || self.unfinished.len() > limits::EVENT_BYTES {
                 lines.extend(self.finish());
             }
         }

@@ -3,22 +3,13 @@
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderName, Method, Request, Uri};
-use kvloom_api::{ApiType, EC_TRANSFER_PARAMS, JsonObject, NotAnObject};
+use kvloom_api::{ApiType, JsonObject, NotAnObject};
 use serde::Serialize;
 
 use crate::Address;
 
 pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
 pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
-
-/// Removes `kv_transfer_params` and `ec_transfer_params` from each place where a worker might look for them.
-pub fn remove_transfer_params(body: &mut JsonObject) {
-    let remove =
-        |holder: &mut JsonObject| [TRANSFER_PARAMS, EC_TRANSFER_PARAMS].iter().for_each(|name| holder.remove(name));
-    remove(body);
-    body.edit_existing("vllm_xargs", remove);
-    body.edit_existing("sampling_params", |sampling| sampling.edit_existing("extra_args", remove));
-}
 
 /// An inference request. A clone shares the body's bytes.
 #[derive(Clone, Debug)]

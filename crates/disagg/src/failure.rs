@@ -19,6 +19,8 @@ pub enum Failure {
     DecodeBroken(String),
     #[error("The decode worker's reply is {0}.")]
     DecodeMalformed(String),
+    #[error("This proxy cannot open another connection: {0}.")]
+    Exhausted(String),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +44,7 @@ impl Failure {
     pub fn decode(error: SendError) -> Self {
         match error {
             SendError::Unreachable(cause) => Self::DecodeUnreachable(cause),
+            SendError::Exhausted(cause) => Self::Exhausted(cause),
             SendError::Failed(cause) => Self::DecodeBroken(cause),
         }
     }
@@ -63,7 +66,7 @@ impl PrefillFailure {
 impl From<SendError> for PrefillFailure {
     fn from(error: SendError) -> Self {
         match error {
-            SendError::Unreachable(cause) => Self::Unreachable(cause),
+            SendError::Unreachable(cause) | SendError::Exhausted(cause) => Self::Unreachable(cause),
             SendError::Failed(cause) => Self::Broken(cause),
         }
     }

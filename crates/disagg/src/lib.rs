@@ -23,7 +23,7 @@ mod staged;
 mod usage;
 
 pub use address::{Address, AddressError};
-pub use call::{Call, remove_transfer_params};
+pub use call::Call;
 pub use config::{Config, Connector, Retries};
 pub use connectors::moriio::{MoriioConfig, MoriioHosts, MoriioPorts};
 pub use connectors::offloading::P2pPorts;

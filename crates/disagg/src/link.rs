@@ -24,6 +24,9 @@ pub enum SendError {
     /// The worker saw nothing of the request, so another may take it.
     #[error("{0}")]
     Unreachable(String),
+    /// This process has run out of file descriptors or the like. That says nothing of the worker, which saw nothing.
+    #[error("{0}")]
+    Exhausted(String),
     /// The worker may have acted on the request.
     #[error("{0}")]
     Failed(String),

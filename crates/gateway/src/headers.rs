@@ -28,6 +28,10 @@ pub(crate) fn control<'a>(headers: &'a HeaderMap, names: [&str; 2]) -> Option<&'
     values.map(str::trim).find(|value| !value.is_empty())
 }
 
+pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
 /// Removes the headers that describe one connection rather than the message (RFC 9110, section 7.6.1).
 pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let lists = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
@@ -53,7 +57,13 @@ pub(crate) fn for_worker<B>(mut request: Request<B>) -> Request<B> {
     request
 }
 
-/// A worker's response, likewise.
+/// Has the server close the connection after `response`, which frees a file descriptor.
+pub(crate) fn closing<B>(mut response: Response<B>) -> Response<B> {
+    response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+    response
+}
+
+/// A worker's response, with nothing left of the connection that it came on.
 pub(crate) fn for_client<B>(mut response: Response<B>) -> Response<B> {
     strip_hop_by_hop(response.headers_mut());
     *response.version_mut() = Version::HTTP_11;

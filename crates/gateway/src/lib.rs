@@ -4,11 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod base_url;
+mod connector;
 pub mod coordinator;
 pub mod discovery;
 pub mod events;
 mod fetcher;
 mod headers;
+mod intake;
 mod kube;
 mod lifeline;
 mod picker;
@@ -22,6 +24,7 @@ mod upstream;
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use kube::{Cluster, Election, KubeError};
 pub use kvloom_api::WORKER_HEADER;
+pub use lifeline::ReplyTimeouts;
 pub use picker::{Picker, PickerError, PickerOptions};
 pub use router::{
     ApiKey, ApiKeyError, ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER, WorkerSpec, require_keys,

@@ -10,11 +10,12 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use kvloom_api::LocalAddress;
+use kvloom_api::{BodyTimeout, LocalAddress};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_io_timeout::TimeoutWriter;
 use tokio_util::io::InspectReader;
 use tower::ServiceExt;
 
@@ -26,13 +27,20 @@ pub struct Timeouts {
     pub header_read: Duration,
     /// How long a connection may sit between requests.
     pub idle: Duration,
+    /// How long a client may take over a request's body, or leave a reply unread. `Duration::MAX` is no limit.
+    pub client: Duration,
     /// How long requests in flight may go on after the call to stop.
     pub shutdown: Duration,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { header_read: Duration::from_secs(30), idle: Duration::from_secs(300), shutdown: Duration::from_secs(5) }
+        Self {
+            header_read: Duration::from_secs(30),
+            idle: Duration::from_secs(300),
+            client: Duration::from_secs(600),
+            shutdown: Duration::from_secs(5),
+        }
     }
 }
 
@@ -108,7 +116,9 @@ impl Connection {
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, local: Option<LocalAddress>) {
         let (phase, phases) = watch::channel(Phase::Headers);
         let reader_phase = phase.clone();
-        let stream = InspectReader::new(stream, move |read| {
+        let mut stream = TimeoutWriter::new(stream);
+        stream.set_timeout(Some(self.timeouts.client).filter(|&limit| limit != Duration::MAX));
+        let stream = InspectReader::new(Box::pin(stream), move |read| {
             if !read.is_empty() && *reader_phase.borrow() == Phase::Idle {
                 reader_phase.send_replace(Phase::Headers);
             }
@@ -117,6 +127,7 @@ impl Connection {
             if let Some(local) = local {
                 request.extensions_mut().insert(local);
             }
+            request.extensions_mut().insert(BodyTimeout(self.timeouts.client));
             phase.send_replace(Phase::Serving);
             let (serving, reply) = (Serving(phase.clone()), self.app.clone().oneshot(request));
             let hold = move |error| {

@@ -2,13 +2,14 @@
 
 use std::error::Error;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::Request;
+use http::{Method, Request};
 use http_body_util::Full;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
@@ -19,10 +20,11 @@ pub(crate) use kvloom_disagg::SendError;
 use kvloom_disagg::{Address, Link};
 use tower::ServiceExt;
 
-use crate::lifeline::Lifeline;
+use crate::connector::{Exhausted, RetryingConnector, causes};
+use crate::lifeline::{Lifeline, ReplyTimeouts};
 use crate::{BaseUrl, Trust};
 
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A machine that has vanished sends no reset. Its connections fail after this silence and three more like it.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 /// vLLM closes a connection after five idle seconds. A request that raced that close could not be retried.
@@ -30,7 +32,7 @@ const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A pool of connections, shared by the workers that are reached through it.
 #[derive(Clone, Debug)]
-pub struct Dialer(Box<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>);
+pub struct Dialer(Box<Client<HttpsConnector<RetryingConnector>, Full<Bytes>>>);
 
 /// A worker, and the way to it.
 #[derive(Clone, Debug)]
@@ -40,7 +42,8 @@ pub struct Upstream {
     rank: Option<usize>,
     transport: Transport,
     /// Shared by its ranks.
-    pub(crate) lifeline: Lifeline,
+    pub(crate) lifeline: Arc<Lifeline>,
+    timeouts: ReplyTimeouts,
 }
 
 #[derive(Clone, Debug)]
@@ -76,7 +79,7 @@ impl Dialer {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(idle_timeout)
             .pool_max_idle_per_host(max_idle_per_host)
-            .build(tls.https_or_http().enable_http1().wrap_connector(tcp));
+            .build(tls.https_or_http().enable_http1().wrap_connector(RetryingConnector(tcp)));
         Ok(Self(Box::new(client)))
     }
 
@@ -90,6 +93,9 @@ impl Dialer {
         *request.uri_mut() = url.join(target).map_err(|error| SendError::Failed(error.to_string()))?;
         match self.0.request(request.map(Full::new)).await {
             Ok(response) => Ok(response.map(Body::new)),
+            Err(error) if causes(&error).any(|cause| cause.is::<Exhausted>()) => {
+                Err(SendError::Exhausted(root_cause(&error)))
+            }
             Err(error) if error.is_connect() => Err(SendError::Unreachable(root_cause(&error))),
             Err(error) => Err(SendError::Failed(root_cause(&error))),
         }
@@ -98,7 +104,11 @@ impl Dialer {
 
 impl Upstream {
     fn new(name: String, transport: Transport) -> Self {
-        Self { name, rank: None, transport, lifeline: Lifeline::default() }
+        Self { name, rank: None, transport, lifeline: Lifeline::new(), timeouts: ReplyTimeouts::default() }
+    }
+
+    pub(crate) fn with_timeouts(self, timeouts: ReplyTimeouts) -> Self {
+        Self { timeouts, ..self }
     }
 
     /// Workers named by their URLs.
@@ -145,13 +155,17 @@ impl Upstream {
             request.headers_mut().insert(DATA_PARALLEL_RANK, rank.into());
             request.headers_mut().insert(RANK_HEADER, rank.into());
         }
-        match &self.transport {
-            Transport::Network { url, dialer } => self.lifeline.hold(dialer.send(url, request)).await,
-            Transport::InProcess(app) => {
-                let Ok(response) = app.clone().oneshot(request.map(Full::new)).await;
-                Ok(response)
+        let is_work = request.method() == Method::POST;
+        let exchange = async {
+            match &self.transport {
+                Transport::Network { url, dialer } => dialer.send(url, request).await,
+                Transport::InProcess(app) => {
+                    let Ok(response) = app.clone().oneshot(request.map(Full::new)).await;
+                    Ok(response)
+                }
             }
-        }
+        };
+        self.lifeline.hold(self.timeouts, is_work, exchange).await
     }
 }
 

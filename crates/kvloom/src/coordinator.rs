@@ -49,7 +49,8 @@ impl Command {
         let (app, stop) = (Coordinator::new(config)?.into_app(), stop_signal()?);
         tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
         crate::log::set_verbosity(verbosity);
-        let timeouts = Timeouts { shutdown: server.shutdown_timeout.get().unwrap_or_default(), ..Timeouts::default() };
+        let shutdown = server.shutdown_timeout.get().unwrap_or_default();
+        let timeouts = Timeouts { client: server.client_timeout.duration(), shutdown, ..Timeouts::default() };
         serve_with(listener, tls, app, timeouts, stop).await;
         Ok(())
     }

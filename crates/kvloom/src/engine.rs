@@ -125,6 +125,7 @@ impl EngineFlags {
         let options = WorkerOptions {
             model_names: names.to_vec(),
             max_body_bytes: listen.max_body_size(),
+            body_budget: kvloom_api::BodyBudget::new(listen.max_total_body_size()),
             channel: Some(channel),
             auto_spans: self.auto_spans(),
             affinity,

@@ -17,6 +17,7 @@ use crate::config_file::read_text;
 use crate::go_flags::{LoggingFlags, go_style};
 use crate::listen::{bind, stop_signal};
 use crate::pool::{Found, PoolFlags, pod_name};
+use crate::values::time_limit;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_args = go_style)]
@@ -104,6 +105,12 @@ struct PortFlags {
     /// Larger requests get 413
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
     max_body_size: ByteSize,
+    /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::TOTAL_BODY_BYTES as u64))]
+    max_total_body_size: ByteSize,
+    /// How long a client may take to send a body; 0 is no limit [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    client_timeout: Option<Duration>,
 }
 
 /// Manifests pass these to llm-d.
@@ -194,6 +201,8 @@ impl Command {
             refresh_interval: self.refresh_metrics_interval.max(PickerOptions::default().refresh_interval),
             stale_after: self.metrics_staleness_threshold,
             max_body_size: bytes(self.ports.max_body_size),
+            max_total_body_size: bytes(self.ports.max_total_body_size),
+            body_timeout: self.ports.client_timeout.unwrap_or(Timeouts::default().client),
             max_receive_size: bytes(self.ports.grpc_max_recv_msg_size),
             max_send_size: self.ports.grpc_max_send_msg_size.map_or(usize::MAX, bytes),
             obeys_subsets: self.disable_endpoint_subset_filter != Some(true),

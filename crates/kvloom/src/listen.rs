@@ -11,6 +11,8 @@ use kvloom_gateway::{ServerTls, Timeouts};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::values::time_limit;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 pub(crate) struct ListenFlags {
@@ -23,6 +25,13 @@ pub(crate) struct ListenFlags {
     /// Larger requests get 413
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
     max_body_size: ByteSize,
+    /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size
+    /// [default: a router's --max-queue-bytes, or 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    max_total_body_size: Option<ByteSize>,
+    /// How long a client may take to send a body, or leave a reply unread; 0 is no limit [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    client_timeout: Option<Duration>,
     /// Serve HTTPS, with the tls.crt and tls.key in this folder. They may be replaced while the server runs
     #[arg(long, value_name = "FOLDER")]
     cert_path: Option<PathBuf>,
@@ -36,6 +45,15 @@ impl ListenFlags {
         self.max_body_size.as_u64().try_into().unwrap_or(usize::MAX)
     }
 
+    pub(crate) fn max_total_body_size(&self) -> usize {
+        self.max_total_body_size.map_or(limits::TOTAL_BODY_BYTES, |size| size.as_u64().try_into().unwrap_or(usize::MAX))
+    }
+
+    /// Sets `--max-total-body-size`, unless it was given.
+    pub(crate) fn default_total_body_size(&mut self, size: ByteSize) {
+        self.max_total_body_size.get_or_insert(size);
+    }
+
     /// Serves what `start` builds, until a signal to stop. The port is taken first, so that a busy one is reported
     /// before anything slow has happened.
     pub(crate) async fn serve(&self, start: impl Future<Output = anyhow::Result<axum::Router>>) -> anyhow::Result<()> {
@@ -46,7 +64,9 @@ impl ListenFlags {
         let app = start.await?;
         let stop = stop_signal()?;
         tracing::info!("listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
-        let timeouts = Timeouts { shutdown: Duration::from_secs(self.shutdown_timeout.into()), ..Timeouts::default() };
+        let client = self.client_timeout.unwrap_or(Timeouts::default().client);
+        let timeouts =
+            Timeouts { client, shutdown: Duration::from_secs(self.shutdown_timeout.into()), ..Timeouts::default() };
         kvloom_gateway::serve_with(listener, tls, app, timeouts, stop).await;
         Ok(())
     }

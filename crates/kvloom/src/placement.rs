@@ -20,9 +20,9 @@ pub(crate) struct PlacementFlags {
     /// The most requests that wait in the router. More get 429
     #[arg(long, value_name = "N", default_value_t = RouterConfig::default().queue_limit.requests)]
     max_queue_requests: usize,
-    /// The most memory that their bodies may take
+    /// The most memory that the bodies of waiting requests may take
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(RouterConfig::default().queue_limit.bytes))]
-    max_queue_bytes: ByteSize,
+    pub(crate) max_queue_bytes: ByteSize,
     /// The longest that the workers may need to compute their prompts, such as 5s [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     max_queue_time: Option<Duration>,

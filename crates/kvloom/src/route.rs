@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use kvloom_api::AutoSpans;
 use kvloom_disagg::{Connector, EcConnector};
-use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, Upstream, WorkerSpec};
+use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, ReplyTimeouts, Upstream, WorkerSpec};
 use kvloom_route::{Policy, Role};
 
 use crate::config_file::ConfigFlag;
@@ -13,6 +13,7 @@ use crate::listen::ListenFlags;
 use crate::placement::PlacementFlags;
 use crate::pool::PoolFlags;
 use crate::subscribe::SubscribeFlags;
+use crate::values::time_limit;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -44,7 +45,8 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    pub(crate) async fn run(self) -> anyhow::Result<()> {
+    pub(crate) async fn run(mut self) -> anyhow::Result<()> {
+        self.listen.default_total_body_size(self.router.placement.max_queue_bytes);
         self.listen.serve(self.start()).await
     }
 
@@ -92,10 +94,21 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     #[arg(default_value_t = GatewayConfig::default().health_interval.as_millis() as u32)]
     health_interval_ms: u32,
-    /// When a worker has answered no health check for this long, its requests move to others; 0 is never
+    /// How long a worker may take over a health check. A slower one is down, unless it is delivering tokens
+    /// [default: 10s, or --worker-timeout if that is less]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    health_timeout: Option<Duration>,
+    /// When a worker has passed no health check for this long, its stalled requests move to others; 0 is never
     #[arg(long, value_name = "SECONDS")]
     #[arg(default_value_t = GatewayConfig::default().worker_timeout.unwrap_or_default().as_secs())]
     worker_timeout: u64,
+    /// How long a worker may take over the first byte of a reply, or all of an unstreamed one; 0 is no limit
+    /// [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    reply_timeout: Option<Duration>,
+    /// How long a worker may be silent in the middle of a reply; 0 leaves that to --reply-timeout [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    stall_timeout: Option<Duration>,
     /// A key that clients must show. Repeat it to give each tenant its own
     #[arg(long, value_name = "KEY", env = "KVLOOM_API_KEY", hide_env_values = true)]
     api_key: Vec<ApiKey>,
@@ -103,11 +116,14 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<ApiKey>,
     #[command(flatten)]
-    placement: PlacementFlags,
+    pub(crate) placement: PlacementFlags,
 }
 
 impl RouterFlags {
     pub(crate) fn config(&self, listen: &ListenFlags) -> anyhow::Result<GatewayConfig> {
+        let default = GatewayConfig::default();
+        let worker_timeout = (self.worker_timeout > 0).then(|| Duration::from_secs(self.worker_timeout));
+        let health_timeout = default.health_timeout.min(worker_timeout.unwrap_or(Duration::MAX));
         Ok(GatewayConfig {
             router: self.placement.config(self.policy)?,
             disagg: kvloom_disagg::Config {
@@ -120,8 +136,14 @@ impl RouterFlags {
             events: None,
             pool: None,
             max_body_size: listen.max_body_size(),
+            max_total_body_size: listen.max_total_body_size(),
             health_interval: Duration::from_millis(self.health_interval_ms.into()),
-            worker_timeout: (self.worker_timeout > 0).then(|| Duration::from_secs(self.worker_timeout)),
+            health_timeout: self.health_timeout.unwrap_or(health_timeout),
+            worker_timeout,
+            reply_timeouts: ReplyTimeouts {
+                first_byte: self.reply_timeout.unwrap_or(default.reply_timeouts.first_byte),
+                stall: self.stall_timeout.unwrap_or(default.reply_timeouts.stall),
+            },
             retries: self.retries,
             api_keys: self.api_key.clone(),
             admin_key: self.admin_key.clone(),

@@ -34,7 +34,8 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    pub(crate) async fn run(self) -> anyhow::Result<()> {
+    pub(crate) async fn run(mut self) -> anyhow::Result<()> {
+        self.listen.default_total_body_size(self.router.placement.max_queue_bytes);
         self.listen.serve(self.start()).await
     }
 

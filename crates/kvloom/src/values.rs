@@ -1,6 +1,7 @@
 //! Parsers of flags' values.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
@@ -13,6 +14,13 @@ pub(crate) fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64,
         let number = text.parse().ok().filter(|number| range.contains(number));
         number.ok_or_else(|| format!("it must be a number from {} to {}", range.start(), range.end()))
     }
+}
+
+/// A duration such as `90s` or `10m`, or a number of seconds. Zero is no limit, and gives `Duration::MAX`.
+pub(crate) fn time_limit(text: &str) -> Result<Duration, humantime::DurationError> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let limit = seconds.map_or_else(|| humantime::parse_duration(text), Ok)?;
+    Ok(if limit.is_zero() { Duration::MAX } else { limit })
 }
 
 pub(crate) fn named<T: Copy + Send + Sync + 'static, const N: usize>(

@@ -37,7 +37,8 @@ impl GivenId {
 }
 
 pub(crate) async fn body(state: &State, request: Request) -> Result<Bytes, ApiError> {
-    read_body(request.into_body(), state.options.max_body_bytes).await
+    let (mut head, body) = request.into_parts();
+    read_body(&mut head, body, state.options.max_body_bytes, &state.options.body_budget).await
 }
 
 /// Runs `work`, whose time and memory grow with the body, as parsing and tokenizing do.
@@ -84,7 +85,8 @@ pub(crate) async fn digest_with_media<P: HasMedia, T: Send + 'static>(
     work: impl FnOnce(&State, P) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let long = body.len() > INLINE_BODY_BYTES;
-    let mut parsed = digest(state.clone(), body, |_, body| parse(body)).await?;
+    // The clone keeps the body counted against the budget while what was parsed from it waits its turn.
+    let mut parsed = digest(state.clone(), body.clone(), |_, body| parse(body)).await?;
     let (media, param) = parsed.media();
     images::download(&state, media, param).await?;
     let large = long || !media.images.is_empty() || parsed.has_grammar();

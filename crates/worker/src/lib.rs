@@ -43,6 +43,8 @@ pub struct WorkerOptions {
     /// The names that a request's `model` may take. The first appears in replies and metrics.
     pub model_names: Vec<String>,
     pub max_body_bytes: usize,
+    /// The memory for all request bodies in flight together.
+    pub body_budget: kvloom_api::BodyBudget,
     /// Without one, the worker can pull KV but offers none.
     pub channel: Option<KvChannel>,
     pub disk: Option<Arc<DiskTier>>,
@@ -58,6 +60,7 @@ impl WorkerOptions {
         WorkerOptions {
             model_names: vec![model_name.into()],
             max_body_bytes: kvloom_api::limits::BODY_BYTES,
+            body_budget: kvloom_api::BodyBudget::default(),
             channel: None,
             disk: None,
             auto_spans: None,

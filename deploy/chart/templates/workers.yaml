@@ -35,6 +35,9 @@ spec:
             - --port={{ $port }}
             - --model-server-port={{ $enginePort }}
             - --secure-proxy=false
+            {{- if $.Values.coordinator.enabled }}
+            - --behind-coordinator
+            {{- end }}
             - --enable-ssrf-protection={{ $isWatching }}
             - --inference-pool={{ $.Release.Namespace }}/{{ include "kvloom.pool" $ }}
             {{- include "kvloom.flags" $.Values.sidecar.flags | indent 12 }}

@@ -6,6 +6,8 @@ use kvloom_api::ApiError;
 use kvloom_disagg::{Failure, LegFailure};
 use serde_json::Value;
 
+use crate::headers;
+
 /// llm-d's wording has no place for the cause of a 4xx, so it goes in this header. It may quote the prompt, so it stays
 /// out of the log.
 const CAUSE_HEADER: &str = "x-kvloom-cause";
@@ -16,6 +18,10 @@ pub(super) enum Fault {
     InvalidJson,
     TooLarge,
     BadRequest(String),
+    /// The coordinator itself has no room for the request.
+    Overloaded(String),
+    /// The coordinator is out of file descriptors or the like.
+    Exhausted(String),
     /// A step's peer answered 4xx.
     Rejected(&'static str, StatusCode, String),
     Internal(String),
@@ -44,6 +50,10 @@ impl Fault {
             Self::InvalidJson => plain(StatusCode::BAD_REQUEST, "invalid JSON body"),
             Self::TooLarge => plain(StatusCode::PAYLOAD_TOO_LARGE, "request body too large"),
             Self::BadRequest(cause) => with_cause(named(StatusCode::BAD_REQUEST, "bad request"), &cause),
+            Self::Overloaded(cause) => {
+                with_cause(named(StatusCode::SERVICE_UNAVAILABLE, "service unavailable"), &cause)
+            }
+            Self::Exhausted(cause) => headers::closing(Self::Overloaded(cause).into_response(id)),
             Self::Rejected(step, status, cause) => {
                 with_cause(named(status, &format!("{step} rejected the request: HTTP {}", status.as_u16())), &cause)
             }
@@ -64,10 +74,10 @@ fn with_cause(mut response: Response, cause: &str) -> Response {
 
 impl From<ApiError> for Fault {
     fn from(error: ApiError) -> Self {
-        if error.status() == StatusCode::PAYLOAD_TOO_LARGE {
-            Self::TooLarge
-        } else {
-            Self::BadRequest(error.to_string())
+        match error.status() {
+            StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
+            StatusCode::SERVICE_UNAVAILABLE => Self::Overloaded(error.to_string()),
+            _ => Self::BadRequest(error.to_string()),
         }
     }
 }
@@ -76,6 +86,7 @@ impl From<Failure> for Fault {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Prefill(failure) => Self::of_leg("prefill", failure),
+            Failure::Exhausted(_) => Self::Exhausted(failure.to_string()),
             Failure::DecodeUnreachable(_) | Failure::DecodeBroken(_) | Failure::DecodeMalformed(_) => {
                 Self::DecodeLost(failure.to_string())
             }

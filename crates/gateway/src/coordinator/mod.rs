@@ -10,23 +10,24 @@ mod run;
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, to_bytes};
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{get, post};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request};
-use kvloom_api::{ApiType, ENCODE_STAGE, REQUEST_ID, STAGE_HEADER, read_body};
-use kvloom_disagg::{Call, remove_transfer_params};
+use kvloom_api::{ApiType, ENCODE_STAGE, REQUEST_ID, STAGE_HEADER, limits};
+use kvloom_disagg::Call;
 use kvloom_media::FetchError;
 use uuid::Uuid;
 
-use self::config::{Config, Step, Timeout};
+use self::config::{Config, Step, mebibytes};
 use self::error::Fault;
 use self::media::Inliner;
 use self::peer::Peer;
 use self::render::Renderer;
 use self::run::{Rules, Run};
+use crate::intake::{Intake, Sender};
 use crate::{TlsRootsError, headers};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -41,6 +42,7 @@ pub enum StartError {
 
 pub struct Coordinator {
     config: Config,
+    intake: Intake,
     stages: Vec<Stage>,
     encoders: Peer,
     prefillers: Arc<Peer>,
@@ -73,7 +75,8 @@ impl Coordinator {
         let stages = config.pipeline.steps.iter().map(stage).collect::<Result<_, StartError>>()?;
         let gateway = Peer::new(&config.gateway)?;
         let (encoders, prefillers) = (gateway.for_stage(ENCODE_STAGE), Arc::new(gateway.for_stage("prefill")));
-        Ok(Self { stages, encoders, prefillers, decoders: gateway.for_stage("decode").relaying(), config })
+        let intake = Intake::new(config.server.max_body_bytes(), mebibytes(config.server.max_total_body_size));
+        Ok(Self { intake, stages, encoders, prefillers, decoders: gateway.for_stage("decode").relaying(), config })
     }
 
     pub fn into_app(self) -> axum::Router {
@@ -85,15 +88,25 @@ impl Coordinator {
     }
 
     async fn run(&self, api: ApiType, request: Request<Body>) -> Result<Response, Fault> {
-        let (server, (head, body)) = (&self.config.server, request.into_parts());
-        let body = server.read_timeout.limit(read_body(body, server.max_body_bytes())).await;
+        let (server, (mut head, body)) = (&self.config.server, request.into_parts());
+        let body = server.read_timeout.limit(self.intake.read(&mut head, body, Sender::Client)).await;
         let body = body.ok_or_else(|| Fault::BadRequest("the body did not arrive within read_timeout".into()))??;
-        let mut call = Call::new(api, Request::from_parts(head, body)).map_err(|_| Fault::InvalidJson)?;
-        remove_transfer_params(&mut call.body);
-        let timeout = if call.asks_for("stream") { Timeout::NONE } else { server.write_timeout };
-        let answered = timeout.limit(Run::new(self, call).through(&self.stages)).await;
-        answered.ok_or_else(|| Fault::Internal("there was no answer within write_timeout".into()))?
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        // The clone keeps the body counted against the budget while steps make edited copies of it.
+        let call = Call::new(api, Request::from_parts(head, body.clone())).map_err(|_| Fault::InvalidJson)?;
+        let timeout = server.write_timeout.get().filter(|_| !call.asks_for("stream"));
+        let answer = Run::new(self, call).through(&self.stages);
+        let Some(timeout) = timeout else { return answer.await };
+        let answered = tokio::time::timeout(timeout, async { read_whole(answer.await?).await }).await;
+        answered.map_err(|_| Fault::Internal("there was no answer within write_timeout".into()))?
     }
+}
+
+/// Until the client has been sent anything, a failure can still be given a status.
+async fn read_whole(reply: Response) -> Result<Response, Fault> {
+    let (head, body) = reply.into_parts();
+    let body = to_bytes(body, limits::REPLY_BYTES).await.map_err(|error| Fault::DecodeLost(error.to_string()))?;
+    Ok(Response::from_parts(head, body.into()))
 }
 
 /// The server drops this future when the client hangs up, which cancels every leg.
@@ -101,7 +114,7 @@ async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Bo
     let mut request = headers::for_worker(request);
     let id = prepare_headers(request.headers_mut());
     let answered = coordinator.run(api, request).await;
-    let mut response = headers::for_client(answered.unwrap_or_else(|fault| fault.into_response(&id)));
+    let mut response = answered.map_or_else(|fault| fault.into_response(&id), headers::for_client);
     if let Ok(id) = HeaderValue::try_from(id) {
         response.headers_mut().insert(REQUEST_ID, id);
     }
@@ -112,7 +125,6 @@ async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Bo
 fn prepare_headers(headers: &mut HeaderMap) -> String {
     *headers = headers.keys().map(|name| (name.clone(), headers[name].clone())).collect();
     headers.remove(STAGE_HEADER);
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     let fit = |id: &&str| {
         (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     };

@@ -10,13 +10,17 @@ use kvloom_api::STAGE_HEADER;
 use kvloom_disagg::{Address, Link, SendError};
 
 use super::config::{Remote, Timeout};
-use crate::{Dialer, TlsRootsError, Trust, Upstream};
+use crate::headers::is_event_stream;
+use crate::lifeline::Lifeline;
+use crate::{Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream};
 
 #[derive(Clone)]
 pub(super) struct Peer {
     upstream: Arc<Upstream>,
-    /// Until a reply's headers.
+    /// Until a reply's headers, and for a silence in a reply that is not streamed.
     timeout: Timeout,
+    /// For a silence in a streamed reply.
+    stall_timeout: Timeout,
     stage: Option<&'static str>,
     /// Whether a 2xx other than 200 is an answer.
     relays: bool,
@@ -26,8 +30,8 @@ impl Peer {
     pub(super) fn new(remote: &Remote) -> Result<Self, TlsRootsError> {
         let trust = if remote.address.is_https() { Trust::SystemRoots } else { Trust::Nobody };
         let dialer = Dialer::idling(trust, remote.max_idle_conns_per_host, remote.idle_conn_timeout.get())?;
-        let upstream = Arc::new(dialer.upstream(remote.address.clone()));
-        Ok(Self { upstream, timeout: remote.timeout, stage: None, relays: false })
+        let upstream = Arc::new(dialer.upstream(remote.address.clone()).with_timeouts(ReplyTimeouts::NONE));
+        Ok(Self { upstream, timeout: remote.timeout, stall_timeout: remote.stall_timeout, stage: None, relays: false })
     }
 
     pub(super) fn for_stage(&self, stage: &'static str) -> Self {
@@ -54,7 +58,13 @@ impl Link for Peer {
             if reply.status().is_success() && reply.status() != StatusCode::OK && !self.relays {
                 return Err(SendError::Failed(format!("its status is {}", reply.status())));
             }
-            Ok(reply)
+            let mut silence = self.stall_timeout.duration();
+            if !is_event_stream(reply.headers()) {
+                silence = silence.min(self.timeout.duration());
+            }
+            Lifeline::new()
+                .hold(ReplyTimeouts { first_byte: silence, stall: silence }, false, async { Ok(reply) })
+                .await
         })
     }
 

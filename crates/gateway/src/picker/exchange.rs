@@ -1,11 +1,12 @@
 //! One request's conversation with the proxy, in full-duplex mode: every byte that comes in must be sent back.
 
 use std::future::pending;
+use std::pin::pin;
 use std::time::Instant;
 
-use bytes::{Bytes, BytesMut};
-use http::header::CONTENT_LENGTH;
-use kvloom_api::{ApiType, REQUEST_ID};
+use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID};
 use kvloom_route::Ending;
 use kvloom_route::profiles::{Decision, Job, Rejection, Subset};
 
@@ -19,9 +20,7 @@ use super::request::{Head, Parsed};
 use super::response::Relay;
 use super::{Phase, Picker};
 use crate::discovery::Restorer;
-
-/// The most that a client's word about its body's length is taken for.
-const RESERVED_BYTES: usize = 1 << 20;
+use crate::intake::Intake;
 
 /// Why an exchange ends early.
 enum Stop {
@@ -47,7 +46,9 @@ struct Exchange<'a> {
     arrived: Instant,
     head: Head,
     subset: Option<Subset>,
-    body: BytesMut,
+    body: BodyBuffer,
+    /// Whether more of the request's body is due.
+    is_receiving: bool,
     tracked: Option<Tracked<'a>>,
     placed: Option<Placed>,
     relay: Option<Relay>,
@@ -62,12 +63,24 @@ struct Placed {
 }
 
 pub(super) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Call) -> Result<(), Status> {
-    let (arrived, head, body) = (Instant::now(), Head::default(), BytesMut::new());
-    let mut exchange =
-        Exchange { picker, outbound, arrived, head, subset: None, body, tracked: None, placed: None, relay: None };
+    let (arrived, head, body) = (Instant::now(), Head::default(), picker.intake.buffer());
+    let mut exchange = Exchange {
+        picker,
+        outbound,
+        arrived,
+        head,
+        subset: None,
+        body,
+        is_receiving: false,
+        tracked: None,
+        placed: None,
+        relay: None,
+    };
+    let mut body_overdue = pin!(tokio::time::sleep(picker.options.body_timeout));
     let stop = loop {
         let message = tokio::select! {
             message = inbound.next::<ProcessingRequest>() => message?,
+            () = &mut body_overdue, if exchange.is_receiving => break Stop::Refused(Refusal::body_timed_out()),
             rejection = eviction(exchange.placed.as_mut()) => break Stop::Refused(rejection.into()),
         };
         let Some(ProcessingRequest { event, metadata_context }) = message else { return Ok(()) };
@@ -106,15 +119,10 @@ impl Exchange<'_> {
                 if has_no_body {
                     self.place_anywhere().await?;
                 }
-                let length = self.head.headers.get(CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
-                self.body.reserve(length.unwrap_or(0).min(RESERVED_BYTES));
+                self.is_receiving = !has_no_body;
             }
             Event::RequestBody(Chunk { body, end_of_stream }) => {
-                let limit = self.picker.options.max_body_size;
-                if self.body.len() + body.len() > limit {
-                    return Err(Refusal::too_large(limit).into());
-                }
-                self.body.extend_from_slice(&body);
+                self.body.push(body).map_err(Refusal::from)?;
                 if end_of_stream {
                     self.place(true).await?;
                 }
@@ -146,13 +154,20 @@ impl Exchange<'_> {
         let address =
             self.picker.dispatcher.peek(|scheduler, _| scheduler.any(&Job { subset: self.subset.take(), ..job }));
         let destinations = vec![address.ok_or(Refusal::from(Rejection::NoEndpoints))?];
-        self.say([replies::destination(&Decision { destinations, ..Decision::default() }, Vec::new())]).await
+        self.say([replies::destination(&Decision { destinations, ..Decision::default() }, Vec::new(), Vec::new())])
+            .await
     }
 
     /// `is_last` is false if trailers follow the body.
     async fn place(&mut self, is_last: bool) -> Result<(), Stop> {
         let picker = self.picker;
-        let Parsed { mut job, body, api, model } = picker.parse(&self.head, self.body.split().freeze()).await?;
+        self.is_receiving = false;
+        let (buffer, sender) =
+            (std::mem::replace(&mut self.body, picker.intake.buffer()), picker.sender(&self.head.headers));
+        let was_encoded = self.head.headers.contains_key(CONTENT_ENCODING);
+        let received = Intake::finish(&mut self.head.headers, buffer, sender).await.map_err(Refusal::from)?;
+        // The clone keeps the body counted against the budget, even if an edited copy goes on.
+        let Parsed { mut job, body, api, model } = picker.parse(&self.head, received.clone()).await?;
         job.subset = self.subset.take();
         let restorer =
             job.demand.model.as_ref().filter(|&target| *target != model).map(|target| Restorer::new(&model, target));
@@ -176,7 +191,8 @@ impl Exchange<'_> {
         if !self.head.headers.contains_key(REQUEST_ID) {
             headers.push((REQUEST_ID.to_string(), uuid::Uuid::new_v4().to_string()));
         }
-        self.say([replies::destination(&decision, headers)]).await?;
+        let remove = was_encoded.then(|| CONTENT_ENCODING.to_string()).into_iter().collect();
+        self.say([replies::destination(&decision, headers, remove)]).await?;
         self.say(replies::chunks(body, is_last, Reply::RequestBody)).await
     }
 

@@ -34,6 +34,7 @@ use self::members::Members;
 use self::metrics::Metrics;
 use self::tokens::Tokens;
 use crate::discovery::PoolWatch;
+use crate::intake::Intake;
 use crate::kube::Cluster;
 use crate::{ServerTls, Timeouts};
 
@@ -49,6 +50,10 @@ pub struct PickerOptions {
     pub max_body_size: usize,
     pub max_receive_size: usize,
     pub max_send_size: usize,
+    /// In bytes, for all request bodies in flight together. More get 503.
+    pub max_total_body_size: usize,
+    /// How long a request's body may take to arrive.
+    pub body_timeout: Duration,
     pub obeys_subsets: bool,
     /// Whether the processor's own port answers health checks, and always with SERVING.
     pub health_on_processor_port: bool,
@@ -65,6 +70,8 @@ impl Default for PickerOptions {
             max_body_size: kvloom_api::limits::BODY_BYTES,
             max_receive_size: 4 << 20,
             max_send_size: usize::MAX,
+            max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES,
+            body_timeout: Timeouts::default().client,
             obeys_subsets: true,
             health_on_processor_port: false,
             leads: None,
@@ -88,6 +95,7 @@ enum Phase {
 pub struct Picker {
     config: PickerConfig,
     options: PickerOptions,
+    intake: Intake,
     dispatcher: Arc<Dispatcher>,
     members: Arc<Members>,
     tokens: Tokens,
@@ -107,6 +115,7 @@ impl Picker {
         let tokens = Tokens::new(&config.data)?;
         Ok(Arc::new(Self {
             config,
+            intake: Intake::new(options.max_body_size, options.max_total_body_size),
             options,
             dispatcher,
             members,

@@ -1,6 +1,7 @@
 //! The errors that a picker has the proxy answer with, in llm-d's words.
 
 use http::StatusCode;
+use kvloom_api::ApiError;
 use kvloom_route::profiles::Rejection;
 
 #[derive(Debug)]
@@ -16,11 +17,8 @@ impl Refusal {
         Self { status: StatusCode::BAD_REQUEST, message: message.to_string(), reason: None }
     }
 
-    pub(super) fn too_large(limit: usize) -> Self {
-        Self {
-            status: StatusCode::PAYLOAD_TOO_LARGE,
-            ..Self::bad_request(format!("the body is larger than {limit} bytes"))
-        }
+    pub(super) fn body_timed_out() -> Self {
+        Self { status: StatusCode::REQUEST_TIMEOUT, ..Self::bad_request("the body did not arrive in time") }
     }
 
     pub(super) fn shutting_down() -> Self {
@@ -42,6 +40,12 @@ impl Refusal {
             Some("evicted") => self.message.clone(),
             _ => format!("inference error: {} - {}", self.code(), self.message),
         }
+    }
+}
+
+impl From<ApiError> for Refusal {
+    fn from(error: ApiError) -> Self {
+        Self { status: error.status(), ..Self::bad_request(error) }
     }
 }
 

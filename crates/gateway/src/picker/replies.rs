@@ -26,8 +26,8 @@ impl From<Reply> for ProcessingResponse {
 }
 
 /// A sidecar obeys the routing headers, so each is either set here or removed.
-pub(super) fn destination(decision: &Decision, mut set: Headers) -> ProcessingResponse {
-    let (list, mut remove) = (decision.destinations.join(","), Vec::new());
+pub(super) fn destination(decision: &Decision, mut set: Headers, mut remove: Vec<String>) -> ProcessingResponse {
+    let list = decision.destinations.join(",");
     let encoders = Some(decision.encode.join(",")).filter(|list| !list.is_empty());
     for (name, value) in
         [(PREFILLERS, &decision.prefill), (ENCODERS, &encoders), (RANK, &decision.rank), (SOURCE, &decision.source)]

@@ -8,7 +8,7 @@ use kvloom_api::outline::Outline;
 use kvloom_api::{ApiType, JsonObject};
 use kvloom_config::{Parser, Route};
 use kvloom_route::Demand;
-use kvloom_route::profiles::Job;
+use kvloom_route::profiles::{Handler, Job};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Picker;
@@ -16,6 +16,7 @@ use super::proto::HttpHeaders;
 use super::refusal::Refusal;
 use crate::discovery::{Pool, with_model};
 use crate::headers::{FAIRNESS_ID, FIRST_TOKEN_TARGET, MODEL_REWRITE, TOKEN_TARGET, control};
+use crate::intake::Sender;
 use crate::router::prompt::Fields;
 
 const DEFAULT_FLOW: &str = "default-flow";
@@ -85,6 +86,14 @@ impl Picker {
         let (priority, tenant) = (-i64::from(priority), xxh3_64(job.flow.as_bytes()));
         job.demand = Arc::new(Demand { priority, tenant, bytes: body.len() as u64, ..demand });
         Ok(Parsed { job, body, api, model })
+    }
+
+    /// A picker that routes by a stage's header stands behind a coordinator, whose legs have that header.
+    pub(super) fn sender(&self, headers: &HeaderMap) -> Sender {
+        match &self.config.plan.handler {
+            Handler::Header { name, .. } if headers.contains_key(name.as_str()) => Sender::Coordinator,
+            _ => Sender::Client,
+        }
     }
 
     /// All that the headers say.

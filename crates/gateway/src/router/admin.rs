@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::routing::{get, post};
 use http::StatusCode;
-use kvloom_api::{ApiError, read_body};
+use kvloom_api::{ApiError, BodyBudget, read_body};
 use kvloom_route::Role;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -78,6 +78,8 @@ async fn drain(State(gateway): State<Gateway>, request: Request) -> Result<Json<
 }
 
 async fn read(request: Request) -> Result<Named, ApiError> {
-    let body = read_body(request.into_body(), MAX_BODY_BYTES).await?;
+    let (mut head, body) = request.into_parts();
+    // With a budget of its own, an operator can add workers while clients have used up theirs.
+    let body = read_body(&mut head, body, MAX_BODY_BYTES, &BodyBudget::default()).await?;
     serde_json::from_slice(&body).map_err(|error| ApiError::schema("body", format!("Cannot read the body: {error}.")))
 }

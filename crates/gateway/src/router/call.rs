@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request};
 use kvloom_api::outline::Outline;
-use kvloom_api::{ApiError, ApiType, JsonObject, REQUEST_ID, SEED_HEADER, Warm, read_body};
-use kvloom_disagg::remove_transfer_params;
+use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, Warm};
 use kvloom_route::Demand;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -17,11 +16,16 @@ use super::auth::{KeyHolder, authorize_for_worker};
 use super::pool::Objective;
 use super::prompt::Fields;
 use super::ranks::read_wishes;
-use crate::{GatewayConfig, headers};
+use crate::intake::Sender;
+use crate::{Gateway, headers};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 /// A longer body has a buffer of its own.
 const SHARED_BUFFER_BYTES: usize = 8192;
+
+/// In the extensions of a request whose body has already been through the intake.
+#[derive(Clone)]
+pub(super) struct ReadBody(pub Bytes);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
@@ -33,12 +37,16 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) async fn read(
-        config: &GatewayConfig,
+        gateway: &Gateway,
         api: Option<ApiType>,
         request: Request<Body>,
     ) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
-        let mut body = read_body(body, config.max_body_size).await?;
+        let body = match head.extensions.remove() {
+            Some(ReadBody(body)) => body,
+            None => gateway.intake.read(&mut head, body, Sender::Client).await?,
+        };
+        let config = &gateway.config;
         let mut demand = Demand::default();
         if api.is_some() || !body.is_empty() && !is_form(&head.headers) {
             let outline = Outline::of(&body);
@@ -48,10 +56,6 @@ impl Call {
                 Some(fields) => fields.demand(api, config.auto_spans.as_ref()),
                 None => demand,
             };
-            if fields.is_none_or(|fields| fields.may_hold_transfer_params()) {
-                body = without_transfer_params(body)?;
-                head.headers.remove(CONTENT_LENGTH);
-            }
         }
         read_wishes(config, &head.headers, &body, &mut demand)?;
         if head.extensions.get::<KeyHolder>().is_some() {
@@ -84,14 +88,6 @@ impl Call {
 
 fn is_form(headers: &HeaderMap) -> bool {
     headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"multipart/"))
-}
-
-/// With them, a client could have a worker dial any host, or pin its blocks.
-fn without_transfer_params(body: Bytes) -> Result<Bytes, ApiError> {
-    let mut object =
-        JsonObject::parse(body).map_err(|error| ApiError::schema("body", format!("The body is {error}.")))?;
-    remove_transfer_params(&mut object);
-    Ok(object.to_bytes())
 }
 
 /// Keeps the client's id if it is fit for a log line, and otherwise gives the request one.

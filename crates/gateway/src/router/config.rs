@@ -6,7 +6,7 @@ use kvloom_route::{CacheSize, Role, RouterConfig};
 
 use crate::discovery::PoolWatch;
 use crate::events::EventSources;
-use crate::{ApiKey, Upstream};
+use crate::{ApiKey, ReplyTimeouts, Upstream};
 
 #[derive(Clone, Debug)]
 pub struct GatewayConfig {
@@ -23,10 +23,15 @@ pub struct GatewayConfig {
     pub pool: Option<PoolWatch>,
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
+    /// In bytes, for all request bodies in flight together. More get 503.
+    pub max_total_body_size: usize,
     /// The pause between health checks of one worker.
     pub health_interval: Duration,
-    /// A worker that answers no health check for this long fails the requests that it has.
+    /// How long a worker may take over one health check.
+    pub health_timeout: Duration,
+    /// A worker that passes no health check for this long fails the requests on which it is silent.
     pub worker_timeout: Option<Duration>,
+    pub reply_timeouts: ReplyTimeouts,
     /// How many more workers a request may try after one has failed it.
     pub retries: u32,
     /// If there are any, a client must show one.
@@ -47,8 +52,11 @@ impl Default for GatewayConfig {
             events: None,
             pool: None,
             max_body_size: kvloom_api::limits::BODY_BYTES,
+            max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES,
             health_interval: Duration::from_secs(1),
+            health_timeout: Duration::from_secs(10),
             worker_timeout: Some(Duration::from_secs(20)),
+            reply_timeouts: ReplyTimeouts::default(),
             retries: 2,
             api_keys: Vec::new(),
             admin_key: None,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use axum::response::Response;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue};
-use kvloom_api::{REQUEST_ID, limits};
+use kvloom_api::{REQUEST_ID, edited_body, limits};
 use kvloom_disagg::{EncoderLeg, LegFailure, Rivals, SendError};
 use kvloom_route::{Demand, PromptBuilder, PromptKind, Role};
 
@@ -33,7 +33,7 @@ impl Gateway {
                 tracing::warn!("an encoder {failure}");
             }
         });
-        *call.request.body_mut() = whole.with_encoded(&encoded.ok()?).body.to_bytes();
+        *call.request.body_mut() = edited_body(call.request.body(), whole.with_encoded(&encoded.ok()?).body.to_bytes());
         call.request.headers_mut().remove(CONTENT_LENGTH);
         Vec::from_iter(names.into_inner().ok()?).join(", ").try_into().ok()
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
+use kvloom_api::ApiError;
 use kvloom_api::outline::Outline;
-use kvloom_api::{ApiError, read_body};
 use kvloom_route::{EndpointId, Explanation, Quote, Role};
 use serde_json::{Value, json};
 
@@ -14,10 +14,11 @@ use super::prompt::Fields;
 use super::ranks::read_wishes;
 use super::refusal::refuse;
 use crate::Gateway;
+use crate::intake::Sender;
 
 pub(crate) async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let (head, body) = request.into_parts();
-    let body = read_body(body, gateway.config.max_body_size).await?;
+    let (mut head, body) = request.into_parts();
+    let body = gateway.intake.read(&mut head, body, Sender::Client).await?;
     let no_prompt = || ApiError::schema("body", "The body is not a request of any inference API.");
     let outline = Outline::of(&body);
     let fields = Fields::read(&outline)?.ok_or_else(no_prompt)?;

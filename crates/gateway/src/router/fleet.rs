@@ -37,6 +37,12 @@ impl Member {
     pub(crate) fn name(&self) -> &str {
         self.upstream.name()
     }
+
+    /// Whether its `/v1/models` has the name. `None` if it has listed no models.
+    pub(crate) fn lists(&self, model: &str) -> Option<bool> {
+        let models = self.models.borrow();
+        (!models.is_empty()).then(|| models.iter().any(|entry| entry["id"] == model))
+    }
 }
 
 type Answer = Result<(Placement, Arc<Member>), Refusal>;

@@ -10,7 +10,7 @@ use kvloom_route::{EndpointId, Miss, Role};
 use super::body::{FirstToken, is_workers_fault, watch};
 use super::call::Call;
 use super::fleet::Member;
-use super::refusal::{Shed, error_response, refuse};
+use super::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
 use super::ticket::Ticket;
 use crate::upstream::SendError;
 use crate::{Gateway, WORKER_HEADER, headers};
@@ -26,21 +26,31 @@ impl Gateway {
     /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
     /// body, cancels the request.
     pub(super) async fn forward(&self, call: &Call, mut avoid: Vec<EndpointId>) -> Response {
-        let (mut retries, mut last_failure) = (self.config.retries, None);
+        let (mut retries, mut last_failure, mut not_found) = (self.config.retries, None, None);
         loop {
             let ticket = match self.fleet.place(&call.demand, Role::Decode, &avoid).await {
                 Ok(ticket) => ticket,
                 Err(refusal) => {
-                    return last_failure.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.demand, refusal));
+                    let unserved = |not_found| model_may_be_loading(&self.fleet, call.api).unwrap_or(not_found);
+                    let answer = last_failure.or_else(|| not_found.map(unserved));
+                    return answer.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.demand, refusal));
                 }
             };
             let member = ticket.member.clone();
             let failure = match self.attempt(call, ticket).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
+                // One worker's word is not the fleet's: those that have listed no models may yet serve this one.
+                Ok(response) if let Some(model) = refused_model(call, &response, &member) => {
+                    let members = self.fleet.members().into_iter().map(|(member, _)| member);
+                    avoid.extend(members.filter(|other| other.lists(model) == Some(false)).map(|other| other.id));
+                    not_found = Some(label(response, &member));
+                    None
+                }
                 Ok(response) if !is_worth_retrying(response.status()) => return label(response, &member),
                 Ok(response) => Some(label(response, &member)),
                 // The worker saw nothing of the request and is now known to be down, so this try is free.
                 Err(SendError::Unreachable(_)) => None,
+                Err(SendError::Exhausted(cause)) => return exhausted(call.api, cause),
                 Err(SendError::Failed(cause)) => {
                     let message = format!("Worker {} failed before it replied: {cause}.", member.name());
                     Some(error_response(call.api, ApiError::bad_gateway(message)))
@@ -73,6 +83,13 @@ impl Gateway {
         }
         watch(sent, ticket, first_token).await
     }
+}
+
+/// The request's model, if a worker that does not list it has answered 404. On a route that not every worker has, a 404
+/// from a worker that lists nothing is taken to be about the route.
+fn refused_model<'a>(call: &'a Call, response: &Response, member: &Member) -> Option<&'a str> {
+    let model = call.demand.model.as_deref().filter(|_| response.status() == StatusCode::NOT_FOUND)?;
+    member.lists(model).map_or(call.api.is_some(), |lists| !lists).then_some(model)
 }
 
 pub(super) fn is_worth_retrying(status: StatusCode) -> bool {

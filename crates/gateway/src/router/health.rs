@@ -1,21 +1,21 @@
 //! Keeps the router's picture of a worker fresh: whether it is up, what it serves, and what its cache is like.
 
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, StatusCode, Uri};
 use kvloom_api::scrape::Scrape;
 use kvloom_route::CacheSize;
+use tokio::time::Instant;
 
 use super::auth::authorize_for_worker;
 use super::fleet::{Fleet, Member};
 use super::scrape::{cache_size, model_entries, model_ids};
-use crate::upstream::{CONNECT_TIMEOUT, SendError};
+use crate::lifeline::Cut;
+use crate::upstream::SendError;
 use crate::{Gateway, GatewayConfig};
 
-const PROBE_TIMEOUT: Duration = CONNECT_TIMEOUT;
-/// A worker that is only slow keeps its place and its index entries through a bad moment.
+/// A worker keeps its place and its index entries through fewer bad answers in a row than this.
 const STRIKES: u32 = 3;
 /// A longer page is not read.
 const MAX_PAGE_BYTES: usize = 8 << 20;
@@ -25,6 +25,8 @@ struct Watcher {
     /// A member for each of the worker's ranks. They share an address, so asking the first is enough.
     ranks: Vec<Arc<Member>>,
     strikes: u32,
+    /// When the first of a run of failed checks began.
+    failing_since: Option<Instant>,
     /// When the first of a run of checks that timed out began.
     silent_since: Option<Instant>,
     last_scrape: Scrape,
@@ -34,7 +36,14 @@ impl Gateway {
     /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
     pub(super) fn watch(&self, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
         let (config, fleet) = (self.config.clone(), self.fleet.clone());
-        let mut watcher = Watcher { config, ranks, strikes: 0, silent_since: None, last_scrape: Scrape::default() };
+        let mut watcher = Watcher {
+            config,
+            ranks,
+            strikes: 0,
+            failing_since: None,
+            silent_since: None,
+            last_scrape: Scrape::default(),
+        };
         async move {
             if let Err(cause) = watcher.check(&fleet).await {
                 tracing::warn!("{} is not up yet: {cause}", watcher.name());
@@ -54,20 +63,40 @@ impl Watcher {
             }
             let began = Instant::now();
             let checked = self.check(&fleet).await;
-            // A worker that refuses connections at once may be finishing its requests before it stops.
-            let is_silent = checked.is_err() && began.elapsed() >= PROBE_TIMEOUT;
-            self.silent_since = self.silent_since.or(Some(began)).filter(|_| is_silent);
-            let is_frozen =
-                self.config.worker_timeout.zip(self.silent_since).is_some_and(|(most, since)| since.elapsed() >= most);
-            match checked {
-                Ok(true) => tracing::info!("{} is up", self.name()),
-                Ok(false) => {}
-                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES && !is_frozen => self.strikes += 1,
-                Err(cause) => self.ranks.iter().for_each(|rank| fleet.mark_down(rank, &cause)),
-            }
-            if is_frozen {
-                self.ranks[0].upstream.lifeline.cut();
-            }
+            let is_silent = checked.is_err() && began.elapsed() >= self.config.health_timeout;
+            let (failed, is_silent) = match checked {
+                // The router's own shortage tells nothing of the worker.
+                Err(SendError::Exhausted(_)) => continue,
+                Ok(was_down) => {
+                    if was_down {
+                        tracing::info!("{} is up", self.name());
+                    }
+                    (None, false)
+                }
+                // A worker that is delivering tokens is alive, however slow its `/health`.
+                Err(_) if is_silent && self.ranks[0].upstream.lifeline.has_delivered_since(began) => (None, false),
+                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES && !is_silent => {
+                    self.strikes += 1;
+                    (Some(began), false)
+                }
+                Err(cause) => {
+                    self.ranks.iter().for_each(|rank| fleet.mark_down(rank, &cause));
+                    (Some(began), is_silent)
+                }
+            };
+            self.end_stranded_requests(failed, is_silent);
+        }
+    }
+
+    /// `failed` is when the last check began, if it failed. A worker that refuses connections or answers 503 may be
+    /// finishing its requests before it stops, so only its stalled streams are ended. A silent one loses all.
+    fn end_stranded_requests(&mut self, failed: Option<Instant>, is_silent: bool) {
+        self.failing_since = failed.and(self.failing_since.or(failed));
+        self.silent_since = self.silent_since.or(failed).filter(|_| is_silent);
+        let Some(longest) = self.config.worker_timeout else { return };
+        let is_overdue = |since: Option<Instant>| since.is_some_and(|since| since.elapsed() >= longest);
+        if is_overdue(self.failing_since) {
+            self.ranks[0].upstream.lifeline.cut(Cut { silent_for: longest, unanswered: is_overdue(self.silent_since) });
         }
     }
 
@@ -134,6 +163,6 @@ impl Watcher {
             Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.ok()))
         };
         let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));
-        tokio::time::timeout(PROBE_TIMEOUT, exchange).await.map_err(timed_out)?
+        tokio::time::timeout(self.config.health_timeout, exchange).await.map_err(timed_out)?
     }
 }

@@ -10,13 +10,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_LENGTH;
 use kvloom_api::outline::Outline;
-use kvloom_api::{ApiType, read_body};
+use kvloom_api::{ApiType, edited_body};
 use kvloom_route::Role;
 use kvloom_route::profiles::Stage;
 
+use super::call::ReadBody;
 use super::prompt::Fields;
 use super::refusal::error_response;
 use crate::discovery::{PoolWatch, Restorer, with_model};
+use crate::intake::Sender;
 use crate::{Dialer, Gateway, Trust, WorkerSpec};
 
 /// The priority of the objective that a request names, which stands over the one in its body.
@@ -72,18 +74,21 @@ pub(super) async fn apply_policies(State(gateway): State<Gateway>, mut request: 
         return next.run(request).await;
     }
     let (mut head, body) = request.into_parts();
-    let body = match read_body(body, gateway.config.max_body_size).await {
+    let body = match gateway.intake.read(&mut head, body, Sender::Client).await {
         Ok(body) => body,
         Err(error) => return error_response(ApiType::from_path(head.uri.path()), error),
     };
     let rewritten =
         Fields::read(&Outline::of(&body)).ok().flatten().and_then(|fields| fields.model()).and_then(|model| {
             let target = pool.rewrites.draw(&model)?;
-            Some((with_model(body.clone(), target).ok()?, Restorer::new(&model, target)))
+            Some((edited_body(&body, with_model(body.clone(), target).ok()?), Restorer::new(&model, target)))
         });
-    let Some((body, mut restorer)) = rewritten else { return next.run(Request::from_parts(head, body.into())).await };
+    let (edited, restorer) = rewritten.unzip();
+    head.extensions.insert(ReadBody(edited.unwrap_or(body)));
     head.headers.remove(CONTENT_LENGTH);
-    let (mut head, reply) = next.run(Request::from_parts(head, body.into())).await.into_parts();
+    let response = next.run(Request::from_parts(head, Body::empty())).await;
+    let Some(mut restorer) = restorer else { return response };
+    let (mut head, reply) = response.into_parts();
     head.headers.remove(CONTENT_LENGTH);
     let chunks = reply.into_data_stream().map(|chunk| (chunk, false)).chain(stream::iter([(Ok(Bytes::new()), true)]));
     let restored = chunks.map(move |(chunk, is_last)| chunk.map(|chunk| restorer.push(&chunk, is_last)));

@@ -29,13 +29,7 @@ impl Gateway {
         if self.config.events.is_none() || !demand.prompt.is_plain() {
             return;
         }
-        let lists_model = |member: &Member| {
-            let models = member.models.borrow();
-            demand
-                .model
-                .as_ref()
-                .is_none_or(|name| models.is_empty() || models.iter().any(|model| model["id"] == *name))
-        };
+        let lists_model = |member: &Member| demand.model.as_deref().and_then(|name| member.lists(name)) != Some(false);
         let able = self.fleet.members().into_iter().filter(|(member, status)| {
             member.role == Role::Decode && status.up && !status.breaker_open && lists_model(member)
         });

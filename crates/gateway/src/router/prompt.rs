@@ -46,10 +46,7 @@ struct Top<'a> {
     max_tokens: Raw<'a>,
     #[serde(alias = "max_output_tokens")]
     max_completion_tokens: Raw<'a>,
-    kv_transfer_params: Raw<'a>,
-    ec_transfer_params: Raw<'a>,
     sampling_params: Raw<'a>,
-    vllm_xargs: Raw<'a>,
     kv_reuse: Raw<'a>,
     span_starts: Raw<'a>,
     cross_span_starts: Raw<'a>,
@@ -127,15 +124,6 @@ impl<'a> Fields<'a> {
             Ok(_) => Err(ApiError::schema("body", "`body` must be a JSON object.")),
             Err(error) => Err(ApiError::schema("body", format!("The body is not valid JSON: {error}."))),
         }
-    }
-
-    pub(crate) fn may_hold_transfer_params(&self) -> bool {
-        self.top
-            .kv_transfer_params
-            .or(self.top.ec_transfer_params)
-            .or(self.top.sampling_params)
-            .or(self.top.vllm_xargs)
-            .is_some()
     }
 
     /// An API that would read the same prompt from these fields as the one that they were written for.

@@ -11,16 +11,17 @@ use axum::routing::{get, post};
 use futures_util::future::join_all;
 use http::{Method, StatusCode, Uri};
 use kvloom_api::{ApiError, ApiType, Detokenize, REQUEST_ID, Tokenize, Warm, count_tokens, metrics_response};
-use kvloom_disagg::{Connector, Protocol};
+use kvloom_disagg::{Connector, Protocol, SendError};
 use prometheus_client::registry::Registry;
 use serde_json::json;
 
 use super::call::{Call, assign_id};
 use super::fleet::Fleet;
 use super::forward::label;
-use super::refusal::{error_response, no_worker};
+use super::refusal::{error_response, exhausted, no_worker};
 use super::{admin, auth, explain, failover, live, metrics, pool};
 use crate::events::Tokenizer;
+use crate::intake::Intake;
 use crate::{ENCODE_HEADER, GatewayConfig, WORKER_HEADER, WorkerSpec};
 
 /// Routes that generate nothing and that any worker of the model can answer. Only listed routes are forwarded, since
@@ -47,6 +48,7 @@ const UTILITY_PATHS: [&str; 14] = [
 pub struct Gateway {
     pub(super) config: Arc<GatewayConfig>,
     pub(super) fleet: Arc<Fleet>,
+    pub(super) intake: Intake,
     pub(super) protocol: Arc<Protocol>,
     pub(super) tokenizer: Arc<Tokenizer>,
 }
@@ -59,8 +61,14 @@ impl Gateway {
             config.router.min_split_tokens = 0;
         }
         let protocol = Arc::new(Protocol::new(config.disagg.clone()));
-        let gateway =
-            Self { fleet: Fleet::start(config.router), protocol, tokenizer: Arc::default(), config: Arc::new(config) };
+        let intake = Intake::new(config.max_body_size, config.max_total_body_size);
+        let gateway = Self {
+            fleet: Fleet::start(config.router),
+            intake,
+            protocol,
+            tokenizer: Arc::default(),
+            config: Arc::new(config),
+        };
         let members = workers.into_iter().filter_map(|worker| {
             gateway.enlist(worker).inspect_err(|known| tracing::warn!("{} is listed twice", known.name())).ok()
         });
@@ -114,7 +122,7 @@ async fn health(State(gateway): State<Gateway>) -> Result<(), ApiError> {
 async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> Response {
     let id = assign_id(request.headers_mut());
     let trace = request.headers().get("traceparent").cloned();
-    let mut response = match Call::read(&gateway.config, api, request).await {
+    let mut response = match Call::read(&gateway, api, request).await {
         Ok(mut call) => {
             if let Some(api) = api.filter(|_| gateway.config.events.is_some()) {
                 let (request, demand) = (&call.request, Arc::make_mut(&mut call.demand));
@@ -147,15 +155,14 @@ async fn models(State(gateway): State<Gateway>, request: Request) -> Response {
 
 /// Asks the workers in order until one knows the thing. That is no load, and does not use up a worker's turn.
 async fn look_up(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let call = Call::read(&gateway.config, None, request).await?;
+    let call = Call::read(&gateway, None, request).await?;
     let mut answer = Err(no_worker());
     for member in gateway.fleet.serving() {
-        if let Ok(response) = member.upstream.send(call.request.clone()).await {
-            let response = label(response, &member);
-            if response.status() != StatusCode::NOT_FOUND {
-                return Ok(response);
-            }
-            answer = Ok(response);
+        match member.upstream.send(call.request.clone()).await {
+            Ok(response) if response.status() != StatusCode::NOT_FOUND => return Ok(label(response, &member)),
+            Ok(response) => answer = Ok(label(response, &member)),
+            Err(SendError::Exhausted(cause)) => return Ok(exhausted(None, cause)),
+            Err(SendError::Unreachable(_) | SendError::Failed(_)) => {}
         }
     }
     answer

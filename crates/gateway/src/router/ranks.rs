@@ -12,6 +12,7 @@ use crate::{Gateway, GatewayConfig, WorkerSpec};
 impl Gateway {
     /// Adds a member for each of a worker's ranks. If the worker is known, it fails with its first member.
     pub(super) fn enlist(&self, worker: WorkerSpec) -> Result<Vec<Arc<Member>>, Arc<Member>> {
+        let worker = WorkerSpec { upstream: worker.upstream.with_timeouts(self.config.reply_timeouts), ..worker };
         let of_rank = |rank| WorkerSpec { upstream: worker.upstream.for_rank(rank), ..worker };
         let ranks = match self.config.data_parallel_size {
             0 | 1 => vec![worker],

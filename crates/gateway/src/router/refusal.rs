@@ -7,10 +7,12 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::header::RETRY_AFTER;
 use kvloom_api::{ApiError, ApiType};
-use kvloom_route::{Demand, Refusal};
+use kvloom_disagg::Failure;
+use kvloom_route::{Demand, Refusal, Role};
 
 use super::fleet::Fleet;
 use super::scrape::model_ids;
+use crate::headers;
 
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
@@ -26,6 +28,19 @@ pub(crate) fn no_worker() -> ApiError {
     ApiError::unavailable("No worker is up.")
 }
 
+/// The router itself is out of file descriptors or the like.
+pub(super) fn exhausted(api: Option<ApiType>, cause: String) -> Response {
+    headers::closing(error_response(api, ApiError::unavailable(Failure::Exhausted(cause).to_string())))
+}
+
+/// What stands in for a 404 of a model's name while a worker is down, since that one may be loading the model.
+pub(super) fn model_may_be_loading(fleet: &Fleet, api: Option<ApiType>) -> Option<Response> {
+    let mut members = fleet.members().into_iter();
+    members.find(|(member, status)| member.role == Role::Decode && !status.up && !status.draining)?;
+    let message = "No worker that is up serves this model, and one that is not up may be loading it. Try again.";
+    Some(([(RETRY_AFTER, 1)], error_response(api, ApiError::unavailable(message))).into_response())
+}
+
 pub(crate) fn refuse(fleet: &Fleet, api: Option<ApiType>, demand: &Demand, refusal: Refusal) -> Response {
     match refusal {
         Refusal::NoEndpoint => error_response(api, no_worker()),
@@ -33,7 +48,8 @@ pub(crate) fn refuse(fleet: &Fleet, api: Option<ApiType>, demand: &Demand, refus
             let served: BTreeSet<_> =
                 fleet.members().iter().flat_map(|(member, _)| model_ids(&member.models.borrow())).collect();
             let model = demand.model.as_deref().unwrap_or_default();
-            error_response(api, ApiError::unknown_model(model, &Vec::from_iter(served)))
+            let unknown = || error_response(api, ApiError::unknown_model(model, &Vec::from_iter(served)));
+            model_may_be_loading(fleet, api).unwrap_or_else(unknown)
         }
         Refusal::QueueFull { retry_after } => {
             fleet.metrics.shed.inc();

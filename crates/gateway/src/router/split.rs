@@ -49,6 +49,7 @@ impl Gateway {
                     continue;
                 }
                 Err(Failure::DecodeUnreachable(cause)) => return Some(Err(SendError::Unreachable(cause))),
+                Err(Failure::Exhausted(cause)) => return Some(Err(SendError::Exhausted(cause))),
                 Err(Failure::DecodeBroken(cause) | Failure::DecodeMalformed(cause)) => {
                     return Some(Err(SendError::Failed(cause)));
                 }

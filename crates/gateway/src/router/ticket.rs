@@ -96,7 +96,9 @@ impl Ticket {
     }
 
     pub(crate) fn not_answered(&mut self, error: &SendError) {
-        self.set_ending(Ending::Failed);
+        if !matches!(error, SendError::Exhausted(_)) {
+            self.set_ending(Ending::Failed);
+        }
         if let SendError::Unreachable(cause) = error {
             self.claim.fleet.mark_down(&self.member, cause);
         }

@@ -10,6 +10,7 @@ use kvloom_disagg::{Failure, LegFailure, PrefillFailure};
 use serde_json::json;
 
 use super::targets::{ENCODERS, PREFILLERS, RANK};
+use crate::headers;
 
 pub(super) enum Refusal {
     Own(StatusCode, String),
@@ -19,6 +20,8 @@ pub(super) enum Refusal {
     TimedOut(String),
     /// And this one is plain text.
     OutsidePool,
+    /// The sidecar is out of file descriptors or the like.
+    Exhausted(String),
 }
 
 impl Refusal {
@@ -59,7 +62,10 @@ impl Refusal {
             Self::OutsidePool => {
                 (StatusCode::FORBIDDEN, "Forbidden: the prefill target is not in the pool\n").into_response()
             }
-            Self::Relayed(reply) => reply.map(Body::from),
+            Self::Exhausted(message) => {
+                headers::closing(Self::Own(StatusCode::SERVICE_UNAVAILABLE, message).into_response())
+            }
+            Self::Relayed(reply) => headers::for_client(reply.map(Body::from)),
             Self::TimedOut(message) => (StatusCode::GATEWAY_TIMEOUT, Json(json!({"error": message}))).into_response(),
         }
     }
@@ -73,6 +79,7 @@ impl From<Failure> for Refusal {
         }
         let status = match failure {
             Failure::Prefill(PrefillFailure::Refused(reply)) => return Self::Relayed(reply),
+            Failure::Exhausted(_) => return Self::Exhausted(message),
             Failure::Prefill(PrefillFailure::TimedOut) => return Self::TimedOut(message),
             Failure::Prefill(PrefillFailure::Malformed(_)) => StatusCode::BAD_REQUEST,
             Failure::Prefill(

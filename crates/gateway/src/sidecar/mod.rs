@@ -12,7 +12,7 @@ use axum::response::Response;
 use axum::routing::get;
 use bytes::Bytes;
 use http::{Method, Request};
-use kvloom_api::{ApiType, metrics_response, read_body};
+use kvloom_api::{ApiType, STAGE_HEADER, metrics_response};
 use kvloom_disagg::{Address, Call, Failure, Link, Prefiller, Protocol};
 use prometheus_client::registry::Registry;
 
@@ -20,7 +20,8 @@ use self::error::Refusal;
 pub use self::resolver::{DnsConfig, ResolveError};
 use self::targets::Targets;
 use crate::discovery::PoolWatch;
-use crate::{BaseUrlError, Dialer, TlsRootsError, Trust, Upstream, headers};
+use crate::intake::{Intake, Sender};
+use crate::{BaseUrlError, Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream, headers};
 
 #[derive(Clone, Debug)]
 pub struct SidecarConfig {
@@ -41,6 +42,11 @@ pub struct SidecarConfig {
     pub max_idle_per_host: usize,
     /// In bytes. A larger request gets 413.
     pub max_body_size: usize,
+    /// In bytes, for all request bodies in flight together. More get 503.
+    pub max_total_body_size: usize,
+    pub reply_timeouts: ReplyTimeouts,
+    /// Whether a request that names its stage is a coordinator's leg, and so keeps its transfer parameters.
+    pub behind_coordinator: bool,
     pub dns: DnsConfig,
     /// If it is given, only its pods are called.
     pub pool: Option<PoolWatch>,
@@ -57,6 +63,7 @@ pub enum SidecarError {
 #[derive(Debug)]
 pub struct Sidecar {
     config: SidecarConfig,
+    intake: Intake,
     protocol: Arc<Protocol>,
     encoders: Stage,
     prefillers: Stage,
@@ -69,16 +76,17 @@ pub struct Sidecar {
 struct Stage {
     scheme: &'static str,
     dialer: Dialer,
+    timeouts: ReplyTimeouts,
 }
 
 impl Stage {
-    fn new(tls: Option<Trust>, max_idle_per_host: usize) -> Result<Self, TlsRootsError> {
-        let dialer = Dialer::new(tls.unwrap_or(Trust::Nobody), max_idle_per_host)?;
-        Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer })
+    fn new(tls: Option<Trust>, config: &SidecarConfig) -> Result<Self, TlsRootsError> {
+        let dialer = Dialer::new(tls.unwrap_or(Trust::Nobody), config.max_idle_per_host)?;
+        Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer, timeouts: config.reply_timeouts })
     }
 
     fn worker(&self, address: &Address) -> Result<Arc<Upstream>, BaseUrlError> {
-        Ok(Arc::new(self.dialer.upstream(format!("{}://{address}", self.scheme).parse()?)))
+        Ok(Arc::new(self.dialer.upstream(format!("{}://{address}", self.scheme).parse()?).with_timeouts(self.timeouts)))
     }
 }
 
@@ -98,15 +106,16 @@ impl Sidecar {
         if let Some(moriio) = &config.protocol.moriio {
             resolver::start(moriio.hosts.clone(), config.dns, counters, &protocol).await?;
         }
-        let decoders = Stage::new(config.decoder_tls, config.max_idle_per_host)?;
+        let decoders = Stage::new(config.decoder_tls, &config)?;
         let decoder = |rank| {
             let address = Address { host: "localhost".into(), port: Some(config.model_server_port + rank) };
             decoders.worker(&address).expect("a port of localhost makes a URL")
         };
         let decoders = (0..config.ranks).map(decoder).collect();
-        let prefillers = Stage::new(config.prefiller_tls, config.max_idle_per_host)?;
-        let encoders = Stage::new(config.encoder_tls, config.max_idle_per_host)?;
-        let sidecar = Arc::new(Self { config, protocol, encoders, prefillers, decoders });
+        let prefillers = Stage::new(config.prefiller_tls, &config)?;
+        let encoders = Stage::new(config.encoder_tls, &config)?;
+        let intake = Intake::new(config.max_body_size, config.max_total_body_size);
+        let sidecar = Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders });
         let app = |rank| {
             let health = get(async || ()).fallback(proxy);
             axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
@@ -180,9 +189,14 @@ impl Sidecar {
 /// The server drops this future when the client hangs up, which cancels every leg.
 async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Request<Body>) -> Response {
     let answer = async {
-        let (head, body) = request.into_parts();
-        let body = read_body(body, sidecar.config.max_body_size).await?;
+        let (mut head, body) = request.into_parts();
+        let is_leg = sidecar.config.behind_coordinator && head.headers.contains_key(STAGE_HEADER);
+        let body =
+            sidecar.intake.read(&mut head, body, if is_leg { Sender::Coordinator } else { Sender::Client }).await?;
         sidecar.answer(rank, headers::for_worker(Request::from_parts(head, body))).await
     };
-    headers::for_client(answer.await.unwrap_or_else(Refusal::into_response))
+    match answer.await {
+        Ok(response) => headers::for_client(response),
+        Err(refusal) => refusal.into_response(),
+    }
 }

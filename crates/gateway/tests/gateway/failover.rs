@@ -162,3 +162,17 @@ async fn a_stream_that_ends_well_arrives_as_it_was_however_it_is_cut() {
         assert_eq!((outcome.stream, outcome.asked.len()), (stream, 0));
     }
 }
+
+#[tokio::test]
+async fn an_event_may_be_long_but_not_endless() {
+    // In pieces so small that copying what came before at each would take minutes.
+    let event = |mebibytes: usize| {
+        let filler = std::iter::repeat_n("a".repeat(16 << 10), mebibytes << 6);
+        ["data: ".to_owned()].into_iter().chain(filler).chain(["\n\n".to_owned()]).collect()
+    };
+    let fleet = Fleet::new(1).await;
+    fleet.workers[0].scripts.lock().unwrap().extend([event(64), event(129)]);
+    assert_eq!(body_of(fleet.router.post(COMPLETIONS, "{}").await).await.len(), (64 << 20) + 8);
+    let reply = body_of(fleet.router.post(COMPLETIONS, "{}").await).await;
+    assert!(reply.len() < 1000 && str::from_utf8(&reply).unwrap().contains("longer than 134217728 bytes"));
+}

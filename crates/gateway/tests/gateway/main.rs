@@ -1,4 +1,5 @@
 mod affinity;
+mod blame;
 mod events;
 mod failover;
 mod failures;

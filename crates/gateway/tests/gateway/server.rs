@@ -44,3 +44,17 @@ async fn stopping_does_not_wait_for_ever() {
     eventually("the request is in flight", || worker.stalled() == 1).await;
     assert!(tokio::time::timeout(PATIENCE, server.stop()).await.is_ok());
 }
+
+#[tokio::test]
+async fn a_client_that_does_not_finish_its_body_or_read_its_reply_is_dropped() {
+    let (fleet, timeouts) = (Fleet::new(1).await, Timeouts { client: BRIEF, ..Timeouts::default() });
+    let router = Server::start(fleet.app.clone(), timeouts).await;
+    let reply =
+        read_until_closed(router.open("POST /v1/completions HTTP/1.1\r\ncontent-length: 9\r\n\r\n{").await).await;
+    assert!(reply.starts_with("HTTP/1.1 408") && reply.contains("within 50ms"), "{reply}");
+
+    fleet.workers[0].scripts.lock().unwrap().push_back(vec![format!("data: {}\n\n", "a".repeat(1 << 20)); 64]);
+    let _unread = router.open("POST /v1/completions HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}").await;
+    eventually("it is placed", || fleet.metric("requests_total", 0) == 1).await;
+    eventually("it is dropped", || fleet.metric("requests_in_flight", 0) == 0).await;
+}

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -95,10 +95,11 @@ pub(crate) async fn json_of(response: Response) -> serde_json::Value {
     serde_json::from_slice(&body_of(response).await).unwrap()
 }
 
-/// Records each request, and acts on its query string: `stream`, `stall`, `stall-stream`, `crash` or `refuse`.
+/// Records each request, and acts on its query string: `stream`, `stall`, `stall-stream`, `trickle`, `crash` or `refuse`.
 #[derive(Default)]
 pub(crate) struct Worker {
     pub received: Mutex<Vec<Request<Bytes>>>,
+    /// With 0, `/health` never answers.
     pub health_status: AtomicU16,
     pub health_checks: AtomicU16,
     /// Streams for the next requests. The connection is cut at a chunk that is [`DEATH`].
@@ -106,6 +107,8 @@ pub(crate) struct Worker {
     pub metrics: Mutex<String>,
     /// The body of its `/v1/models`.
     pub models: Mutex<String>,
+    /// Whether it answers every request with 404.
+    pub lacks_model: AtomicBool,
     /// Each stalled request holds a clone.
     stalled: Arc<()>,
 }
@@ -131,7 +134,10 @@ impl Worker {
 
 async fn health(State(worker): State<Arc<Worker>>) -> StatusCode {
     worker.health_checks.fetch_add(1, Relaxed);
-    StatusCode::from_u16(worker.health_status.load(Relaxed)).unwrap()
+    match worker.health_status.load(Relaxed) {
+        0 => std::future::pending().await,
+        status => StatusCode::from_u16(status).unwrap(),
+    }
 }
 
 async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Response {
@@ -139,6 +145,9 @@ async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Re
     let behaviour = head.uri.query().unwrap_or_default().to_owned();
     let body = to_bytes(body, usize::MAX).await.unwrap();
     worker.received.lock().unwrap().push(Request::from_parts(head, body));
+    if worker.lacks_model.load(Relaxed) {
+        return StatusCode::NOT_FOUND.into_response();
+    }
     if let Some(script) = worker.scripts.lock().unwrap().pop_front() {
         let chunks = stream::iter(script).then(async |chunk| {
             // Lets the server flush what came before.
@@ -157,6 +166,10 @@ async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Re
         "stall" => stall(worker.stalled.clone()).await.into_response(),
         "stall-stream" => {
             Body::from_stream(chunks.take(1).chain(stream::once(stall(worker.stalled.clone())))).into_response()
+        }
+        "trickle" => {
+            let tick = async |()| tokio::time::sleep(Duration::from_millis(5)).await;
+            Body::from_stream(stream::repeat(()).then(tick).map(|()| Ok::<_, Infallible>("."))).into_response()
         }
         "crash" => std::panic::resume_unwind(Box::new(())),
         "refuse" => (StatusCode::BAD_REQUEST, "the worker's own words").into_response(),
@@ -178,7 +191,7 @@ pub(crate) struct Fleet {
     /// Empty if the workers are in process.
     pub servers: Vec<Server>,
     pub names: Vec<String>,
-    app: axum::Router,
+    pub app: axum::Router,
 }
 
 pub(crate) fn quick_checks() -> GatewayConfig {

@@ -10,6 +10,7 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use kvloom_api::ApiType;
 use kvloom_disagg::{Config, Connector};
+use kvloom_gateway::coordinator::{self, Coordinator};
 use kvloom_gateway::{DnsConfig, Gateway, GatewayConfig, Sidecar, SidecarConfig, Upstream, WorkerSpec};
 use kvloom_route::Role;
 use serde_json::{Value, json};
@@ -46,6 +47,9 @@ pub(crate) fn sidecar_config(protocol: Config, decode: SocketAddr) -> SidecarCon
         encoder_tls: None,
         max_idle_per_host: 8,
         max_body_size: 16 << 20,
+        max_total_body_size: 64 << 20,
+        reply_timeouts: Default::default(),
+        behind_coordinator: false,
         pool: None,
         dns: DnsConfig { ttl: Duration::from_secs(30), timeout: Duration::from_secs(60) },
     }
@@ -69,6 +73,22 @@ pub(crate) async fn router(disagg: Config, workers: &[(Role, &Worker)]) -> Socke
         WorkerSpec { upstream, role, cache: None }
     });
     host(free_port().await, None, Gateway::start(config, specs.collect()).await.into_app(Default::default()))
+}
+
+/// `server` and `gateway` are the settings of those sections, and `steps` the types of the steps.
+pub(crate) async fn coordinator(worker: &Worker, server: Value, gateway: Value, steps: &[&str]) -> SocketAddr {
+    let gateway = merged(gateway, json!({"address": format!("http://{}", worker.address)}));
+    let steps: Vec<_> = steps.iter().map(|step| json!({"type": step})).collect();
+    let file = json!({"server": server, "gateway": gateway, "pipeline": {"steps": steps}});
+    let (config, _) = coordinator::config::Config::parse(&file.to_string(), |_| None).unwrap();
+    host(free_port().await, None, Coordinator::new(config).unwrap().into_app())
+}
+
+/// A router before one decode worker.
+pub(crate) async fn plain_router(config: GatewayConfig, worker: &Worker) -> SocketAddr {
+    let upstream = Upstream::network(&[format!("http://{}", worker.address).parse().unwrap()]).unwrap().remove(0);
+    let gateway = Gateway::start(config, vec![WorkerSpec { upstream, role: Role::Decode, cache: None }]).await;
+    host(free_port().await, None, gateway.into_app(Default::default()))
 }
 
 /// A port that refuses connections for as long as the socket lives.

@@ -12,6 +12,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::go_flags::{LoggingFlags, go_style};
+use crate::values::time_limit;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_args = go_style)]
@@ -105,6 +106,28 @@ pub(crate) struct Options {
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_its_flag")]
     pub max_body_size: Option<ByteSize>,
+    /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size
+    /// [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(deserialize_with = "as_its_flag")]
+    pub max_total_body_size: Option<ByteSize>,
+    /// How long a worker may take over the first byte of a reply, or all of an unstreamed one; 0 is no limit
+    /// [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    #[serde(deserialize_with = "as_time_limit")]
+    pub reply_timeout: Option<Duration>,
+    /// How long a worker may be silent in the middle of a reply; 0 leaves that to --reply-timeout [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    #[serde(deserialize_with = "as_time_limit")]
+    pub stall_timeout: Option<Duration>,
+    /// How long a client may take to send a body, or leave a reply unread; 0 is no limit [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    #[serde(deserialize_with = "as_time_limit")]
+    pub client_timeout: Option<Duration>,
+    /// Keep the transfer parameters of requests that have an EPP-Profile header, as a coordinator's legs do. Clients
+    /// must then be able to reach only the coordinator
+    #[arg(long)]
+    pub behind_coordinator: Option<bool>,
     /// Accepted. Trace headers are always passed on, and no spans are exported
     #[arg(long)]
     pub tracing: Option<bool>,
@@ -117,6 +140,11 @@ pub(crate) struct Options {
 fn as_its_flag<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(yaml: D) -> Result<Option<T>, D::Error> {
     let text = Option::<String>::deserialize(yaml)?.filter(|text| !text.is_empty());
     text.map(|text| text.parse().map_err(|error| D::Error::custom(format!("{text:?}: {error}")))).transpose()
+}
+
+fn as_time_limit<'de, D: Deserializer<'de>>(yaml: D) -> Result<Option<Duration>, D::Error> {
+    let parse = |text: String| time_limit(&text).map_err(|error| D::Error::custom(format!("{text:?}: {error}")));
+    as_its_flag(yaml)?.map(parse).transpose()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]

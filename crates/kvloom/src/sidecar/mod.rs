@@ -28,7 +28,7 @@ pub(crate) fn check(text: &str) -> anyhow::Result<String> {
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let read = |path: &String| std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
     let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
-    let Settings { mut sidecar, host, serving, metrics, allowlist } =
+    let Settings { mut sidecar, host, serving, client_timeout, metrics, allowlist } =
         Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
     let (scheme, tls) = match serving {
         Serving::Plain => ("http", None),
@@ -48,7 +48,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let apps = Sidecar::start(sidecar).await?;
 
     let stop = stop_signal()?.shared();
-    let timeouts = Timeouts { shutdown: DRAIN, ..Timeouts::default() };
+    let timeouts = Timeouts { client: client_timeout, shutdown: DRAIN, ..Timeouts::default() };
     let mut servers = Vec::new();
     if let Some((host, port)) = metrics {
         let listener = bind(host.as_deref(), port).await?;

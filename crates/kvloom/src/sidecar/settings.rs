@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
+use kvloom_api::limits;
 use kvloom_disagg::{Config, Connector, MoriioConfig, MoriioHosts, MoriioPorts, P2pPorts, Retries};
 use kvloom_gateway::discovery::PoolQuery;
-use kvloom_gateway::{DnsConfig, SidecarConfig, Trust};
+use kvloom_gateway::{DnsConfig, ReplyTimeouts, SidecarConfig, Timeouts, Trust};
 
 use super::flags::{Flags, MoriioFlags, Options, Stage};
 use crate::pool::named_pool;
@@ -20,6 +21,7 @@ pub(crate) struct Settings {
     /// `None` is every interface, here and for the metrics.
     pub host: Option<String>,
     pub serving: Serving,
+    pub client_timeout: Duration,
     pub metrics: Option<(Option<String>, u16)>,
     /// The pool whose pods alone may be called.
     pub allowlist: Option<PoolQuery>,
@@ -70,6 +72,14 @@ impl Settings {
             encoder_tls: options.trust(Stage::Encoder),
             max_idle_per_host: given(options.max_idle_conns_per_host).unwrap_or(1024),
             max_body_size: options.max_body_size.unwrap_or(ByteSize::mib(512)).as_u64().try_into()?,
+            max_total_body_size: options
+                .max_total_body_size
+                .map_or(Ok(limits::TOTAL_BODY_BYTES), |size| size.as_u64().try_into())?,
+            reply_timeouts: ReplyTimeouts {
+                first_byte: options.reply_timeout.unwrap_or(ReplyTimeouts::default().first_byte),
+                stall: options.stall_timeout.unwrap_or(ReplyTimeouts::default().stall),
+            },
+            behind_coordinator: options.behind_coordinator == Some(true),
             pool: None,
             dns: DnsConfig {
                 ttl: seconds("MORIIO_DNS_RESOLVE_TTL_SECONDS", 30),
@@ -87,7 +97,8 @@ impl Settings {
             None => env.text("MORIIO_METRICS_ADDR").map(|address| metrics_address(&address)).transpose()?,
         };
         let metrics = metrics.map(|(own_host, port)| (own_host.or(host.clone()), port));
-        Ok(Self { sidecar, host, serving, metrics, allowlist })
+        let client_timeout = options.client_timeout.unwrap_or(Timeouts::default().client);
+        Ok(Self { sidecar, host, serving, client_timeout, metrics, allowlist })
     }
 }
 
@@ -123,6 +134,11 @@ impl Options {
             pool_group: self.pool_group.or(yaml.pool_group),
             max_idle_conns_per_host: self.max_idle_conns_per_host.or(yaml.max_idle_conns_per_host),
             max_body_size: self.max_body_size.or(yaml.max_body_size),
+            max_total_body_size: self.max_total_body_size.or(yaml.max_total_body_size),
+            reply_timeout: self.reply_timeout.or(yaml.reply_timeout),
+            stall_timeout: self.stall_timeout.or(yaml.stall_timeout),
+            client_timeout: self.client_timeout.or(yaml.client_timeout),
+            behind_coordinator: self.behind_coordinator.or(yaml.behind_coordinator),
             tracing: self.tracing.or(yaml.tracing),
             metrics_port: self.metrics_port.or(yaml.metrics_port),
         }

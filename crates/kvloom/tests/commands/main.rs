@@ -3,6 +3,7 @@
 mod access;
 mod chat;
 mod compare;
+mod descriptors;
 mod images;
 mod measuring;
 mod precise;

@@ -29,9 +29,13 @@ pub struct Server {
     pub listen_addr: String,
     pub read_timeout: Timeout,
     pub write_timeout: Timeout,
+    /// How long a client may leave a reply unread.
+    pub client_timeout: Timeout,
     pub shutdown_timeout: Timeout,
     /// In MiB.
     pub max_request_body_size: usize,
+    /// In MiB, for all request bodies in flight together.
+    pub max_total_body_size: usize,
     pub secure_serving: bool,
     /// With `secure_serving`, an empty one makes a self-signed certificate.
     pub cert_path: String,
@@ -43,8 +47,10 @@ impl Default for Server {
             listen_addr: ":8080".into(),
             read_timeout: Timeout::seconds(30),
             write_timeout: Timeout::seconds(120),
+            client_timeout: Timeout::seconds(600),
             shutdown_timeout: Timeout::seconds(25),
             max_request_body_size: 64,
+            max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES >> 20,
             secure_serving: false,
             cert_path: String::new(),
         }
@@ -74,6 +80,9 @@ pub struct Remote {
     pub idle_conn_timeout: Timeout,
     #[serde(default = "values::seconds::<60>")]
     pub timeout: Timeout,
+    /// The longest silence in a streamed reply.
+    #[serde(default = "values::seconds::<600>")]
+    pub stall_timeout: Timeout,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -158,7 +167,7 @@ pub struct RenderParams {
 impl RenderParams {
     pub(super) fn remote(&self) -> Remote {
         let Self { address, max_idle_conns_per_host, idle_conn_timeout, timeout, .. } = self.clone();
-        Remote { address, max_idle_conns_per_host, idle_conn_timeout, timeout }
+        Remote { address, max_idle_conns_per_host, idle_conn_timeout, timeout, stall_timeout: timeout }
     }
 }
 

@@ -13,8 +13,6 @@ use serde_json::Value;
 pub struct Timeout(Duration);
 
 impl Timeout {
-    pub(crate) const NONE: Self = Self::seconds(0);
-
     pub(super) const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
@@ -23,9 +21,14 @@ impl Timeout {
         Some(self.0).filter(|duration| !duration.is_zero())
     }
 
+    /// No limit is `Duration::MAX`.
+    pub fn duration(self) -> Duration {
+        self.get().unwrap_or(Duration::MAX)
+    }
+
     /// `None` if the time ran out.
     pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::time::timeout(self.get().unwrap_or(Duration::MAX), work).await.ok()
+        tokio::time::timeout(self.duration(), work).await.ok()
     }
 }
 

@@ -72,11 +72,12 @@ impl Events {
         } else {
             let known = self.unfinished.len();
             self.unfinished.extend_from_slice(&chunk);
-            let whole = ends(&self.unfinished, known).next_back().unwrap_or(0);
-            self.ready = self.unfinished.split_to(whole).freeze();
+            // Splitting off even nothing would share the buffer, and each later chunk would then copy all of it.
+            let whole = ends(&self.unfinished, known).next_back();
+            self.ready = whole.map_or_else(Bytes::new, |whole| self.unfinished.split_to(whole).freeze());
         }
-        if self.unfinished.len() > limits::REPLY_BYTES {
-            return Err(format!("an event is longer than {} bytes", limits::REPLY_BYTES));
+        if self.unfinished.len() > limits::EVENT_BYTES {
+            return Err(format!("an event is longer than {} bytes", limits::EVENT_BYTES));
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::stream;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use kvloom_api::{ApiError, ApiType, JsonObject};
 use kvloom_route::EndpointId;
 
@@ -39,8 +39,9 @@ pub(super) fn protect(gateway: &Gateway, call: Call, mut response: Response) -> 
 
 fn is_event_stream(response: &Response) -> bool {
     let headers = response.headers();
-    let is_events = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    is_events && response.status().is_success() && !headers.contains_key(CONTENT_ENCODING)
+    crate::headers::is_event_stream(headers)
+        && response.status().is_success()
+        && !headers.contains_key(CONTENT_ENCODING)
 }
 
 struct Relay {

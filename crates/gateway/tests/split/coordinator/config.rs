@@ -27,9 +27,13 @@ fn the_environment_wins_over_the_file_and_that_over_llm_ds_defaults() {
         "log_level": 4,
         "server": {
             "listen_addr": "[::1]:2", "read_timeout": "1m 30s", "write_timeout": "2m", "shutdown_timeout": "25s",
-            "max_request_body_size": 64, "secure_serving": true, "cert_path": "",
+            "client_timeout": "10m", "max_request_body_size": 64, "max_total_body_size": 512,
+            "secure_serving": true, "cert_path": "",
         },
-        "gateway": {"address": "http://gateway:80", "max_idle_conns_per_host": 100, "idle_conn_timeout": "1m 30s", "timeout": "1s 500ms"},
+        "gateway": {
+            "address": "http://gateway:80", "max_idle_conns_per_host": 100, "idle_conn_timeout": "1m 30s",
+            "timeout": "1s 500ms", "stall_timeout": "10m",
+        },
         "pipeline": {
             "kv_connector": "kv-shared-storage", "ec_connector": "ec-nixl", "use_openai_format": true,
             "sglang_bootstrap_host": "", "sglang_bootstrap_port": 9, "steps": null,

@@ -1,0 +1,39 @@
+//! Removes a client's `kv_transfer_params` and `ec_transfer_params`. With them, a client could have a worker dial any
+//! host, or pin its blocks.
+
+use bytes::Bytes;
+use memchr::memmem;
+
+use crate::{ApiError, EC_TRANSFER_PARAMS, JsonObject, NotAnObject, edited_body};
+
+const NAMES: [&str; 2] = ["kv_transfer_params", EC_TRANSFER_PARAMS];
+/// The objects in which workers look for them, besides the body itself.
+const HOLDERS: [&str; 3] = ["vllm_xargs", "sampling_params", "extra_args"];
+/// As in `sampling_params.extra_args`.
+const HOLDER_DEPTH: usize = 2;
+
+/// `None` if the body has none. A body that may have some and cannot be read is refused, since a worker's parser may
+/// be more lenient than ours.
+pub fn without_transfer_params(body: &Bytes) -> Result<Option<Bytes>, ApiError> {
+    if !may_name_them(body) {
+        return Ok(None);
+    }
+    let stripped = strip(body, HOLDER_DEPTH).map_err(|error| ApiError::schema("body", format!("The body is {error}.")));
+    Ok(stripped?.map(|stripped| edited_body(body, stripped)))
+}
+
+/// Whether the text has the end of their names, or the JSON escape of a letter or an underscore.
+fn may_name_them(text: &[u8]) -> bool {
+    let is_letter = |at: usize| matches!(text[at + 4..], [b'5'..=b'7', last, ..] if last.is_ascii_hexdigit());
+    memmem::find(text, b"_transfer_params").is_some() || memmem::find_iter(text, br"\u00").any(is_letter)
+}
+
+fn strip(text: &Bytes, depth: usize) -> Result<Option<Bytes>, NotAnObject> {
+    let mut object = JsonObject::parse(text.clone())?;
+    NAMES.iter().for_each(|name| object.remove(name));
+    object.replace_each(|name, value| {
+        let is_holder = depth > 0 && HOLDERS.contains(&name) && value.starts_with(b"{");
+        if is_holder { strip(value, depth - 1) } else { Ok(None) }
+    })?;
+    Ok(Some(object.to_bytes()).filter(|stripped| stripped.len() < text.len()))
+}
