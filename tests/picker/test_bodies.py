@@ -17,7 +17,7 @@ def padded(length):
 def test_transfer_parameters_pass_only_on_a_coordinators_legs(rig):
     leg = {"epp-profile": "decode"}
     assert rig().ask(PLANTED, headers=leg).verdict().body("request_body") == CLEAN
-    behind_coordinator = rig(BY_STAGE)
+    behind_coordinator = rig(BY_STAGE, flags=["--allow-experimental-plugins"])
     assert behind_coordinator.ask(PLANTED, headers=leg).verdict().body("request_body") == PLANTED
     assert behind_coordinator.ask(PLANTED).verdict().body("request_body") == CLEAN
 

@@ -32,10 +32,10 @@ pub(crate) async fn handle(ranks: Arc<Ranks>, api: ApiType, request: Request) ->
     id.echo(response.unwrap_or_else(|error| api.error_response(error)))
 }
 
-async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, mut request: Request) -> Result<Response, ApiError> {
+async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request) -> Result<Response, ApiError> {
     let reached_at = request.extensions().get().map(|LocalAddress(address)| *address);
     let encode_only = request.headers().get(STAGE_HEADER).is_some_and(|stage| stage == ENCODE_STAGE);
-    let (first, headers) = (ranks.states[0].clone(), std::mem::take(request.headers_mut()));
+    let (first, headers) = (ranks.states[0].clone(), request.headers().clone());
     let body = exchange::body(&first, request).await?;
     let seed = headers.get(SEED_HEADER).and_then(|seed| seed.to_str().ok()?.parse().ok());
     let arrival = Arrival { time: Instant::now(), reached_at };

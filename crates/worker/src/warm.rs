@@ -16,8 +16,8 @@ use crate::{State, kv};
 
 /// Each document runs as a prompt that is all one span, so it is cached and stored as any span is. Unless the request
 /// names a rank, every rank gets them, one after another, so that those after the first can read them from disk.
-pub(crate) async fn warm(With(ranks): With<Arc<Ranks>>, mut request: Request) -> Result<Response, ApiError> {
-    let headers = std::mem::take(request.headers_mut());
+pub(crate) async fn warm(With(ranks): With<Arc<Ranks>>, request: Request) -> Result<Response, ApiError> {
+    let headers = request.headers().clone();
     let body = exchange::body(&ranks.states[0], request).await?;
     let (asked, mut reply) = (ranks.wishes(&headers, &[])?.rank, None);
     for rank in asked.map_or(0..ranks.states.len(), |rank| rank..rank + 1) {
