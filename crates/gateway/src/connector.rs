@@ -14,6 +14,8 @@ use tower::{BoxError, Service, ServiceExt};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const MAX_RETRIES: u32 = 100;
+/// With fewer free than this, other name lookups may have held the last of them for a moment.
+const SPARE_DESCRIPTORS: usize = 48;
 
 /// A connection failed for want of something in this process, and not by the worker's fault.
 #[derive(Debug, thiserror::Error)]
@@ -57,8 +59,9 @@ pub(crate) fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item
 
 fn shortage(error: &(dyn Error + 'static)) -> Option<Exhausted> {
     let reported = causes(error).find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
-    // A name lookup that cannot open its files reports no such code, so one is opened here to find out.
-    let code = reported.or_else(|| fs::File::open("/dev/null").err()?.raw_os_error())?;
+    // A name lookup that cannot open its files reports no such code, so files are opened here to find out.
+    let open_spares = || (0..SPARE_DESCRIPTORS).map(|_| fs::File::open("/dev/null")).collect::<io::Result<Vec<_>>>();
+    let code = reported.or_else(|| open_spares().err()?.raw_os_error())?;
     let is_ours = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM].contains(&code);
     is_ours.then(|| Exhausted(io::Error::from_raw_os_error(code).to_string()))
 }

@@ -122,7 +122,7 @@ impl Exchange<'_> {
                 self.is_receiving = !has_no_body;
             }
             Event::RequestBody(Chunk { body, end_of_stream }) => {
-                self.body.push(body).map_err(Refusal::from)?;
+                self.body.push(body).map_err(|error| Refusal::of_body(error, self.picker.options.max_body_size))?;
                 if end_of_stream {
                     self.place(true).await?;
                 }
@@ -165,7 +165,8 @@ impl Exchange<'_> {
         let (buffer, sender) =
             (std::mem::replace(&mut self.body, picker.intake.buffer()), picker.sender(&self.head.headers));
         let was_encoded = self.head.headers.contains_key(CONTENT_ENCODING);
-        let received = Intake::finish(&mut self.head.headers, buffer, sender).await.map_err(Refusal::from)?;
+        let received = Intake::finish(&mut self.head.headers, buffer, sender).await;
+        let received = received.map_err(|error| Refusal::of_body(error, picker.options.max_body_size))?;
         // The clone keeps the body counted against the budget, even if an edited copy goes on.
         let Parsed { mut job, body, api, model } = picker.parse(&self.head, received.clone()).await?;
         job.subset = self.subset.take();

@@ -17,6 +17,15 @@ impl Refusal {
         Self { status: StatusCode::BAD_REQUEST, message: message.to_string(), reason: None }
     }
 
+    /// Why a body was not taken. `limit` is the most bytes of one.
+    pub(super) fn of_body(error: ApiError, limit: usize) -> Self {
+        let message = match error.status() {
+            StatusCode::PAYLOAD_TOO_LARGE => format!("the body is larger than {limit} bytes"),
+            _ => error.to_string(),
+        };
+        Self { status: error.status(), message, reason: None }
+    }
+
     pub(super) fn body_timed_out() -> Self {
         Self { status: StatusCode::REQUEST_TIMEOUT, ..Self::bad_request("the body did not arrive in time") }
     }
@@ -40,12 +49,6 @@ impl Refusal {
             Some("evicted") => self.message.clone(),
             _ => format!("inference error: {} - {}", self.code(), self.message),
         }
-    }
-}
-
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        Self { status: error.status(), ..Self::bad_request(error) }
     }
 }
 

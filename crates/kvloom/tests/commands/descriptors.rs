@@ -12,7 +12,8 @@ use tokio::net::TcpListener;
 
 use crate::support::{COMPLETIONS, Server};
 
-#[tokio::test]
+// The worker must answer while this thread waits for the router to start.
+#[tokio::test(flavor = "multi_thread")]
 async fn only_the_excess_fails_and_no_worker_is_blamed() {
     let endless = || Body::from_stream(stream::iter([Ok::<_, Infallible>("data: {}\n\n")]).chain(stream::pending()));
     let app = axum::Router::new().route("/health", get(async || ())).route(COMPLETIONS, post(async move || endless()));
