@@ -20,6 +20,8 @@ pub struct Options {
     pub stop: Stop,
     pub structure: Option<Structure>,
     pub cache_salt: Option<String>,
+    /// Lower is more urgent.
+    pub priority: i64,
     pub skip_special_tokens: bool,
     /// How many alternatives to report beside each generated token; `None` reports no logprobs.
     pub logprobs: Option<usize>,
@@ -88,6 +90,7 @@ impl Options {
             stop: Stop::read(body)?,
             structure: Structure::read(body)?,
             cache_salt: cache_salt(body)?,
+            priority: priority(body)?,
             skip_special_tokens: body.flag("skip_special_tokens", true)?,
             logprobs,
             prompt_logprobs: body.count("prompt_logprobs", 0..=limits::TOP_LOGPROBS)?,
@@ -102,6 +105,10 @@ impl Options {
 
 pub(crate) fn cache_salt(body: &Object) -> Result<Option<String>, ApiError> {
     body.read("cache_salt", |salt| salt.short_text(limits::CACHE_SALT_BYTES))
+}
+
+pub(crate) fn priority(body: &Object) -> Result<i64, ApiError> {
+    Ok(body.read("priority", |priority| priority.parse("an integer"))?.unwrap_or(0))
 }
 
 impl MaxTokens {

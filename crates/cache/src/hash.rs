@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
+use crate::groups::CacheGroup;
 use crate::observer::Stored;
 
 /// Names a salt and all the tokens up to the end of a block. It is SHA-256 because a collision would serve one prompt
@@ -19,6 +20,7 @@ enum Domain {
     Block,
     Closed,
     Image,
+    Group,
 }
 
 /// An image in a prompt. Its tokens are the same for every image of its size, so they do not name it.
@@ -38,6 +40,12 @@ impl BlockHash {
     fn with_image(self, image: &ImageKey) -> Self {
         let hasher = Sha256::new().chain_update([Domain::Image as u8]).chain_update(self.0).chain_update(image.hash);
         Self(hasher.chain_update((image.tokens.start as u64).to_le_bytes()).finalize().into())
+    }
+
+    /// The name, on disk and in transfers, of another cache group's block for the same tokens.
+    pub fn in_group(self, group: CacheGroup, window: usize) -> Self {
+        let hasher = Sha256::new().chain_update([Domain::Group as u8]).chain_update(self.0).chain_update([group as u8]);
+        Self(hasher.chain_update((window as u64).to_le_bytes()).finalize().into())
     }
 
     fn child(&self, tokens: &[u32]) -> Self {
@@ -125,6 +133,11 @@ impl Chain {
             Kind::Prompt { .. } => self.within(self.tokens.len().saturating_sub(1)),
             Kind::Closed => &self.hashes,
         }
+    }
+
+    /// Whether its sliding blocks are all needed, and not only those of the last window.
+    pub fn is_whole(&self) -> bool {
+        !matches!(self.kind, Kind::Prompt { exact: usize::MAX, .. })
     }
 
     /// What an observer hears of a block. Only prompts' blocks are prefixes that anyone outside could match.

@@ -1,12 +1,13 @@
 //! Following a cache's contents from outside.
 
+use crate::groups::CacheGroup;
 use crate::hash::{BlockHash, ImageKey};
 
 /// Hears of every block that enters or leaves a trie, in order. It is called in the middle of scheduling, so it must
 /// only take note.
 pub trait Observer: Send {
-    fn stored(&mut self, block: Stored<'_>);
-    fn removed(&mut self, hash: BlockHash);
+    fn stored(&mut self, group: CacheGroup, block: Stored<'_>);
+    fn removed(&mut self, group: CacheGroup, hash: BlockHash);
 }
 
 #[derive(Clone, Copy, Debug)]

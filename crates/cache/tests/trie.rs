@@ -1,4 +1,8 @@
-use kvloom_cache::{BlockCounts, BlockTable, BlockTrie, Chain, ImageKey};
+use kvloom_cache::{BlockCounts, BlockTable, BlockTrie, CacheShape, Chain, Demand, ImageKey};
+
+fn with_blocks(blocks: usize) -> BlockTrie {
+    BlockTrie::new(CacheShape::full(1, 1), blocks, Box::new(|_, _| unreachable!("one group keeps its memory")))
+}
 
 /// A chain with one block for each letter.
 fn chain(salt: Option<&str>, letters: &str) -> Chain {
@@ -8,7 +12,7 @@ fn chain(salt: Option<&str>, letters: &str) -> Chain {
 /// Schedules all of `letters`, of which the last must be computed.
 fn schedule(trie: &mut BlockTrie, letters: &str) -> Option<BlockTable> {
     let (chain, mut table) = (chain(None, letters), BlockTable::default());
-    trie.reserve(&mut table, &chain.hashes()[..letters.len() - 1], letters.len())?;
+    trie.reserve(&mut table, &chain.hashes()[..letters.len() - 1], Demand::up_to(letters.len()))?;
     trie.publish(&mut table, &chain, letters.len());
     Some(table)
 }
@@ -25,7 +29,7 @@ fn matched(trie: &BlockTrie, letters: &str) -> usize {
 
 #[track_caller]
 fn check(blocks: usize, served: &[&str], matches: &[(&str, usize)]) {
-    let mut trie = BlockTrie::new(blocks);
+    let mut trie = with_blocks(blocks);
     served.iter().for_each(|letters| serve(&mut trie, letters));
     let found: Vec<_> = matches.iter().map(|&(letters, _)| (letters, matched(&trie, letters))).collect();
     assert_eq!(found, matches);
@@ -54,17 +58,17 @@ fn salts_share_nothing() {
 
 #[test]
 fn a_block_computed_twice_is_kept_once() {
-    let mut trie = BlockTrie::new(9);
+    let mut trie = with_blocks(9);
     let mut tables = [schedule(&mut trie, "ab").unwrap(), schedule(&mut trie, "ab").unwrap()];
-    assert_ne!(tables[0].blocks(), tables[1].blocks());
+    assert_ne!(tables[0].full(), tables[1].full());
     tables.iter_mut().for_each(|table| trie.settle(table));
-    assert_eq!(tables[0].blocks(), tables[1].blocks());
+    assert_eq!(tables[0].full(), tables[1].full());
     assert_eq!(trie.counts(), BlockCounts { free: 7, active: 2, cached: 0 });
 }
 
 #[test]
 fn a_failed_reservation_changes_nothing() {
-    let mut trie = BlockTrie::new(4);
+    let mut trie = with_blocks(4);
     serve(&mut trie, "xy");
     serve(&mut trie, "ab");
     assert!(schedule(&mut trie, "xyzzy").is_none());
@@ -75,16 +79,16 @@ fn a_failed_reservation_changes_nothing() {
 
 #[test]
 fn a_table_jumps_ahead_when_another_has_got_further() {
-    let (mut trie, mut slow, letters) = (BlockTrie::new(8), BlockTable::default(), chain(None, "abcd"));
-    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], 4), Some(0));
+    let (mut trie, mut slow, letters) = (with_blocks(8), BlockTable::default(), chain(None, "abcd"));
+    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], Demand::up_to(4)), Some(0));
     serve(&mut trie, "abcx");
-    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], 4), Some(3));
+    assert_eq!(trie.reserve(&mut slow, &letters.hashes()[..3], Demand::up_to(4)), Some(3));
     assert_eq!(trie.counts(), BlockCounts { free: 3, active: 4, cached: 1 });
 }
 
 #[test]
 fn a_failed_step_leaves_only_what_was_there_before() {
-    let mut trie = BlockTrie::new(9);
+    let mut trie = with_blocks(9);
     serve(&mut trie, "a");
     let tables = ["abc", "abcd", "abc"].map(|letters| schedule(&mut trie, letters).unwrap());
     assert_eq!(matched(&trie, "abcd"), 4);

@@ -2,8 +2,10 @@
 
 use std::io;
 
-use kvloom_model::{CpuModel, PAGE_TOKENS, Pool};
+use kvloom_cache::{CacheGroup, CacheShape};
+use kvloom_model::{Model, ModelInfo, PAGE_TOKENS, Pool};
 
+use crate::checkpoints;
 use crate::lookup::Lookup;
 
 const MAX_BLOCK_SIZE: usize = 1024;
@@ -45,10 +47,38 @@ pub struct EngineInfo {
     pub vocab_size: usize,
     pub start_token: u32,
     pub block_size: usize,
+    pub cache: CacheShape,
+    /// The memory that the cache groups share.
+    pub cache_bytes: usize,
+    /// How many blocks of tokens that holds, with their KV in every attention layer.
     pub num_blocks: usize,
     pub max_num_batched_tokens: usize,
     pub max_num_seqs: usize,
     pub lookup: Option<Lookup>,
+}
+
+impl EngineInfo {
+    /// The most cache memory that a sequence of `tokens` tokens holds at once.
+    pub fn bytes_for(&self, tokens: usize) -> usize {
+        let CacheShape { block_size, block_bytes, window } = self.cache;
+        let blocks = tokens.div_ceil(block_size);
+        // A window and a step, each of which may start part-way through a block.
+        let sliding = blocks.min(window.div_ceil(block_size) + self.max_num_batched_tokens.div_ceil(block_size) + 2);
+        // The state at the last block boundary, and those before and after a step.
+        let states = 3 * block_bytes[CacheGroup::Recurrent];
+        blocks * block_bytes[CacheGroup::Full] + sliding * block_bytes[CacheGroup::Sliding] + states
+    }
+
+    /// [`Self::bytes_for`] in the units of `num_blocks`.
+    pub fn blocks_for(&self, tokens: usize) -> usize {
+        self.bytes_for(tokens).div_ceil(self.cache.kv_bytes())
+    }
+
+    /// The blocks before the checkpoint from which a decode worker goes on with a prompt of `tokens` tokens, unless
+    /// the model needs none.
+    pub(crate) fn handover_checkpoint(&self, tokens: usize) -> Option<usize> {
+        (self.cache.checkpoint_bytes() > 0).then(|| checkpoints::prompt_end(&self.cache, tokens))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,9 +94,9 @@ pub enum StartError {
 }
 
 impl EngineConfig {
-    pub(crate) fn resolve(&self, model: &CpuModel) -> Result<EngineInfo, StartError> {
-        let Self { threads, block_size, kv_cache_memory, max_num_batched_tokens, max_num_seqs, .. } = *self;
-        let context = model.config().max_positions;
+    /// Checks what can be checked without the weights, for a model whose context is `context` tokens.
+    pub fn check(&self, context: usize) -> Result<(), StartError> {
+        let Self { threads, block_size, max_num_batched_tokens, max_num_seqs, .. } = *self;
         for (flag, value, least, most) in [
             ("threads", threads, 1, MAX_THREADS),
             ("block-size", block_size, PAGE_TOKENS, MAX_BLOCK_SIZE),
@@ -78,31 +108,40 @@ impl EngineConfig {
                 return Err(StartError::OutOfRange { flag, value, least, most });
             }
         }
-        if !block_size.is_multiple_of(PAGE_TOKENS) {
-            return Err(StartError::BlockSize(block_size));
-        }
+        if block_size.is_multiple_of(PAGE_TOKENS) { Ok(()) } else { Err(StartError::BlockSize(block_size)) }
+    }
 
-        let block_bytes = model.block_bytes(block_size) as u64;
-        let num_blocks = (kv_cache_memory / block_bytes).min(u32::MAX.into()) as usize;
-        let tokens = self.max_model_len.unwrap_or(block_size);
-        if num_blocks * block_size < tokens {
-            let need = tokens.div_ceil(block_size) as u64 * block_bytes;
-            return Err(StartError::CacheTooSmall { have: kv_cache_memory, need, tokens });
-        }
-        let max_model_len = self.max_model_len.unwrap_or(context.min(num_blocks * block_size));
-        if self.max_model_len.is_none() && max_model_len < context {
-            tracing::warn!("--kv-cache-memory holds {max_model_len} tokens, so the context is that and not {context}");
-        }
-        let (vocab_size, start_token) = (model.config().vocab_size, model.config().start_token);
-        Ok(EngineInfo {
-            max_model_len,
+    pub(crate) fn resolve(&self, model: &dyn Model) -> Result<EngineInfo, StartError> {
+        let Self { block_size, kv_cache_memory, max_num_batched_tokens, max_num_seqs, .. } = *self;
+        let ModelInfo { max_positions: context, vocab_size, start_token, .. } = model.info();
+        self.check(context)?;
+        let (cache, cache_bytes) = (model.cache_shape(block_size), kv_cache_memory.try_into().unwrap_or(usize::MAX));
+        let mut info = EngineInfo {
+            max_model_len: self.max_model_len.unwrap_or(context),
             vocab_size,
             start_token,
             block_size,
-            num_blocks,
+            cache,
+            cache_bytes,
+            num_blocks: cache_bytes / cache.kv_bytes(),
             max_num_batched_tokens,
             max_num_seqs,
             lookup: self.lookup,
-        })
+        };
+        let tokens = self.max_model_len.unwrap_or(block_size);
+        if info.bytes_for(tokens) > cache_bytes {
+            return Err(StartError::CacheTooSmall {
+                have: kv_cache_memory,
+                need: info.bytes_for(tokens) as u64,
+                tokens,
+            });
+        }
+        if info.bytes_for(info.max_model_len) > cache_bytes {
+            let lengths = (block_size..context).step_by(block_size);
+            let fitting = lengths.take_while(|&tokens| info.bytes_for(tokens) <= cache_bytes).count() * block_size;
+            tracing::warn!("--kv-cache-memory holds {fitting} tokens, so the context is that and not {context}");
+            info.max_model_len = fitting;
+        }
+        Ok(info)
     }
 }

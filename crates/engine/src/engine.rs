@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvloom_model::{Backend, CpuBackend, CpuModel};
+use kvloom_model::{Backend, Model};
 
 use crate::config::{EngineConfig, EngineInfo, StartError};
 use crate::format::KvFormat;
@@ -37,22 +37,30 @@ struct Desk {
 
 #[derive(Default)]
 struct State {
-    arrivals: Vec<Sequence>,
+    /// The sequences of each request. They count as waiting.
+    arrivals: Vec<Vec<Sequence>>,
     stats: Stats,
     closed: bool,
+}
+
+impl State {
+    fn waiting(&self) -> usize {
+        self.stats.waiting + self.arrivals.iter().map(Vec::len).sum::<usize>()
+    }
 }
 
 /// The handles share one and the thread has one, so each side sees the other go, even by a panic.
 struct CloseOnDrop(Arc<Desk>);
 
 impl Engine {
-    pub fn start(model: Arc<CpuModel>, config: &EngineConfig) -> Result<Self, StartError> {
-        let info = config.resolve(&model)?;
-        let (isa, format) = (model.isa(), KvFormat::of(&model, info.block_size));
+    /// Runs on a back end that `model` makes for it.
+    pub fn start(model: Arc<dyn Model>, config: &EngineConfig) -> Result<Self, StartError> {
+        let (info, model_info) = (config.resolve(&*model)?, model.info());
+        let format = KvFormat::of(&model_info, info.block_size);
         let backend =
-            CpuBackend::new(model, config.threads, info.num_blocks, info.block_size).map_err(StartError::Resources)?;
-        let store = KvStore::new(info.num_blocks, backend.memory());
-        let scheduler = Scheduler::new(info, isa, store.clone());
+            model.backend(config.threads, info.block_size, info.cache_bytes).map_err(StartError::Resources)?;
+        let store = KvStore::new(&info, backend.memory());
+        let scheduler = Scheduler::new(info, model_info.isa, store.clone());
         let desk = Arc::new(Desk::default());
         let theirs = CloseOnDrop(Arc::clone(&desk));
         let spawned = thread::Builder::new().name("kvloom-engine".into()).spawn(move || theirs.run(scheduler, backend));
@@ -75,15 +83,14 @@ impl Engine {
     /// The figures already count every event that a [`Generation`] has seen.
     pub fn stats(&self) -> Stats {
         let (blocks, state) = (self.store.counts(), self.desk.lock());
-        let waiting = state.stats.waiting + state.arrivals.len();
-        Stats { waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..state.stats }
+        Stats { waiting: state.waiting(), active_blocks: blocks.active, cached_blocks: blocks.cached, ..state.stats }
     }
 
     pub fn is_alive(&self) -> bool {
         !self.desk.lock().closed
     }
 
-    /// Queues all the requests together and in order, or none of them.
+    /// Queues all the sequences of one client request together and in order, or none of them.
     pub fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, SubmitError> {
         let now = Instant::now();
         let checked = requests.into_iter().map(|request| Sequence::new(request, &self.info, now));
@@ -92,10 +99,10 @@ impl Engine {
         if state.closed {
             return Err(SubmitError::Stopped);
         }
-        if state.stats.waiting + state.arrivals.len() + sequences.len() > MAX_WAITING {
+        if state.waiting() + sequences.len() > MAX_WAITING {
             return Err(SubmitError::Overloaded);
         }
-        state.arrivals.extend(sequences);
+        state.arrivals.push(sequences);
         drop(state);
         self.desk.0.changed.notify_one();
         Ok(generations)
@@ -107,7 +114,7 @@ impl CloseOnDrop {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(self, mut scheduler: Scheduler, mut backend: impl Backend) {
+    fn run(self, mut scheduler: Scheduler, mut backend: Box<dyn Backend>) {
         loop {
             let nothing_to_do = |state: &mut State| scheduler.is_idle() && state.arrivals.is_empty() && !state.closed;
             let mut state =
@@ -115,10 +122,10 @@ impl CloseOnDrop {
             if state.closed {
                 return;
             }
-            take(&mut state.arrivals).into_iter().for_each(|sequence| scheduler.add(sequence));
+            take(&mut state.arrivals).into_iter().for_each(|sequences| scheduler.add(sequences));
             state.stats = scheduler.stats();
             drop(state);
-            let ran = scheduler.step(&mut backend, Instant::now());
+            let ran = scheduler.step(&mut *backend, Instant::now());
             self.lock().stats = scheduler.stats();
             scheduler.send_events();
             if !ran && !scheduler.is_idle() {

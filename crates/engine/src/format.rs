@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvloom_model::CpuModel;
+use kvloom_model::ModelInfo;
 
 /// Its text, such as `model-0123456789abcdef.bf16.block-16`, is what transfers compare and what names a model's folder
 /// on disk.
@@ -15,8 +15,8 @@ pub struct KvFormat {
 }
 
 impl KvFormat {
-    pub(crate) fn of(model: &CpuModel, block_size: usize) -> Self {
-        Self { model: model.digest(), dtype: model.precision().name(), block_size }
+    pub(crate) fn of(model: &ModelInfo, block_size: usize) -> Self {
+        Self { model: model.digest, dtype: model.dtype, block_size }
     }
 }
 

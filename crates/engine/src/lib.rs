@@ -2,6 +2,7 @@
 //!
 //! [`Scheduler`] is the logic, one step at a time, over any [`kvloom_model::Backend`]. [`Engine`] gives one a thread.
 
+mod checkpoints;
 mod config;
 mod constraint;
 mod disk;
@@ -10,6 +11,8 @@ mod export;
 mod format;
 mod images;
 mod lookup;
+mod plan;
+mod queue;
 mod request;
 mod sampler;
 mod scheduler;
@@ -25,7 +28,7 @@ pub use engine::Engine;
 pub use export::{Exported, Exports};
 pub use format::KvFormat;
 pub use images::{Embeddings, EncodeError, Encoder, EncoderStats, Encoding, Image, ImageHash, Images, Picture};
-pub use kvloom_cache::{BlockHash, Chain, ImageKey, Observer, Stored};
+pub use kvloom_cache::{BlockHash, CacheGroup, CacheShape, Chain, ImageKey, Observer, Stored};
 pub use lookup::Lookup;
 pub use request::{Event, Finish, Generation, Logprobs, Request, Sampling, SubmitError, TokenField};
 pub use scheduler::{Scheduler, Stats};

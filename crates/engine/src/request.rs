@@ -17,6 +17,8 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Requests with different salts share no KV.
     pub salt: Option<String>,
+    /// Lower is more urgent.
+    pub priority: i64,
     /// `None` is the rest of the context. At least one token is always generated.
     pub max_tokens: Option<usize>,
     /// No stop token is chosen until this many tokens are out.
@@ -83,6 +85,8 @@ pub enum SubmitError {
         "a span of {span_tokens} tokens and its prompt of {prompt_tokens} do not fit the KV cache of {pool_tokens} together"
     )]
     SpanTooLarge { span_tokens: usize, prompt_tokens: usize, pool_tokens: usize },
+    #[error("this model has recurrent layers, whose state cannot be moved to another position")]
+    RecurrentSpans,
     #[error("a prompt's logprobs need every token computed, which reusing spans avoids")]
     ScoredSpans,
     #[error("too many requests are waiting")]

@@ -1,19 +1,14 @@
-//! Continuous batching, with every shared block computed exactly once.
-//!
-//! Sequences get budget oldest first. Each is matched against the trie just before its turn, and its blocks are
-//! published as soon as they are *scheduled*, so a younger sequence in the same step already reuses them. A sequence
-//! that stops part-way through a block has used up the budget, so nobody else can start on that block meanwhile.
+//! Continuous batching: each step is planned, run as one forward pass, and committed.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use kvloom_cache::BlockTrie;
 use kvloom_model::{Backend, ForwardError, Isa};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::config::EngineInfo;
-use crate::lookup::SPARE_ROWS;
+use crate::plan::Planner;
+use crate::queue::Queue;
 use crate::request::Event;
 use crate::sequence::{Reading, Sequence};
 use crate::store::KvStore;
@@ -55,31 +50,33 @@ pub struct Scheduler {
     info: EngineInfo,
     isa: Isa,
     store: Arc<KvStore>,
-    /// Sequences that hold blocks, oldest first. All are older than those waiting.
-    running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
+    queue: Queue,
+    /// That of the last step's plan.
+    overtaken: usize,
     outbox: Vec<(UnboundedSender<Event>, Event)>,
     totals: Stats,
 }
 
 impl Scheduler {
     pub fn new(info: EngineInfo, isa: Isa, store: Arc<KvStore>) -> Self {
-        assert!(info.max_model_len <= info.num_blocks * info.block_size, "the longest sequence must fit");
-        let (running, waiting, outbox, totals) = Default::default();
-        Self { info, isa, store, running, waiting, outbox, totals }
+        assert!(info.bytes_for(info.max_model_len) <= info.cache_bytes, "the longest sequence must fit");
+        let (queue, overtaken, outbox, totals) = Default::default();
+        Self { info, isa, store, queue, overtaken, outbox, totals }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+    /// Adds the sequences of one request. Together they get one request's share of the seats.
+    pub fn add(&mut self, sequences: impl IntoIterator<Item = Sequence>) {
+        self.queue.add(sequences);
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.queue.sequences.is_empty()
     }
 
     pub fn stats(&self) -> Stats {
         let blocks = self.store.counts();
-        let (running, waiting) = (self.running.len(), self.waiting.len());
+        let running = self.queue.sequences.iter().filter(|sequence| sequence.is_seated()).count();
+        let waiting = self.queue.sequences.len() - running;
         Stats { running, waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..self.totals }
     }
 
@@ -87,18 +84,22 @@ impl Scheduler {
     ///
     /// False if nothing could run: there is no work, or imports and exports hold the blocks that it needs.
     pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) -> bool {
-        self.waiting.retain(|sequence| !sequence.is_cancelled());
-        for mut sequence in self.running.extract_if(.., |sequence| sequence.is_cancelled()) {
-            sequence.release(&mut self.store.trie());
-        }
-        let turns = self.plan(now);
-        if turns == 0 {
+        self.remove(Sequence::is_cancelled);
+        self.queue.sort(now);
+        let plan =
+            Planner::new(&self.info, &mut self.store.trie(), &mut self.queue.sequences, now).plan(self.overtaken);
+        self.overtaken = plan.overtaken;
+        self.totals.preemptions += plan.preemptions as u64;
+        self.totals.guessed_tokens += plan.guesses as u64;
+        if plan.turns.is_empty() {
             return false;
         }
-        match self.forward(backend, turns) {
-            Ok(readings) => self.commit(backend, turns, readings),
-            Err(error) => self.fail(turns, &error),
+        plan.turns.iter().for_each(|&turn| self.queue.sequences[turn].last_turn = now);
+        match self.forward(backend, &plan.turns) {
+            Ok(readings) => self.commit(backend, &plan.turns, readings),
+            Err(error) => self.fail(&plan.turns, &error),
         }
+        self.remove(|sequence| sequence.finished);
         true
     }
 
@@ -109,54 +110,20 @@ impl Scheduler {
         }
     }
 
-    /// Shares out the budget. Returns how many of the first running sequences have a turn.
-    fn plan(&mut self, now: Instant) -> usize {
-        let (store, mut turns, mut budget) = (self.store.clone(), 0, self.info.max_num_batched_tokens);
-        let trie = &mut *store.trie();
-        while budget > 0 && self.seat(trie, turns, now) {
-            budget -= self.running[turns].schedule(trie, budget);
-            turns += 1;
+    fn remove(&mut self, has_ended: fn(&Sequence) -> bool) {
+        for mut sequence in self.queue.sequences.extract_if(.., |sequence| has_ended(sequence)) {
+            sequence.release(&mut self.store.trie());
         }
-        let mut spare = budget.min(SPARE_ROWS.saturating_sub(self.info.max_num_batched_tokens - budget));
-        for sequence in &mut self.running[..turns] {
-            let guesses = sequence.guess(trie, spare);
-            spare -= guesses;
-            self.totals.guessed_tokens += guesses as u64;
-        }
-        turns
     }
 
-    /// Gives the `turn`th oldest sequence blocks for all its tokens, preempting younger ones if it must. False if
-    /// there is no such sequence or it has to wait; nobody overtakes it then, or long prompts could starve.
-    fn seat(&mut self, trie: &mut BlockTrie, turn: usize, now: Instant) -> bool {
-        while let Some(sequence) = self.running.get_mut(turn) {
-            if sequence.reserve(trie, now) {
-                return true;
-            }
-            self.preempt_youngest(trie);
-        }
-        let has_room = self.running.len() < self.info.max_num_seqs;
-        let admit = |sequence: &mut Sequence| has_room && sequence.reserve(trie, now);
-        let admitted = self.waiting.pop_front_if(admit);
-        self.running.extend(admitted);
-        turn < self.running.len()
-    }
-
-    /// Nothing is copied: the victim's full blocks stay cached, and it matches whatever survives when it resumes.
-    fn preempt_youngest(&mut self, trie: &mut BlockTrie) {
-        let mut victim = self.running.pop().expect("the sequence being seated is running");
-        victim.release(trie);
-        self.waiting.push_front(victim);
-        self.totals.preemptions += 1;
-    }
-
-    /// Returns each reading with its sequence's turn, in order of turn and position.
-    fn forward(&self, backend: &mut dyn Backend, turns: usize) -> Result<Vec<(usize, Reading)>, ForwardError> {
-        let chunks = (0..turns).flat_map(|turn| self.running[turn].chunks().map(move |chunk| (turn, chunk)));
+    /// Returns each reading with its sequence's index, in order of turn and position.
+    fn forward(&self, backend: &mut dyn Backend, turns: &[usize]) -> Result<Vec<(usize, Reading)>, ForwardError> {
+        let sequences = &self.queue.sequences;
+        let chunks = turns.iter().flat_map(|&turn| sequences[turn].chunks().map(move |chunk| (turn, chunk)));
         let (owners, batch): (Vec<_>, Vec<_>) = chunks.unzip();
         let readings = Mutex::new(Vec::new());
         backend.forward(&batch, &|row, logits| {
-            let reading = self.running[owners[row.chunk]].read(self.isa, row.position as usize, logits);
+            let reading = sequences[owners[row.chunk]].read(self.isa, row.position as usize, logits);
             readings.lock().expect("pushing does not panic").push((row, reading));
         })?;
         let mut readings = readings.into_inner().expect("pushing does not panic");
@@ -164,15 +131,14 @@ impl Scheduler {
         Ok(readings.into_iter().map(|(row, reading)| (owners[row.chunk], reading)).collect())
     }
 
-    fn commit(&mut self, backend: &mut dyn Backend, turns: usize, readings: Vec<(usize, Reading)>) {
-        let totals = &mut self.totals;
+    fn commit(&mut self, backend: &mut dyn Backend, turns: &[usize], readings: Vec<(usize, Reading)>) {
+        let (totals, sequences) = (&mut self.totals, &mut self.queue.sequences);
         totals.steps += 1;
-        for sequence in &mut self.running[..turns] {
-            totals.prefill_tokens_computed += sequence.settle(&mut self.store.trie()) as u64;
-            sequence.follow_up(backend, &self.store);
+        for &turn in turns {
+            totals.prefill_tokens_computed += sequences[turn].settle(&mut self.store.trie()) as u64;
         }
         for (turn, reading) in readings {
-            let sequence = &mut self.running[turn];
+            let sequence = &mut sequences[turn];
             let (sender, prompt_len) = (sequence.events.clone(), sequence.prompt_len);
             let guessed = matches!(reading, Reading::Guessed(_));
             sequence.accept(self.isa, reading, |event| {
@@ -180,19 +146,18 @@ impl Scheduler {
                 self.outbox.push((sender.clone(), event));
             });
         }
-        for mut sequence in self.running.extract_if(.., |sequence| sequence.finished) {
-            sequence.finish(&mut self.store.trie());
-        }
+        turns.iter().for_each(|&turn| sequences[turn].follow_up(backend, &self.store));
     }
 
-    /// Ends the sequences of a failed step, and unpublishes the blocks that it did not fill.
-    fn fail(&mut self, count: usize, error: &ForwardError) {
+    /// Ends the sequences of a failed step, and unpublishes the blocks that it did not fill. Those without a turn may
+    /// have matched such blocks, so they start again from the cache.
+    fn fail(&mut self, turns: &[usize], error: &ForwardError) {
         tracing::error!("a forward pass failed: {error}");
-        let mut tables = Vec::new();
-        for mut sequence in self.running.drain(..count) {
-            tables.extend(sequence.take_tables());
-            self.outbox.push((sequence.events, Event::Failed(format!("the forward pass failed: {error}"))));
+        for &turn in turns {
+            let sequence = &mut self.queue.sequences[turn];
+            sequence.finished = true;
+            self.outbox.push((sequence.events.clone(), Event::Failed(format!("the forward pass failed: {error}"))));
         }
-        self.store.trie().withdraw(tables);
+        self.store.trie().withdraw(self.queue.sequences.iter_mut().flat_map(Sequence::take_tables).collect());
     }
 }

@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvloom_cache::{BlockTable, BlockTrie};
+use kvloom_cache::{BlockHash, BlockTable, BlockTrie, Demand};
 use kvloom_model::{Backend, Chunk, Isa};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use crate::checkpoints::Checkpoints;
 use crate::config::EngineInfo;
 use crate::export::Exporter;
 use crate::images::Images;
 use crate::lookup::Guesser;
+use crate::queue::Rank;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
 use crate::spans::Fusion;
@@ -27,6 +29,11 @@ pub struct Sequence {
     fusion: Option<Fusion>,
     images: Images,
     pub(crate) prompt_len: usize,
+    /// The same for all the sequences of one request.
+    pub(crate) request: u64,
+    pub(crate) rank: Rank,
+    /// Or its arrival, until it has had one.
+    pub(crate) last_turn: Instant,
     /// The furthest that `own` has got. Preemption takes it back, and finding one's own blocks again is no cache hit.
     reached: usize,
     /// The tokens of the cached prefix.
@@ -71,9 +78,12 @@ impl Sequence {
             sampler: Sampler::new(&request),
             guesser: info.lookup.map(Guesser::new),
             guesses: VecDeque::new(),
-            own: Strand::new(request.chain(info)),
+            own: Strand::new(request.chain(info), Checkpoints::new(&info.cache, prompt_len)),
             fusion: Fusion::new(&request, info),
             prompt_len,
+            request: 0,
+            rank: Rank::new(request.priority),
+            last_turn: now,
             reached: 0,
             cached_tokens: 0,
             lengths: prompt_len.saturating_add(request.min_tokens)..longest,
@@ -105,21 +115,79 @@ impl Sequence {
         if scoring { self.prompt_logprobs.len() } else { self.len() - 1 }
     }
 
+    /// Whether it holds blocks.
+    pub(crate) fn is_seated(&self) -> bool {
+        !self.own.table.full().is_empty()
+    }
+
+    /// Whether all that it has to compute is the token that it last generated.
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.len() > self.prompt_len && self.own.computed + 1 == self.len()
+    }
+
+    /// Whether it is copying in or repairing spans, for which it needs all of the prompt's KV and no more.
+    fn is_fusing(&self) -> bool {
+        self.fusion.is_some() && self.own.computed < self.prompt_len
+    }
+
+    /// The tokens that it has blocks for.
+    fn reach(&self) -> usize {
+        if self.is_fusing() { self.prompt_len } else { self.len() }
+    }
+
+    /// How many of its first tokens may come from the cache.
+    fn reusable(&self) -> usize {
+        self.first_logits().min(self.exporter.as_ref().map_or(usize::MAX, Exporter::reusable))
+    }
+
+    /// The strand that its next turn starts with.
+    pub(crate) fn strand(&self) -> &Strand {
+        self.fusion.as_ref().and_then(|fusion| fusion.strands().next()).unwrap_or(&self.own)
+    }
+
+    /// The blocks that that strand could take from a cache, and the position from which it would now compute.
+    pub(crate) fn next_work(&self, trie: &BlockTrie) -> (&[BlockHash], usize) {
+        let Strand { chain, computed, .. } = self.strand();
+        let prefix = chain.within(if std::ptr::eq(chain, &self.own.chain) { self.reusable() } else { usize::MAX });
+        (prefix, (trie.resumable(prefix, chain.is_whole()) * chain.block_size()).max(*computed))
+    }
+
+    /// About how many tokens it has to compute before its next one comes.
+    pub(crate) fn remaining(&self, trie: &BlockTrie) -> usize {
+        let chain = &self.own.chain;
+        let start = (trie.resumable(chain.within(self.reusable()), false) * chain.block_size()).max(self.own.computed);
+        (self.len() - start).saturating_sub(self.fusion.as_ref().map_or(0, |fusion| fusion.cached_from(trie, start)))
+    }
+
+    /// The blocks after which this prompt leaves that of `other`, if neither has got there yet.
+    pub(crate) fn fork_from(&self, other: &Self) -> Option<usize> {
+        let blocks = other.own.common_blocks(self.own.chain.within(self.reusable()));
+        (blocks * self.own.chain.block_size() > self.own.computed.max(other.own.computed)).then_some(blocks)
+    }
+
+    pub(crate) fn add_fork(&mut self, blocks: usize) {
+        self.own.checkpoints.iter_mut().for_each(|checkpoints| checkpoints.add_fork(blocks));
+    }
+
     /// Matches the sequence against the trie and finds the blocks that its next step needs. If that fails and it held
     /// none before, it holds none after.
-    pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, now: Instant) -> bool {
-        let (fresh, reusable) = (self.own.table.blocks().is_empty(), self.first_logits());
+    pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, info: &EngineInfo, now: Instant) -> bool {
+        let (fresh, reusable) = (!self.is_seated(), self.reusable());
         self.fusion.iter_mut().filter(|_| fresh).for_each(|fusion| fusion.begin(trie));
+        let demand =
+            Demand { step: info.max_num_batched_tokens, whole: self.is_fusing(), ..Demand::up_to(self.reach()) };
+        let complete = self.own.reserve(trie, reusable, demand);
         let gathering = self.fusion.as_mut().filter(|fusion| fusion.is_gathering());
-        let needed = if gathering.is_some() { self.prompt_len } else { self.own.len() };
-        let complete = self.own.reserve(trie, reusable, needed);
         let can_gather = |fusion: &mut Fusion| (!fresh || fusion.has_room(trie)) && fusion.reserve(trie, 0);
         let Some(complete) = complete.filter(|_| gathering.is_none_or(can_gather)) else {
             if fresh {
-                self.release(trie);
+                self.take_tables().iter_mut().for_each(|table| trie.release(table));
             }
             return false;
         };
+        if self.queued.is_none() && self.own.checkpoints.is_some() {
+            trie.note_request(self.own.chain.within(reusable));
+        }
         self.queued.get_or_insert(now.saturating_duration_since(self.arrived));
         self.cached_tokens += complete.saturating_sub(self.reached);
         self.reached = self.reached.max(complete);
@@ -128,20 +196,20 @@ impl Sequence {
 
     /// Takes up to `budget` tokens of the current step. Returns how many.
     pub(crate) fn schedule(&mut self, trie: &mut BlockTrie, budget: usize) -> usize {
+        let reach = self.reach();
         match &mut self.fusion {
             Some(fusion) if fusion.is_gathering() => fusion.schedule(trie, budget),
             fusion => {
                 let runs = |&position: &usize| fusion.as_ref().is_none_or(|fusion| fusion.runs(position));
-                self.own.schedule(trie, (self.own.computed..self.own.len()).filter(runs).take(budget))
+                self.own.schedule(trie, (self.own.computed..reach).filter(runs).take(budget))
             }
         }
     }
 
-    /// Adds up to `most` guesses to the current step, if the sequence is decoding in it. Returns how many.
+    /// Adds up to `most` guesses to the current step, in which the sequence is decoding. Returns how many.
     pub(crate) fn guess(&mut self, trie: &mut BlockTrie, most: usize) -> usize {
         let len = self.len();
-        let decoding = len > self.prompt_len && self.own.end() == len;
-        if let Some(guesser) = self.guesser.as_mut().filter(|_| decoding) {
+        if let Some(guesser) = &mut self.guesser {
             let guesses = guesser.guess(self.own.chain.tokens(), most.min(self.lengths.end - len - 1));
             self.guesses = if self.own.schedule_guesses(trie, &guesses) { guesses.into() } else { VecDeque::new() };
         }
@@ -163,8 +231,9 @@ impl Sequence {
         computed
     }
 
-    /// Does what a settled step has made possible: copies spans in, chooses a repair, hands over KV.
+    /// After a step's last reading: makes checkpoints, copies spans in, chooses a repair, hands over KV.
     pub(crate) fn follow_up(&mut self, backend: &mut dyn Backend, store: &Arc<KvStore>) {
+        self.own.advance(&mut store.trie());
         if let Some(fusion) = &mut self.fusion {
             while let Some(mut span) = fusion.place_next(backend, &self.own) {
                 self.exporter.iter().for_each(|exporter| exporter.span(store, &span));
@@ -175,12 +244,6 @@ impl Sequence {
         if let Some(exporter) = self.exporter.take_if(|_| self.own.computed >= self.prompt_len) {
             exporter.prompt(store, &self.own, self.prompt_len);
         }
-    }
-
-    /// After its last reading.
-    pub(crate) fn finish(&mut self, trie: &mut BlockTrie) {
-        self.own.publish_computed(trie);
-        self.release(trie);
     }
 
     fn strands_mut(&mut self) -> impl Iterator<Item = &mut Strand> {
@@ -194,7 +257,9 @@ impl Sequence {
         tables
     }
 
+    /// Gives up its seat, and leaves in the cache what it takes to go on from here.
     pub(crate) fn release(&mut self, trie: &mut BlockTrie) {
+        self.own.checkpoint_end(trie);
         self.take_tables().iter_mut().for_each(|table| trie.release(table));
     }
 

@@ -1,19 +1,26 @@
-//! An engine's KV blocks, as other threads see them while it runs: this is how KV gets in and out.
+//! An engine's blocks, as other threads see them while it runs: this is how KV and checkpoints get in and out.
 
+use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kvloom_cache::{BlockCounts, BlockHash, BlockId, BlockTable, BlockTrie, Chain, Observer};
-use kvloom_model::{BlockMemory, CacheGroup, NotFinite};
+use kvloom_cache::{BlockCounts, BlockHash, BlockId, BlockTable, BlockTrie, CacheGroup, Chain, Observer, Pin, Pins};
+use kvloom_model::{BlockMemory, NotFinite};
+
+use crate::config::EngineInfo;
 
 /// The trie and the memory that it accounts for. The lock is never held during a forward pass or a copy.
 pub struct KvStore {
+    info: EngineInfo,
     trie: Mutex<BlockTrie>,
     memory: Arc<dyn BlockMemory>,
 }
 
 impl KvStore {
-    pub fn new(blocks: usize, memory: Arc<dyn BlockMemory>) -> Arc<Self> {
-        Arc::new(Self { trie: Mutex::new(BlockTrie::new(blocks)), memory })
+    pub fn new(info: &EngineInfo, memory: Arc<dyn BlockMemory>) -> Arc<Self> {
+        let discarded = memory.clone();
+        let trie =
+            BlockTrie::new(info.cache, info.cache_bytes, Box::new(move |group, id| discarded.discard(group, id)));
+        Arc::new(Self { info: *info, trie: Mutex::new(trie), memory })
     }
 
     pub(crate) fn trie(&self) -> MutexGuard<'_, BlockTrie> {
@@ -28,60 +35,115 @@ impl KvStore {
         self.trie().observe(observer);
     }
 
-    /// The size of a block on its way in or out.
+    /// The size of the largest block on its way in or out.
     pub fn block_bytes(&self) -> usize {
-        self.memory.content_bytes(CacheGroup::Full)
+        CacheGroup::ALL.into_iter().map(|group| self.memory.content_bytes(group)).fold(0, usize::max)
+    }
+
+    /// What a block is called on disk and in transfers, or `None` if it holds nothing.
+    fn name(&self, group: CacheGroup, index: usize, hashes: &[BlockHash]) -> Option<BlockHash> {
+        let (shape, holds_anything) = (&self.info.cache, |group| self.memory.content_bytes(group) > 0);
+        // Where all layers slide, a block within the first window is the same as if none did.
+        let within_window = group == CacheGroup::Sliding && (index + 1) * shape.block_size <= shape.window;
+        let plain = group == CacheGroup::Full || (within_window && !holds_anything(CacheGroup::Full));
+        holds_anything(group).then(|| if plain { hashes[index] } else { hashes[index].in_group(group, shape.window) })
     }
 
     /// How many blocks of `prompt` need no computing. Changes nothing.
     pub fn matched(&self, prompt: &Chain) -> usize {
-        self.trie().matched(prompt.reusable())
+        self.trie().resumable(prompt.reusable(), prompt.is_whole())
     }
 
-    /// Makes room for the blocks of `prompt` that the cache lacks, or gives `None` while the pool has none.
-    pub fn import(self: &Arc<Self>, prompt: &Arc<Chain>) -> Option<Import> {
-        let mut table = BlockTable::default();
-        let complete = self.trie().reserve(&mut table, prompt.reusable(), prompt.reusable().len())?;
-        Some(Import { hold: Hold { store: self.clone(), table }, prompt: prompt.clone(), complete })
+    /// What [`Self::matched`] would be after importing the blocks that are `elsewhere`.
+    pub fn reachable(&self, prompt: &Chain, elsewhere: impl Fn(&BlockHash) -> bool) -> usize {
+        let hashes = prompt.reusable();
+        let has = |group, index: usize| {
+            let cached = self.trie().has(group, &hashes[index]);
+            cached || self.name(group, index, hashes).is_none_or(|name| elsewhere(&name))
+        };
+        let nodes = (0..hashes.len()).take_while(|&index| has(CacheGroup::Full, index)).count();
+        self.info.cache.deepest_resumable(0..nodes, prompt.is_whole(), has)
+    }
+
+    /// The blocks of `prompt` after which a decode worker takes over from a prefill worker.
+    pub fn handover(&self, prompt: &Chain) -> usize {
+        let checkpoint = self.info.handover_checkpoint(prompt.tokens().len()).filter(|_| !prompt.is_whole());
+        checkpoint.unwrap_or(prompt.reusable().len())
+    }
+
+    /// Makes room for what the cache lacks to resume `prompt` after `blocks` blocks, or gives `None` while it has none.
+    pub fn import(self: &Arc<Self>, prompt: &Arc<Chain>, blocks: usize) -> Option<Import> {
+        let mut trie = self.trie();
+        let (mut pins, empty) = trie.pin_for_import(prompt, blocks)?;
+        let (mut places, mut names) = (Vec::new(), Vec::new());
+        for place in empty {
+            let Pin { group, index, .. } = pins.as_slice()[place];
+            match self.name(group, index, prompt.hashes()) {
+                Some(name) => {
+                    places.push(place);
+                    names.push(name);
+                }
+                None => trie.publish_pin(&mut pins, place, prompt),
+            }
+        }
+        Some(Import { hold: Hold { store: self.clone(), pins }, prompt: prompt.clone(), places, names, added: 0 })
     }
 }
 
 /// Keeps blocks from eviction until dropped.
 struct Hold {
     store: Arc<KvStore>,
-    table: BlockTable,
+    pins: Pins,
+}
+
+impl Hold {
+    fn block_bytes(&self, place: usize) -> usize {
+        self.store.memory.content_bytes(self.pins.as_slice()[place].group)
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.store.trie().release(&mut self.table);
+        self.store.trie().unpin(take(&mut self.pins));
     }
 }
 
 /// Computed blocks, from the start of a chain. They stay in the pool, unchanged, until this is dropped.
 pub struct Export {
     hold: Hold,
-    hashes: Vec<BlockHash>,
+    /// For each block that holds anything: its place among the pins, and its name.
+    places: Vec<usize>,
+    names: Vec<BlockHash>,
 }
 
 impl Export {
-    pub(crate) fn new(store: &Arc<KvStore>, table: &BlockTable, hashes: &[BlockHash]) -> Self {
-        let table = store.trie().share(table, hashes.len());
-        Self { hold: Hold { store: store.clone(), table }, hashes: hashes.to_vec() }
+    /// What resuming after `hashes` takes, and with `earlier` also the checkpoints on the way there.
+    pub(crate) fn new(store: &Arc<KvStore>, table: &BlockTable, hashes: &[BlockHash], earlier: bool) -> Self {
+        let pins = store.trie().pin(table, hashes, earlier);
+        let named = |(place, pin): (usize, &Pin)| Some((place, store.name(pin.group, pin.index, hashes)?));
+        let (places, names) = pins.as_slice().iter().enumerate().filter_map(named).unzip();
+        Self { hold: Hold { store: store.clone(), pins }, places, names }
     }
 
+    /// The blocks' names, in order of position.
     pub fn hashes(&self) -> &[BlockHash] {
-        &self.hashes
+        &self.names
     }
 
-    pub fn block_ids(&self) -> &[BlockId] {
-        self.hold.table.blocks()
+    /// Those of the trie's nodes.
+    pub fn block_ids(&self) -> impl Iterator<Item = BlockId> {
+        self.hold.pins.as_slice().iter().filter(|pin| pin.group == CacheGroup::Full).map(|pin| pin.id)
+    }
+
+    pub fn block_bytes(&self, index: usize) -> usize {
+        self.hold.block_bytes(self.places[index])
     }
 
     /// Makes `into` the block at `index`.
     pub fn read(&self, index: usize, into: &mut Vec<u8>) {
-        into.resize(self.hold.store.block_bytes(), 0);
-        self.hold.store.memory.read(CacheGroup::Full, self.block_ids()[index], into);
+        let Pin { group, id, .. } = self.hold.pins.as_slice()[self.places[index]];
+        into.resize(self.block_bytes(index), 0);
+        self.hold.store.memory.read(group, id, into);
     }
 }
 
@@ -90,27 +152,30 @@ impl Export {
 pub struct Import {
     hold: Hold,
     prompt: Arc<Chain>,
-    complete: usize,
+    /// For each block that was missing: its place among the pins, and its name.
+    places: Vec<usize>,
+    names: Vec<BlockHash>,
+    added: usize,
 }
 
 impl Import {
     pub fn missing(&self) -> &[BlockHash] {
-        &self.prompt.reusable()[self.complete..]
+        &self.names[self.added..]
     }
 
+    /// The size of the first missing block.
     pub fn block_bytes(&self) -> usize {
-        self.hold.store.block_bytes()
+        self.hold.block_bytes(self.places[self.added])
     }
 
     /// Takes the content of the first missing block.
     pub fn add(&mut self, block: &[u8]) -> Result<(), NotFinite> {
         assert_eq!(block.len(), self.block_bytes());
-        let Hold { store, table } = &mut self.hold;
-        store.memory.write(CacheGroup::Full, table.blocks()[self.complete], block)?;
-        self.complete += 1;
-        let mut trie = store.trie();
-        trie.publish(table, &self.prompt, self.complete);
-        trie.settle(table);
+        let (Hold { store, pins }, place) = (&mut self.hold, self.places[self.added]);
+        let Pin { group, id, .. } = pins.as_slice()[place];
+        store.memory.write(group, id, block)?;
+        self.added += 1;
+        store.trie().publish_pin(pins, place, &self.prompt);
         Ok(())
     }
 }

@@ -16,6 +16,7 @@ pub(crate) fn engine_request(state: &State, plan: &Plan, prompt: &PlannedPrompt,
     Request {
         prompt: prompt.info.token_ids.to_vec(),
         salt: options.cache_salt.clone(),
+        priority: options.priority,
         // The engine always samples once; `Choice` drops that token when none was asked for.
         max_tokens: Some(prompt.max_tokens.max(1)),
         min_tokens: options.min_tokens,
@@ -70,7 +71,7 @@ pub(crate) fn refusal(error: SubmitError, prompt_param: &str) -> ApiError {
             };
             ApiError::unknown_token(param, id)
         }
-        SubmitError::BadSpans | SubmitError::SpanTooLarge { .. } => {
+        SubmitError::BadSpans | SubmitError::RecurrentSpans | SubmitError::SpanTooLarge { .. } => {
             ApiError::bad_value(prompt_param, format!("The spans cannot be reused: {error}."))
         }
         SubmitError::ScoredSpans => {

@@ -7,7 +7,7 @@ pub use render::{Render, Tokenized};
 use reply::GenerateReply;
 
 use crate::json::{Field, Object};
-use crate::options::cache_salt;
+use crate::options::{cache_salt, priority};
 use crate::request::kv_transfer_params;
 use crate::{ApiError, EC_TRANSFER_PARAMS, MaxTokens, Options, Prompt, Reply, Request, limits};
 
@@ -18,7 +18,11 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
     let params = body.read("sampling_params", Field::parameters)?.unwrap_or_default();
     let max_tokens = MaxTokens::read(&params, "max_tokens", 1)?;
     let logprobs = params.count("logprobs", 0..=limits::TOP_LOGPROBS)?;
-    let options = Options { cache_salt: cache_salt(body)?, ..Options::read(&params, max_tokens, logprobs)? };
+    let options = Options {
+        cache_salt: cache_salt(body)?,
+        priority: priority(body)?,
+        ..Options::read(&params, max_tokens, logprobs)?
+    };
     let reply = GenerateReply::new(body, &options)?;
     let mut request = Request::read(body, "token_ids", vec![prompt], options)?;
     // Older vLLM reads it only from here, so some proxies write it only here.

@@ -15,7 +15,6 @@ use crate::{ApiError, ApiType, Features, Grammar, Header, KvReuse, Options, Requ
 pub struct Render {
     api: ApiType,
     stream_options: Option<Map<String, Value>>,
-    priority: i64,
 }
 
 /// One prompt of a request, fitted to the model.
@@ -76,8 +75,7 @@ impl Render {
         let body = Object::from_body(body)?;
         let (request, _) = api.read(&body)?;
         let stream_options = body.read("stream_options", Field::free_form_object)?;
-        let priority = body.read("priority", |priority| priority.parse("an integer"))?.unwrap_or(0);
-        Ok((request, Render { api, stream_options, priority }))
+        Ok((request, Render { api, stream_options }))
     }
 
     pub fn write<'a>(&'a self, header: &'a Header, request: &'a Request, prompts: &'a [Tokenized<'a>]) -> String {
@@ -91,7 +89,7 @@ impl Render {
             stream: request.stream,
             stream_options: self.stream_options.as_ref().filter(|_| request.stream),
             cache_salt: request.options.cache_salt.as_deref(),
-            priority: self.priority,
+            priority: request.options.priority,
             kv_transfer_params: &request.kv_transfer_params,
             offsets: (!spans.is_empty()).then(|| Offsets::of(spans)),
             kv_reuse: (!spans.is_empty()).then_some(request.kv_reuse),

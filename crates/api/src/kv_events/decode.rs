@@ -30,6 +30,7 @@ const STORED: &[&str] = &[
     "extra_keys",
     "group_idx",
     "kv_cache_spec_kind",
+    "kv_cache_spec_sliding_window",
 ];
 const REMOVED: &[&str] = &["type", "block_hashes", "medium", "group_idx"];
 
@@ -87,6 +88,7 @@ fn stored(fields: &Fields) -> Option<Stored> {
         images: Vec::new(),
         group: fields.or_default("group_idx")?,
         attention_kind: fields.or_default("kv_cache_spec_kind")?,
+        sliding_window: fields.or_default("kv_cache_spec_sliding_window")?,
     };
     for (block, keys) in fields.get("extra_keys").and_then(Raw::items).into_iter().flatten().enumerate() {
         read_extra_keys(&mut stored, block, keys);

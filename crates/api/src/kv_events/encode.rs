@@ -21,6 +21,8 @@ enum Wire<'a> {
         group_idx: Option<u32>,
         #[serde(skip_serializing_if = "Option::is_none")]
         kv_cache_spec_kind: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        kv_cache_spec_sliding_window: Option<usize>,
     },
     BlockRemoved {
         block_hashes: &'a [u64],
@@ -51,6 +53,7 @@ fn wire(event: &Event) -> Wire<'_> {
             extra_keys: (0..stored.hashes.len()).map(|block| extra_keys(stored, block)).collect(),
             group_idx: stored.group,
             kv_cache_spec_kind: stored.attention_kind.as_deref(),
+            kv_cache_spec_sliding_window: stored.sliding_window,
         },
         Event::Removed(removed) => Wire::BlockRemoved {
             block_hashes: &removed.hashes,

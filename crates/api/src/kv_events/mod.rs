@@ -44,6 +44,8 @@ pub struct Stored {
     /// A model that mixes kinds of attention has a cache for each group of layers.
     pub group: Option<u32>,
     pub attention_kind: Option<String>,
+    /// The tokens that the group's layers attend to, if they slide.
+    pub sliding_window: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

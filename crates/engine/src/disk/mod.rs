@@ -26,7 +26,6 @@ const UNFINISHED_EXTENSION: &str = "tmp";
 pub struct DiskTier {
     folder: PathBuf,
     format: KvFormat,
-    file_bytes: u64,
     quota: Quota,
 }
 
@@ -39,7 +38,7 @@ pub enum DiskError {
 }
 
 impl DiskTier {
-    /// `limit` bounds the bytes of all models' blocks under `root`.
+    /// `limit` bounds the bytes of all models' blocks under `root`, and `block_bytes` is the size of the largest block.
     pub fn open(root: &Path, limit: u64, format: KvFormat, block_bytes: usize) -> Result<Self, DiskError> {
         let file_bytes = (file::HEADER_BYTES + block_bytes) as u64;
         if limit < file_bytes {
@@ -47,7 +46,7 @@ impl DiskTier {
         }
         fs::create_dir_all(root).map_err(|cause| DiskError::Folder { root: root.into(), cause })?;
         let folder = root.join(format!("{FOLDER_PREFIX}{}.{format}", file::VERSION));
-        Ok(Self { folder, format, file_bytes, quota: Quota::new(root.into(), limit) })
+        Ok(Self { folder, format, quota: Quota::new(root.into(), limit) })
     }
 
     /// Whether there is a file for the block, sound or not.
@@ -57,9 +56,10 @@ impl DiskTier {
 
     /// Adds blocks to `import` up to the first that is absent or unsound. Returns how many.
     pub fn load(&self, import: &mut Import) -> usize {
-        let (wanted, mut content) = (import.missing().len(), vec![0; import.block_bytes()]);
+        let (wanted, mut content) = (import.missing().len(), Vec::new());
         while let Some(&hash) = import.missing().first() {
             let path = self.path(&hash);
+            content.resize(import.block_bytes(), 0);
             let read = file::read(&path, Label { format: &self.format, hash }, &mut content);
             match read.and_then(|()| import.add(&content).map_err(|_| io::Error::other("its values are not finite"))) {
                 Ok(()) => continue,
@@ -81,7 +81,10 @@ impl DiskTier {
         let now = SystemTime::now();
         // Each block is older than the one before it, so tails are evicted before heads.
         let used_at = |index: usize| now - Duration::from_micros(index as u64);
-        let hashes = prompt.hashes().iter().take((self.quota.limit() / self.file_bytes) as usize).enumerate();
+        let mut room = self.quota.limit();
+        let hashes = prompt.hashes().iter().enumerate().take_while(|&(index, _)| {
+            room.checked_sub((file::HEADER_BYTES + prompt.block_bytes(index)) as u64).map(|left| room = left).is_some()
+        });
         let touch = |index, hash| File::open(self.path(hash))?.set_modified(used_at(index));
         let absent: Vec<_> = hashes.filter(|&(index, hash)| touch(index, hash).is_err()).collect();
         let mut content = Vec::new();

@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use kvloom_cache::{BlockTrie, Chain};
+use kvloom_cache::{BlockTrie, Chain, Demand};
 use kvloom_model::{Backend, Received};
 
 use super::{ANCHOR_TOKENS, Repair};
@@ -66,10 +66,8 @@ impl Fusion {
     /// Starts from nothing. Call it while the request holds no blocks.
     pub(crate) fn begin(&mut self, trie: &mut BlockTrie) {
         let len = self.built.len();
-        let piece = |(chain, range): (&Chain, Range<usize>)| Piece { strand: Strand::new(chain.clone()), range };
-        if let Some(repaired) =
-            self.repaired.as_ref().filter(|chain| trie.matched(chain.hashes()) == chain.hashes().len())
-        {
+        let piece = |(chain, range): (&Chain, Range<usize>)| Piece { strand: Strand::new(chain.clone(), None), range };
+        if let Some(repaired) = self.repaired.as_ref().filter(|chain| is_cached(trie, chain)) {
             self.pieces = [piece((repaired, 0..len))].into();
             (self.runs, self.received) = ((1..=len).map(|count| count == len).collect(), None);
         } else {
@@ -107,6 +105,12 @@ impl Fusion {
         self.runs.get(position).copied().unwrap_or(self.received.is_none())
     }
 
+    /// The tokens from position `start` on that lie in cached spans.
+    pub(crate) fn cached_from(&self, trie: &BlockTrie, start: usize) -> usize {
+        let cached = self.ranges.iter().zip(&self.chains).filter(|(_, chain)| is_cached(trie, chain));
+        cached.map(|(range, _)| range.end.saturating_sub(range.start.max(start))).sum()
+    }
+
     /// Whether each piece would find blocks. A request that started without would only be preempted half-way.
     pub(crate) fn has_room(&self, trie: &BlockTrie) -> bool {
         let blocks = trie.counts();
@@ -116,7 +120,8 @@ impl Fusion {
     /// Gets blocks for the piece at `index`, or for as much of it as is cached by now. False if the pool is short.
     pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, index: usize) -> bool {
         let Some(Piece { strand, .. }) = self.pieces.get_mut(index) else { return false };
-        let reserved = strand.reserve(trie, strand.len(), strand.len()).is_some();
+        let reserved =
+            strand.reserve(trie, strand.len(), Demand { whole: true, ..Demand::up_to(strand.len()) }).is_some();
         self.in_hand = self.in_hand.max(index + usize::from(reserved));
         reserved
     }
@@ -179,4 +184,8 @@ impl Fusion {
         let repaired = self.ranges.iter().cloned().flatten().filter(|&position| self.runs[position]);
         (cached.count(), repaired.count())
     }
+}
+
+fn is_cached(trie: &BlockTrie, chain: &Chain) -> bool {
+    trie.resumable(chain.hashes(), true) == chain.hashes().len()
 }

@@ -9,7 +9,7 @@ mod repair;
 
 use std::ops::Range;
 
-use kvloom_cache::Chain;
+use kvloom_cache::{CacheGroup, Chain};
 
 pub(crate) use self::fusion::Fusion;
 pub use self::repair::{Prophet, Repair};
@@ -32,6 +32,9 @@ pub struct Spans {
 
 impl Spans {
     pub(crate) fn check(&self, prompt_tokens: usize, info: &EngineInfo) -> Result<(), SubmitError> {
+        if info.cache.has(CacheGroup::Recurrent) {
+            return Err(SubmitError::RecurrentSpans);
+        }
         let bounds = self.ranges.iter().flat_map(|range| [range.start, range.end]).chain([prompt_tokens]);
         if self.ranges.is_empty() || self.ranges.iter().any(Range::is_empty) || !bounds.is_sorted() {
             return Err(SubmitError::BadSpans);

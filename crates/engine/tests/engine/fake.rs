@@ -1,5 +1,6 @@
 //! A scheduler over a back end that has no model, but checks every use of its blocks.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -8,14 +9,35 @@ use kvloom_engine::{
     Chain, EngineInfo, Event, Export, Exported, Exports, Generation, Import, KvStore, Request, Sampling, Scheduler,
     Sequence,
 };
+use kvloom_model::CacheGroup::{self, Full, Recurrent, Sliding};
 use kvloom_model::{
-    Backend, BlockMemory, CacheGroup, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite, Place,
+    Backend, BlockMemory, Blocks, CacheShape, Chunk, ForwardError, Isa, LogitsRow, LogitsSink, NotFinite, PerGroup,
+    Place,
 };
 
 pub(crate) const VOCAB: usize = 600;
 
-/// A token's "KV" is a hash of its whole context as read from its blocks, so any wrong, stale or missing block changes
-/// the logits.
+/// The kinds of layer in a model.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layers {
+    pub(crate) full: bool,
+    /// 0 if none slides.
+    pub(crate) window: usize,
+    /// The size of the recurrent state, as a number of tokens' KV. 0 if there is none.
+    pub(crate) state_tokens: usize,
+}
+
+impl Layers {
+    pub(crate) const DENSE: Self = Self { full: true, window: 0, state_tokens: 0 };
+
+    pub(crate) fn shape(self, block_size: usize) -> CacheShape {
+        let bytes = [block_size, if self.window > 0 { block_size } else { 0 }, self.state_tokens];
+        CacheShape { block_size, block_bytes: PerGroup(bytes), window: self.window }
+    }
+}
+
+/// A token's "KV" and the state after it are a hash of its context as read from its blocks, so any wrong, stale or
+/// missing block changes the logits.
 pub(crate) struct Fake {
     info: EngineInfo,
     memory: Memory,
@@ -26,63 +48,117 @@ pub(crate) struct Fake {
     pub(crate) last_batch: Vec<std::ops::Range<u32>>,
 }
 
+type Storage = HashMap<(CacheGroup, u32), Vec<u64>>;
+
 #[derive(Clone)]
 struct Memory {
-    slots: Arc<Mutex<Vec<u64>>>,
-    block_size: usize,
+    /// The blocks that have been written and not discarded.
+    blocks: Arc<Mutex<Storage>>,
+    layers: Layers,
+    info: EngineInfo,
+}
+
+impl Memory {
+    fn words(&self, group: CacheGroup) -> usize {
+        match group {
+            Full => self.info.block_size * usize::from(self.layers.full),
+            Sliding => self.info.block_size * usize::from(self.layers.window > 0),
+            Recurrent => usize::from(self.layers.state_tokens > 0),
+        }
+    }
+
+    fn groups(&self) -> impl Iterator<Item = CacheGroup> {
+        [Full, Sliding].into_iter().filter(|&group| self.words(group) > 0)
+    }
+
+    /// A token's block, and its place there.
+    fn slot(&self, group: CacheGroup, blocks: Blocks<'_>, position: usize) -> ((CacheGroup, u32), usize) {
+        let table = if group == Full { blocks.full } else { blocks.sliding };
+        ((group, table[position / self.info.block_size]), position % self.info.block_size)
+    }
+
+    fn get(&self, storage: &Storage, group: CacheGroup, blocks: Blocks<'_>, position: usize) -> u64 {
+        let (block, offset) = self.slot(group, blocks, position);
+        storage[&block][offset]
+    }
+
+    fn set(&self, storage: &mut Storage, (block, offset): ((CacheGroup, u32), usize), value: u64) {
+        assert!((block.1 as usize) < self.info.cache.blocks_in(block.0, self.info.cache_bytes), "no such block");
+        storage.entry(block).or_insert_with(|| vec![0; self.words(block.0)])[offset] = value;
+    }
 }
 
 impl BlockMemory for Memory {
-    fn discard(&self, _: CacheGroup, _: u32) {}
-
-    fn content_bytes(&self, _: CacheGroup) -> usize {
-        self.block_size * size_of::<u64>()
+    fn content_bytes(&self, group: CacheGroup) -> usize {
+        self.words(group) * size_of::<u64>()
     }
 
-    fn read(&self, _: CacheGroup, block: u32, into: &mut [u8]) {
-        let slots = &self.slots.lock().unwrap()[block as usize * self.block_size..];
-        into.as_chunks_mut().0.iter_mut().zip(slots).for_each(|(into, slot)| *into = slot.to_le_bytes());
+    fn read(&self, group: CacheGroup, block: u32, into: &mut [u8]) {
+        let words = &self.blocks.lock().unwrap()[&(group, block)];
+        into.as_chunks_mut().0.iter_mut().zip(words).for_each(|(into, word)| *into = word.to_le_bytes());
     }
 
-    fn write(&self, _: CacheGroup, block: u32, from: &[u8]) -> Result<(), NotFinite> {
-        let slots = &mut self.slots.lock().unwrap()[block as usize * self.block_size..];
-        from.as_chunks().0.iter().zip(slots).for_each(|(&from, slot)| *slot = u64::from_le_bytes(from));
+    fn write(&self, group: CacheGroup, block: u32, from: &[u8]) -> Result<(), NotFinite> {
+        let words = from.as_chunks().0.iter().map(|&from| u64::from_le_bytes(from)).collect();
+        self.blocks.lock().unwrap().insert((group, block), words);
         Ok(())
+    }
+
+    fn discard(&self, group: CacheGroup, block: u32) {
+        self.blocks.lock().unwrap().remove(&(group, block));
     }
 }
 
 impl Backend for Fake {
     fn forward(&mut self, batch: &[Chunk<'_>], sink: &LogitsSink<'_>) -> Result<(), ForwardError> {
-        let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
+        let (memory, mut storage) = (&self.memory, self.memory.blocks.lock().unwrap());
         assert!(batch.iter().filter(|chunk| chunk.logit_rows > 0).count() <= self.info.max_num_seqs);
         assert!(batch.iter().map(|chunk| chunk.tokens.len()).sum::<usize>() <= self.info.max_num_batched_tokens);
         self.last_batch = batch.iter().map(|chunk| chunk.positions[0]..chunk.positions.last().unwrap() + 1).collect();
         let failing = std::mem::take(&mut self.fail_next);
         for (index, chunk) in batch.iter().enumerate() {
-            let slot =
-                |position: u32| chunk.blocks.full[position as usize / size] as usize * size + position as usize % size;
+            let mut state = self.first_state(&storage, batch, index);
             for (row, (&token, &position)) in chunk.tokens.iter().zip(chunk.positions).enumerate() {
-                let block = chunk.blocks.full[position as usize / size];
+                let at = position as usize;
+                let block = chunk.blocks.full[at / self.info.block_size];
                 assert!(
                     !batch[..index].iter().any(|earlier| earlier.blocks.full.contains(&block)),
                     "wrote a shared block"
                 );
                 let mut hasher = DefaultHasher::new();
-                (0..position).for_each(|earlier| slots[slot(earlier)].hash(&mut hasher));
-                (token, failing).hash(&mut hasher);
-                slots[slot(position)] = hasher.finish();
-                if let Some(received) = chunk.received.filter(|received| position as usize >= received.context()) {
-                    let weight = |token: usize| (slots[slot(token as u32)] ^ hasher.finish()) as u32 % 1000;
-                    (0..received.context()).for_each(|token| received.add(token, weight(token)));
+                for group in memory.groups() {
+                    let first = if group == Full { 0 } else { (at + 1).saturating_sub(memory.layers.window) };
+                    // Long prompts are sampled, at least once in every block.
+                    let stride = if at > 200 { self.info.block_size } else { 1 };
+                    (first..at)
+                        .rev()
+                        .step_by(stride)
+                        .for_each(|earlier| memory.get(&storage, group, chunk.blocks, earlier).hash(&mut hasher));
+                }
+                (token, failing, state).hash(&mut hasher);
+                let value = hasher.finish();
+                memory.groups().for_each(|group| memory.set(&mut storage, memory.slot(group, chunk.blocks, at), value));
+                state = state.map(|_| value);
+                for snapshot in chunk.recurrence.snapshots.iter().filter(|snapshot| snapshot.tokens == at + 1) {
+                    memory.set(&mut storage, ((Recurrent, snapshot.block), 0), value);
+                }
+                if let Some(received) = chunk.received.filter(|received| at >= received.context()) {
+                    for (group, token) in
+                        memory.groups().flat_map(|group| (0..received.context()).map(move |token| (group, token)))
+                    {
+                        received.add(token, (memory.get(&storage, group, chunk.blocks, token) ^ value) as u32 % 1000);
+                    }
                 }
                 if row + chunk.logit_rows >= chunk.tokens.len() {
-                    let mut rng = fastrand::Rng::with_seed(hasher.finish());
+                    let mut rng = fastrand::Rng::with_seed(value);
                     let mut logits = self.fixed.clone().unwrap_or_else(|| (0..8).map(|_| rng.f32() * 4.0).collect());
                     logits.resize(VOCAB, f32::NEG_INFINITY);
                     sink(LogitsRow { chunk: index, position }, &mut logits);
                 }
             }
         }
+        let resident: usize = storage.keys().map(|&(group, _)| self.info.cache.block_bytes[group]).sum();
+        assert!(resident <= self.info.cache_bytes, "the groups together take more than the cache's memory");
         if failing { Err(ForwardError("injected".into())) } else { Ok(()) }
     }
 
@@ -91,12 +167,36 @@ impl Backend for Fake {
     }
 
     fn relocate(&mut self, from: Place<'_>, to: Place<'_>, tokens: usize) {
-        let (size, mut slots) = (self.info.block_size, self.memory.slots.lock().unwrap());
-        let slot = |place: Place<'_>, token: usize| {
-            place.blocks.full[(place.position + token) / size] as usize * size + (place.position + token) % size
-        };
+        let (memory, mut storage) = (&self.memory, self.memory.blocks.lock().unwrap());
         let shift = to.position.wrapping_sub(from.position) as u64;
-        (0..tokens).for_each(|token| slots[slot(to, token)] = slots[slot(from, token)].wrapping_add(shift));
+        for (group, token) in memory.groups().flat_map(|group| (0..tokens).map(move |token| (group, token))) {
+            let value = memory.get(&storage, group, from.blocks, from.position + token).wrapping_add(shift);
+            memory.set(&mut storage, memory.slot(group, to.blocks, to.position + token), value);
+        }
+    }
+}
+
+impl Fake {
+    /// The state before a chunk, if the model has one, once what [`kvloom_model::Recurrence`] promises is checked.
+    fn first_state(&self, storage: &Storage, batch: &[Chunk<'_>], index: usize) -> Option<u64> {
+        let Chunk { recurrence, positions, .. } = batch[index];
+        if self.memory.words(Recurrent) == 0 {
+            return None;
+        }
+        let (last, earlier) = recurrence.snapshots.split_last().unwrap();
+        assert_eq!(
+            (last.tokens, recurrence.from.is_some()),
+            (positions[0] as usize + positions.len(), positions[0] > 0)
+        );
+        assert!(earlier.iter().all(|snapshot| snapshot.block != last.block && Some(snapshot.block) != recurrence.from));
+        let used: Vec<_> = recurrence.snapshots.iter().map(|snapshot| snapshot.block).chain(recurrence.from).collect();
+        let mut others = batch
+            .iter()
+            .enumerate()
+            .filter(|&(other, _)| other != index)
+            .flat_map(|(_, other)| other.recurrence.snapshots);
+        assert!(!others.any(|snapshot| used.contains(&snapshot.block)), "used a state that another chunk writes");
+        Some(recurrence.from.map_or(0, |block| storage[&(Recurrent, block)][0]))
     }
 }
 
@@ -105,25 +205,35 @@ pub(crate) struct Rig {
     pub(crate) scheduler: Scheduler,
     pub(crate) store: Arc<KvStore>,
     pub(crate) fake: Fake,
+    pub(crate) now: Instant,
 }
 
 impl Rig {
     pub(crate) fn new(block_size: usize, num_blocks: usize, budget: usize, max_num_seqs: usize) -> Self {
-        let max_model_len = block_size * num_blocks;
-        let info = EngineInfo {
+        Self::of(Layers::DENSE, block_size, num_blocks, budget, max_num_seqs)
+    }
+
+    /// Its cache is just large enough for one sequence of `longest` blocks.
+    pub(crate) fn of(layers: Layers, block_size: usize, longest: usize, budget: usize, max_num_seqs: usize) -> Self {
+        let (max_model_len, cache) = (block_size * longest, layers.shape(block_size));
+        let mut info = EngineInfo {
             max_model_len,
             vocab_size: VOCAB,
             start_token: 1,
             block_size,
-            num_blocks,
+            cache,
+            cache_bytes: 0,
+            num_blocks: 0,
             max_num_batched_tokens: budget,
             max_num_seqs,
             lookup: None,
         };
-        let memory = Memory { slots: Arc::new(Mutex::new(vec![0; max_model_len])), block_size };
-        let store = KvStore::new(num_blocks, Arc::new(memory.clone()));
+        info.cache_bytes = info.bytes_for(max_model_len);
+        info.num_blocks = info.cache_bytes / cache.kv_bytes();
+        let memory = Memory { blocks: Arc::default(), layers, info };
         let fake = Fake { info, memory, fixed: None, fail_next: false, last_batch: Vec::new() };
-        Self { info, scheduler: Scheduler::new(info, Isa::best(), store.clone()), store, fake }
+        let store = KvStore::new(&info, fake.memory());
+        Self { info, scheduler: Scheduler::new(info, Isa::best(), store.clone()), store, fake, now: Instant::now() }
     }
 
     /// Computes a prompt and holds its blocks.
@@ -138,17 +248,24 @@ impl Rig {
     }
 
     pub(crate) fn import(&self, prompt: &[u32]) -> Option<Import> {
-        self.store.import(&Arc::new(Chain::new(self.info.block_size, None, prompt.to_vec())))
+        let chain = Arc::new(Chain::new(self.info.block_size, None, prompt.to_vec()));
+        self.store.import(&chain, self.store.handover(&chain))
     }
 
     pub(crate) fn add(&mut self, request: Request) -> Generation {
-        let (sequence, generation) = Sequence::new(request, &self.info, Instant::now()).unwrap();
-        self.scheduler.add(sequence);
-        generation
+        self.add_together([request]).remove(0)
+    }
+
+    /// Adds the choices or prompts of one client request.
+    pub(crate) fn add_together(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<Generation> {
+        let new = |request| Sequence::new(request, &self.info, self.now).unwrap();
+        let (sequences, generations): (Vec<_>, _) = requests.into_iter().map(new).unzip();
+        self.scheduler.add(sequences);
+        generations
     }
 
     pub(crate) fn step(&mut self) {
-        self.scheduler.step(&mut self.fake, Instant::now());
+        self.scheduler.step(&mut self.fake, self.now);
         self.scheduler.send_events();
     }
 

@@ -25,7 +25,7 @@ fn noise(seed: u64, count: usize) -> impl Iterator<Item = u32> {
 }
 
 fn check_identity(model: &Arc<CpuModel>, prompt_len: usize) {
-    let start = |config: EngineConfig| Engine::start(Arc::clone(model), &config).unwrap();
+    let start = |config: EngineConfig| Engine::start(model.clone(), &config).unwrap();
     let plain = EngineConfig::default;
     let sampling = Sampling { temperature: 0.8, top_p: 0.9, seed: Some(1), ..Sampling::default() };
     let request = Request { sampling, ..greedy(noise(0, prompt_len), 20) };
@@ -74,7 +74,7 @@ fn int8_is_as_exact_and_its_kv_has_another_format() {
 
 #[test]
 fn scoring_a_reply_gives_the_logprobs_that_it_was_generated_with() {
-    let engine = Engine::start(Arc::clone(&BEST), &EngineConfig::default()).unwrap();
+    let engine = Engine::start(BEST.clone(), &EngineConfig::default()).unwrap();
     let reply = run(&engine, &[greedy(noise(4, 30), 10)]).remove(0);
     let scored = run(&engine, &[Request { prompt_logprobs: Some(3), ..greedy(noise(4, 30).chain(reply.tokens()), 1) }]);
     let Event::Prefilled { prompt_logprobs, .. } = &scored[0].visible[0] else { panic!("no prefill event") };
@@ -97,7 +97,7 @@ fn settings_that_cannot_work_name_their_flag() {
         (EngineConfig { kv_cache_memory: 1 << 20, max_model_len: Some(64), ..plain() }, "64 tokens needs"),
         (EngineConfig { kv_cache_memory: u64::MAX, ..plain() }, "lower --kv-cache-memory"),
     ] {
-        let error = Engine::start(Arc::clone(&BEST), &config).err().expect(message).to_string();
+        let error = Engine::start(BEST.clone(), &config).err().expect(message).to_string();
         assert!(error.contains(message), "{error}");
     }
 }

@@ -1,4 +1,7 @@
+mod checkpoints;
 mod disk;
+mod eviction;
+mod fairness;
 mod fake;
 mod identity;
 mod lookup;

@@ -86,7 +86,7 @@ fn a_request_that_cannot_run_is_refused() {
 }
 
 /// A request that often shares a prefix with an earlier one, or continues its reply.
-fn random_request(rng: &mut Rng, earlier: &[(Request, Outcome)], limit: usize) -> Request {
+pub(crate) fn random_request(rng: &mut Rng, earlier: &[(Request, Outcome)], limit: usize) -> Request {
     let mut prompt = rng
         .choice(earlier)
         .map_or(Vec::new(), |(request, outcome)| [request.prompt.clone(), outcome.tokens()].concat());

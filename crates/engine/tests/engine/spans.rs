@@ -7,7 +7,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use kvloom_engine::{Exported, Exports, Prophet, Repair, Request, Sequence, Spans, SubmitError};
 
-use crate::fake::{Outcome, Rig, greedy};
+use crate::fake::{Layers, Outcome, Rig, greedy};
 
 fn prophet(ratio: f64) -> Prophet {
     Prophet { ratio, min_tokens: 0, gap_threshold: 0, max_runs: 0 }
@@ -104,7 +104,8 @@ fn another_engine_carries_on_from_a_repaired_prompt_which_no_other_request_sees(
     let mut leg = prefill.add(Request { exports: Exports { reusable: false, prompt: true }, ..request.clone() });
     (0..10).for_each(|_| prefill.step());
     let Ok(Exported::Prompt(export)) = leg.take_exports().unwrap().try_recv() else { panic!("no export") };
-    let mut import = decode.store.import(&Arc::new(request.repaired_chain(&decode.info).unwrap())).unwrap();
+    let chain = Arc::new(request.repaired_chain(&decode.info).unwrap());
+    let mut import = decode.store.import(&chain, decode.store.handover(&chain)).unwrap();
     let mut block = Vec::new();
     for index in 0..import.missing().len() {
         export.read(index, &mut block);
@@ -133,11 +134,34 @@ fn random_request(rng: &mut Rng) -> Request {
 
 #[test]
 fn no_traffic_budget_pool_cancellation_or_failure_changes_a_reply_or_leaks_a_block() {
+    check_random_traffic(Layers::DENSE);
+}
+
+#[test]
+fn spans_are_as_sound_on_sliding_layers() {
+    check_random_traffic(Layers { window: 7, ..Layers::DENSE });
+    check_random_traffic(Layers { full: false, window: 12, state_tokens: 0 });
+}
+
+#[test]
+fn spans_on_a_recurrent_model_are_refused() {
+    let info = Rig::of(Layers { state_tokens: 9, ..Layers::DENSE }, 4, 20, 64, 8).info;
+    let refused = Sequence::new(request("a BBB ask", Repair::None), &info, Instant::now());
+    assert_eq!(refused.err(), Some(SubmitError::RecurrentSpans));
+}
+
+fn check_random_traffic(layers: Layers) {
     let (mut preemptions, mut hits, mut repaired) = (0, 0, 0);
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let size = rng.usize(1..6);
-        let mut rig = Rig::new(size, rng.usize(80..100) / size, rng.usize(1..40), rng.usize(1..9));
+        let mut rig = Rig::of(
+            layers,
+            size,
+            rng.usize(if layers.window > 0 { 110..130 } else { 80..100 }) / size,
+            rng.usize(1..40),
+            rng.usize(1..9),
+        );
         let mut running = Vec::new();
         while running.len() < 20 {
             match rng.u8(..20) {
@@ -153,7 +177,7 @@ fn no_traffic_budget_pool_cancellation_or_failure_changes_a_reply_or_leaks_a_blo
         rig.drain();
         for (generation, request) in running {
             let Some(found) = generation.map(Outcome::of).filter(|found| !found.failed) else { continue };
-            let expected = alone(&request);
+            let expected = Rig::of(layers, 16, 30, 200, 1).serve(request.clone());
             assert_eq!(
                 (found.visible, found.recomputed_tokens),
                 (expected.visible, expected.recomputed_tokens),

@@ -2,7 +2,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use kvloom_engine::{BlockHash, Observer, Stored};
+use kvloom_engine::{BlockHash, CacheGroup, Observer, Stored};
 
 use crate::fake::{Outcome, Rig, greedy};
 
@@ -30,15 +30,15 @@ fn an_import_needs_room_and_asks_only_for_what_is_missing() {
 
 /// The blocks that a trie says that it has.
 #[derive(Clone, Default)]
-struct Mirror(Arc<Mutex<HashSet<BlockHash>>>);
+struct Mirror(Arc<Mutex<HashSet<(CacheGroup, BlockHash)>>>);
 
 impl Observer for Mirror {
-    fn stored(&mut self, block: Stored<'_>) {
-        assert!(self.0.lock().unwrap().insert(block.hash));
+    fn stored(&mut self, group: CacheGroup, block: Stored<'_>) {
+        assert!(self.0.lock().unwrap().insert((group, block.hash)));
     }
 
-    fn removed(&mut self, hash: BlockHash) {
-        assert!(self.0.lock().unwrap().remove(&hash));
+    fn removed(&mut self, group: CacheGroup, hash: BlockHash) {
+        assert!(self.0.lock().unwrap().remove(&(group, hash)));
     }
 }
 

@@ -50,7 +50,7 @@ pub async fn publish_events(engine: &Engine, options: &EventOptions, rank: usize
         None => None,
     };
     let notebook = Arc::new(Notebook::new(options.max_queue_size));
-    engine.store().observe(Box::new(NoteTaker(notebook.clone())));
+    engine.store().observe(Box::new(NoteTaker { notebook: notebook.clone(), shape: engine.info().cache }));
     let topic = Bytes::from(options.topic.clone());
     tokio::spawn(async move {
         for sequence in 0.. {

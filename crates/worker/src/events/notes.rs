@@ -4,7 +4,7 @@ use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kvloom_api::kv_events::{Event, ImageInBlock, Removed, Stored, short_hash};
-use kvloom_engine::{BlockHash, Observer};
+use kvloom_engine::{BlockHash, CacheGroup, CacheShape, Observer};
 use tokio::sync::Notify;
 
 /// vLLM's name for the memory that the model reads, on a CPU too.
@@ -46,10 +46,29 @@ impl Notebook {
     }
 }
 
-pub(super) struct NoteTaker(pub(super) Arc<Notebook>);
+pub(super) struct NoteTaker {
+    pub(super) notebook: Arc<Notebook>,
+    pub(super) shape: CacheShape,
+}
+
+impl NoteTaker {
+    /// A model with full attention alone names no group.
+    fn index(&self, group: CacheGroup) -> Option<u32> {
+        (self.shape.checkpoint_bytes() > 0).then_some(group as u32)
+    }
+}
+
+/// vLLM's name for a group's kind of layer.
+fn kind(group: CacheGroup) -> &'static str {
+    match group {
+        CacheGroup::Full => "full_attention",
+        CacheGroup::Sliding => "sliding_window",
+        CacheGroup::Recurrent => "mamba",
+    }
+}
 
 impl Observer for NoteTaker {
-    fn stored(&mut self, block: kvloom_engine::Stored<'_>) {
+    fn stored(&mut self, group: CacheGroup, block: kvloom_engine::Stored<'_>) {
         let (hash, parent) = (short_hash(&block.hash.0), block.parent.map(|parent| short_hash(&parent.0)));
         let images = |index| {
             block.images.iter().map(move |image| ImageInBlock {
@@ -58,8 +77,14 @@ impl Observer for NoteTaker {
                 offset: image.tokens.start as i64 - block.position as i64,
             })
         };
-        let mut events = self.0.lock();
-        if let Some(Event::Stored(last)) = events.last_mut()
+        let (index, mut events) = (self.index(group), self.notebook.lock());
+        // The groups' blocks come in turns, so the event to continue may lie behind another group's.
+        let mut latest = events
+            .iter_mut()
+            .rev()
+            .take(2)
+            .map_while(|event| if let Event::Stored(stored) = event { Some(stored) } else { None });
+        if let Some(last) = latest.find(|stored| stored.group == index)
             && last.hashes.last() == parent.as_ref()
         {
             last.images.extend(images(last.hashes.len()));
@@ -74,17 +99,22 @@ impl Observer for NoteTaker {
             medium: Some(MEDIUM.into()),
             cache_salt: block.salt.map(Into::into),
             images: images(0).collect(),
+            group: index,
+            attention_kind: index.map(|_| kind(group).into()),
+            sliding_window: (group == CacheGroup::Sliding).then_some(self.shape.window),
             ..Stored::default()
         };
-        self.0.push(&mut events, Event::Stored(stored));
+        self.notebook.push(&mut events, Event::Stored(stored));
     }
 
-    fn removed(&mut self, hash: BlockHash) {
-        let (hash, mut events) = (short_hash(&hash.0), self.0.lock());
-        if let Some(Event::Removed(last)) = events.last_mut() {
+    fn removed(&mut self, group: CacheGroup, hash: BlockHash) {
+        let (hash, mut events) = (short_hash(&hash.0), self.notebook.lock());
+        if let Some(Event::Removed(last)) = events.last_mut()
+            && last.group == self.index(group)
+        {
             return last.hashes.push(hash);
         }
-        let removed = Removed { hashes: vec![hash], medium: Some(MEDIUM.into()), group: None };
-        self.0.push(&mut events, Event::Removed(removed));
+        let removed = Removed { hashes: vec![hash], medium: Some(MEDIUM.into()), group: self.index(group) };
+        self.notebook.push(&mut events, Event::Removed(removed));
     }
 }

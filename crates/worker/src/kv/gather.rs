@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvloom_engine::{BlockHash, Chain, DiskTier, Import};
+use kvloom_engine::{Chain, DiskTier, Import};
 
 use super::pull::Source;
 use crate::State;
@@ -28,15 +28,13 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
         let sequence = engine_request(state, plan, prompt, 0);
         if let Some(source) = &mut source
             && let chain = Arc::new(sequence.repaired_chain(info).unwrap_or_else(|| sequence.chain(info)))
-            && let Some(mut import) = room_for(state, &chain, |_| true).await
+            && let Some(mut import) = room_for(state, &chain, state.engine.store().handover(&chain)).await
         {
             source.pull(state, &mut import).await;
         }
         for chain in [sequence.chain(info)].into_iter().chain(sequence.span_chains(info)).map(Arc::new) {
-            if let Some(disk) = disk
-                && let Some(import) = room_for(state, &chain, |first| disk.has(first)).await
-            {
-                load(state, disk.clone(), import).await;
+            if let Some(disk) = disk {
+                load(state, disk, &chain).await;
             }
             cached +=
                 (state.engine.store().matched(&chain) * info.block_size).min(chain.tokens().len().saturating_sub(1));
@@ -46,13 +44,12 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
     cached as f64 >= threshold * total as f64
 }
 
-/// An import, if a block is missing and `available` says that the first such can be had.
-async fn room_for(state: &State, chain: &Arc<Chain>, available: impl FnOnce(&BlockHash) -> bool) -> Option<Import> {
-    let store = state.engine.store();
-    chain.reusable().get(store.matched(chain)).filter(|first| available(first))?;
+/// An import of what resuming after `blocks` blocks takes, unless the cache reaches that far already.
+async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize) -> Option<Import> {
+    let store = Some(state.engine.store()).filter(|store| store.matched(chain) < blocks)?;
     let wait = async {
         loop {
-            match store.import(chain) {
+            match store.import(chain, blocks) {
                 Some(import) => return import,
                 None => tokio::time::sleep(ROOM_POLL).await,
             }
@@ -61,7 +58,11 @@ async fn room_for(state: &State, chain: &Arc<Chain>, available: impl FnOnce(&Blo
     tokio::time::timeout(ROOM_WAIT, wait).await.ok()
 }
 
-async fn load(state: &State, disk: Arc<DiskTier>, mut import: Import) {
+async fn load(state: &State, disk: &Arc<DiskTier>, chain: &Arc<Chain>) {
+    let (store, folder, wanted) = (state.engine.store().clone(), disk.clone(), chain.clone());
+    let blocks = tokio::task::spawn_blocking(move || store.reachable(&wanted, |name| folder.has(name))).await;
+    let Some(mut import) = room_for(state, chain, blocks.unwrap_or(0)).await else { return };
+    let disk = disk.clone();
     let loaded = tokio::task::spawn_blocking(move || disk.load(&mut import)).await;
     state.metrics.kv.loaded_blocks.inc_by(loaded.unwrap_or(0) as u64);
 }

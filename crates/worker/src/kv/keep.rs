@@ -35,8 +35,8 @@ impl Keeping {
         // The leased prompts of a batch must leave its longest sequence room to run.
         let info = state.engine.info();
         let longest = plan.prompts.iter().map(most_tokens_held).max().unwrap_or(0);
-        let room = info.num_blocks.saturating_sub(longest.div_ceil(info.block_size));
-        let blocks = plan.prompts.iter().map(|prompt| prompt.info.token_ids.len().div_ceil(info.block_size));
+        let room = info.num_blocks.saturating_sub(info.blocks_for(longest));
+        let blocks = plan.prompts.iter().map(|prompt| info.blocks_for(prompt.info.token_ids.len()));
         let left = blocks.scan(room, |room, blocks| room.checked_sub(blocks).map(|left| *room = left));
         let alone = plan.prompts.len() == 1;
         Self { on_disk, leased: if alone { 1 } else { left.count() } }

@@ -45,8 +45,9 @@ impl Source {
         let Some(mut wire) = self.wire.take() else { return Ok(()) };
         wire.send_count(import.missing().len()).await?;
         wire.send(&import.missing().iter().flat_map(|hash| hash.0).collect::<Vec<_>>()).await?;
-        let mut block = vec![0; import.block_bytes()];
+        let mut block = Vec::new();
         for _ in 0..wire.receive_count(import.missing().len()).await? {
+            block.resize(import.block_bytes(), 0);
             wire.receive(&mut block).await?;
             import.add(&block).map_err(|_| io::Error::other("a block's values are not finite"))?;
         }

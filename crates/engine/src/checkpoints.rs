@@ -1,0 +1,54 @@
+//! Where a sequence makes checkpoints, on a model with sliding or recurrent layers.
+
+use kvloom_cache::{CacheGroup, CacheShape, Checkpoint};
+
+/// A chat template may write this many of a prompt's last tokens differently in the next turn.
+const GENERATION_PROMPT_TOKENS: usize = 16;
+/// A reply may come back with other tokens from any point on, so its checkpoints are this close together.
+const REPLY_INTERVAL: usize = 64;
+const LONGEST_PROMPT_INTERVAL: usize = 512;
+
+pub(crate) struct Checkpoints {
+    /// All of these count blocks.
+    prompt_interval: usize,
+    reply_interval: usize,
+    prompt_end: usize,
+    forks: Vec<usize>,
+}
+
+/// The blocks before the checkpoint at the end of a prompt of `tokens` tokens.
+pub(crate) fn prompt_end(shape: &CacheShape, tokens: usize) -> usize {
+    tokens.saturating_sub(GENERATION_PROMPT_TOKENS + 1) / shape.block_size
+}
+
+impl Checkpoints {
+    /// `None` if the model can resume after any block.
+    pub(crate) fn new(shape: &CacheShape, prompt_len: usize) -> Option<Self> {
+        let blocks = |tokens: usize| (tokens / shape.block_size).max(1);
+        // As far as the limits allow, a prompt's checkpoints take as much memory as its KV.
+        let weight = shape.checkpoint_bytes() / shape.block_bytes[CacheGroup::Full];
+        (shape.checkpoint_bytes() > 0).then(|| Self {
+            prompt_interval: weight.clamp(blocks(REPLY_INTERVAL), blocks(LONGEST_PROMPT_INTERVAL)),
+            reply_interval: blocks(REPLY_INTERVAL),
+            prompt_end: prompt_end(shape, prompt_len),
+            forks: Vec::new(),
+        })
+    }
+
+    /// Another prompt leaves this one after `blocks` blocks.
+    pub(crate) fn add_fork(&mut self, blocks: usize) {
+        if !self.forks.contains(&blocks) {
+            self.forks.push(blocks);
+        }
+    }
+
+    /// The checkpoint to make after `blocks` blocks, if any.
+    pub(crate) fn after(&self, blocks: usize) -> Option<Checkpoint> {
+        match blocks.checked_sub(self.prompt_end) {
+            _ if self.forks.contains(&blocks) => Some(Checkpoint::Fork),
+            None => blocks.is_multiple_of(self.prompt_interval).then_some(Checkpoint::InPrompt),
+            Some(0) => Some(Checkpoint::PromptEnd),
+            Some(beyond) => beyond.is_multiple_of(self.reply_interval).then_some(Checkpoint::InReply),
+        }
+    }
+}
