@@ -7,6 +7,8 @@ pub const MAX_CACHE_TOKENS: u64 = 1 << 32;
 pub struct CacheShape {
     pub tokens: u64,
     pub block_tokens: u64,
+    /// Set if the worker can resume only at checkpoints: the tokens between regular ones, or 0 if it makes none.
+    pub checkpoint_interval: Option<u64>,
 }
 
 /// What vLLM's or SGLang's metrics tell of a worker. The series of its ranks are added up.
@@ -26,7 +28,13 @@ impl Scrape {
         let configured = configs.filter_map(|(labels, _)| cache_size(labels));
         let cache = configured
             .reduce(|sum, rank| CacheShape { tokens: sum.tokens.saturating_add(rank.tokens), ..sum })
-            .or_else(|| Some(CacheShape { tokens: sum(&["sglang:max_total_num_tokens"])? as u64, block_tokens: 1 }));
+            .or_else(|| {
+                Some(CacheShape {
+                    tokens: sum(&["sglang:max_total_num_tokens"])? as u64,
+                    block_tokens: 1,
+                    checkpoint_interval: None,
+                })
+            });
         Self {
             cache: cache.filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
             ranks: samples(page, &["vllm:cache_config_info"]).count(),
@@ -55,10 +63,17 @@ pub fn samples<'a>(page: &'a str, names: &[&str]) -> impl Iterator<Item = (&'a s
 }
 
 fn cache_size(labels: &str) -> Option<CacheShape> {
-    let number = |names: [&str; 2]| {
+    let label = |names: &[&str]| {
         let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
-        pairs.find(|(name, _)| names.contains(name))?.1.trim_matches('"').parse::<u64>().ok()
+        Some(pairs.find(|(name, _)| names.contains(name))?.1.trim_matches('"'))
     };
-    let block_tokens = number(["block_size", "page_size"])?;
-    Some(CacheShape { tokens: block_tokens.checked_mul(number(["num_gpu_blocks", "num_pages"])?)?, block_tokens })
+    let number = |names: &[&str]| label(names)?.parse::<u64>().ok();
+    let block_tokens = number(&["block_size", "page_size"])?;
+    let has_checkpoints = label(&["mamba_cache_mode"]) == Some("align") || number(&["sliding_window"]).is_some();
+    Some(CacheShape {
+        tokens: block_tokens.checked_mul(number(&["num_gpu_blocks", "num_pages"])?)?,
+        block_tokens,
+        checkpoint_interval: has_checkpoints
+            .then(|| number(&["prefix_cache_retention_interval"]).unwrap_or(block_tokens)),
+    })
 }

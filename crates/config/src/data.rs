@@ -131,7 +131,7 @@ pub(crate) fn approximate(given: &mut Parameters) -> Result<Plugin, Fault> {
     let most_tokens = caps.into_iter().find(|&cap| cap > 0).unwrap_or(Tokens::MAX);
     let is_fixed = given.take("autoTune")? == Some(false);
     let blocks = given.given::<u32>("lruCapacityPerServer")?.or(is_fixed.then_some(31_250));
-    let size = blocks.map(|blocks| CacheSize { tokens: tokens * Tokens::from(blocks), block_tokens: tokens });
+    let size = blocks.map(|blocks| CacheSize::new(tokens * Tokens::from(blocks), tokens));
     given.done(Plugin::Approximate(PrefixBlocks { tokens, most_tokens }, CacheGuess { size, is_fixed }))
 }
 

@@ -21,15 +21,22 @@ pub(crate) fn prompt_end(shape: &CacheShape, tokens: usize) -> usize {
     tokens.saturating_sub(GENERATION_PROMPT_TOKENS + 1) / shape.block_size
 }
 
+/// The blocks between a prompt's checkpoints. As far as the limits allow, they take as much memory as its KV.
+pub(crate) fn prompt_interval(shape: &CacheShape) -> usize {
+    let weight = shape.checkpoint_bytes() / shape.block_bytes[CacheGroup::Full];
+    weight.clamp(blocks(shape, REPLY_INTERVAL), blocks(shape, LONGEST_PROMPT_INTERVAL))
+}
+
+fn blocks(shape: &CacheShape, tokens: usize) -> usize {
+    (tokens / shape.block_size).max(1)
+}
+
 impl Checkpoints {
     /// `None` if the model can resume after any block.
     pub(crate) fn new(shape: &CacheShape, prompt_len: usize) -> Option<Self> {
-        let blocks = |tokens: usize| (tokens / shape.block_size).max(1);
-        // As far as the limits allow, a prompt's checkpoints take as much memory as its KV.
-        let weight = shape.checkpoint_bytes() / shape.block_bytes[CacheGroup::Full];
         (shape.checkpoint_bytes() > 0).then(|| Self {
-            prompt_interval: weight.clamp(blocks(REPLY_INTERVAL), blocks(LONGEST_PROMPT_INTERVAL)),
-            reply_interval: blocks(REPLY_INTERVAL),
+            prompt_interval: prompt_interval(shape),
+            reply_interval: blocks(shape, REPLY_INTERVAL),
             prompt_end: prompt_end(shape, prompt_len),
             forks: Vec::new(),
         })

@@ -74,6 +74,11 @@ impl EngineInfo {
         self.bytes_for(tokens).div_ceil(self.cache.kv_bytes())
     }
 
+    /// The tokens between a prompt's checkpoints, if the model has recurrent layers and so can resume nowhere else.
+    pub fn checkpoint_interval(&self) -> Option<usize> {
+        self.cache.has(CacheGroup::Recurrent).then(|| checkpoints::prompt_interval(&self.cache) * self.block_size)
+    }
+
     /// The blocks before the checkpoint from which a decode worker goes on with a prompt of `tokens` tokens, unless
     /// the model needs none.
     pub(crate) fn handover_checkpoint(&self, tokens: usize) -> Option<usize> {

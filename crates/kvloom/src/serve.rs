@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
-use kvloom_route::{CacheSize, Role};
+use kvloom_route::Role;
 
 use crate::config_file::ConfigFlag;
 use crate::engine::{EngineFlags, Layout, Started};
@@ -48,8 +48,7 @@ impl Command {
         let layout = Layout { workers, ranks, affinity: None };
         let Started { workers, metrics, info } = self.engine.start(layout, &self.listen).await?;
         ensure!(self.encode == 0 || workers[0].takes_images(), "--encode needs a model that takes images");
-        let cache =
-            CacheSize { tokens: (info.num_blocks * info.block_size) as u64, block_tokens: info.block_size as u64 };
+        let cache = kvloom_worker::cache_size(&info);
         let specs = workers.iter().enumerate().map(|(index, worker)| WorkerSpec {
             upstream: Upstream::in_process(index, worker.router()),
             role: roles[index],

@@ -76,10 +76,7 @@ struct Round {
 fn replay(prompts: &[Prompt]) -> Round {
     let mut round = Round::default();
     round.fleet.resize_with(WORKERS, PrefixIndex::default);
-    round
-        .fleet
-        .iter_mut()
-        .for_each(|index| index.set_size(CacheSize { tokens: CACHE_TOKENS, block_tokens: BLOCK_TOKENS }));
+    round.fleet.iter_mut().for_each(|index| index.set_size(CacheSize::new(CACHE_TOKENS, BLOCK_TOKENS)));
     for (turn, prompt) in prompts.iter().enumerate() {
         let began = Instant::now();
         let matched: [_; WORKERS] = std::array::from_fn(|worker| round.fleet[worker].lookup(prompt).matched);

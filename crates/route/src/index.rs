@@ -57,6 +57,16 @@ impl PrefixMatch {
 pub struct CacheSize {
     pub tokens: Tokens,
     pub block_tokens: Tokens,
+    /// Set if it can resume only at checkpoints, as on a model with recurrent layers. It makes one at the end of each
+    /// prompt, where prompts part, and every so many tokens unless this is 0.
+    pub checkpoint_interval: Option<Tokens>,
+}
+
+impl CacheSize {
+    /// A cache that can resume after any block.
+    pub fn new(tokens: Tokens, block_tokens: Tokens) -> Self {
+        Self { tokens, block_tokens, checkpoint_interval: None }
+    }
 }
 
 /// What the index believed when a prompt was sent, to be held against what the worker says of it.
@@ -65,6 +75,8 @@ pub struct Receipt {
     serial: Serial,
     total: Tokens,
     held: Reach,
+    /// The part of `held` that the worker can reuse.
+    resumable: Tokens,
     seen: Reach,
     /// The tokens of the spans that were held, if the prompt has spans.
     held_spans: Option<Tokens>,
@@ -102,9 +114,26 @@ impl PrefixIndex {
     pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
         let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
         let (spans, seen_spans) = self.lookup_spans(prompt);
-        let matched = held.tokens + spans;
-        let evicted = seen.tokens + seen_spans - matched;
+        let evicted = seen.tokens + seen_spans - held.tokens - spans;
+        let matched = self.resumable(held) + spans;
         PrefixMatch { matched, spans, evicted, total: prompt.tokens(), branches: held.branches }
+    }
+
+    /// The tokens of a held prefix that the worker can reuse: all, or those before its last checkpoint.
+    fn resumable(&self, held: Reach) -> Tokens {
+        let Some(CacheSize { block_tokens, checkpoint_interval: Some(interval), .. }) = self.reported else {
+            return held.tokens;
+        };
+        let round_down = |tokens: Tokens, step: Tokens| {
+            let theirs = (tokens as f64 * self.ratio) as Tokens;
+            tokens.saturating_sub((theirs.checked_rem(step).unwrap_or(theirs) as f64 / self.ratio).ceil() as Tokens)
+        };
+        // The one prompt that went on from here is computed, and nothing told the worker that another would part here.
+        let is_new_fork = held.branches == 1 && held.run < self.computed;
+        round_down(
+            if is_new_fork { held.run_start.max(round_down(held.tokens, interval)) } else { held.tokens },
+            block_tokens,
+        )
     }
 
     /// The tokens of the spans that are held, and of those that are held or remembered.
@@ -116,7 +145,7 @@ impl PrefixIndex {
     /// Records that the endpoint was sent `prompt`.
     pub fn insert(&mut self, prompt: &Prompt) -> Receipt {
         let (held, seen) = self.recency.lookup(&prompt.blocks);
-        let held_spans = prompt.has_spans().then(|| self.lookup_spans(prompt).0);
+        let (resumable, held_spans) = (self.resumable(held), prompt.has_spans().then(|| self.lookup_spans(prompt).0));
         let (known, new): (Vec<_>, Vec<_>) =
             prompt.spans.iter().partition(|&&span| self.recency.lookup(&[span]).1.tokens > 0);
         known.iter().chain(&new).for_each(|&span| _ = self.recency.insert(&[span], 1));
@@ -125,7 +154,7 @@ impl PrefixIndex {
             self.recency.branch_off(serial);
         }
         let (new_spans, settled) = (new.len() as u64, held.run < self.computed);
-        Receipt { serial, total: prompt.tokens(), held, seen, held_spans, new_spans, settled }
+        Receipt { serial, total: prompt.tokens(), held, resumable, seen, held_spans, new_spans, settled }
     }
 
     pub fn set_size(&mut self, size: CacheSize) {
@@ -157,7 +186,7 @@ impl PrefixIndex {
 
     /// Corrects the index by the worker's usage. Returns how much of the prompt was cached, if the usage tells.
     pub(crate) fn confirm(&mut self, receipt: &Receipt, usage: Usage) -> Option<Tokens> {
-        let Receipt { total, held, seen, .. } = *receipt;
+        let Receipt { total, held, resumable, seen, .. } = *receipt;
         let ratio = usage.prompt as f64 / total as f64;
         if !(1.0 / MAX_RATIO..=MAX_RATIO).contains(&ratio) {
             return None;
@@ -169,16 +198,16 @@ impl PrefixIndex {
         let slack = MIN_SLACK.max(self.reported.map_or(0, |size| size.block_tokens));
         if let Some(spans) = receipt.held_spans {
             // The usage does not say which span was missed, so it corrects nothing.
-            let expected = held.tokens + spans;
+            let expected = resumable + spans;
             Some(if cached + slack.max(expected / 8) < expected { cached } else { cached.max(expected) })
-        } else if cached + slack.max(held.tokens / 4) < held.tokens {
+        } else if cached + slack.max(resumable / 4) < resumable {
             self.missed(receipt);
             Some(cached)
         } else if seen.tokens > held.tokens + slack && cached > held.tokens.midpoint(seen.tokens) {
             self.outlasted(receipt);
             Some(cached)
         } else {
-            Some(cached.max(held.tokens))
+            Some(cached.max(resumable))
         }
     }
 

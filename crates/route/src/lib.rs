@@ -33,7 +33,7 @@ pub use homes::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat};
 pub use index::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
 pub use miss::{Miss, MissReason};
 pub use policy::{Policy, UnknownPolicy};
-pub use precise::{CacheEvent, Coverage, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
+pub use precise::{CacheEvent, Coverage, GroupKind, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
 pub use prompt::{Prompt, PromptBuilder, PromptKind};
 pub use queue::QueueSize;
 pub use ranks::{Ranks, RanksConfig, Stay, Turn};

@@ -119,7 +119,7 @@ impl Ranks {
     }
 
     fn candidate(&self, rank: usize, turn: &Turn) -> Candidate {
-        let (Rank { sent, load }, CacheSize { tokens, block_tokens }) = (&self.ranks[rank], self.config.cache);
+        let (Rank { sent, load }, CacheSize { tokens, block_tokens, .. }) = (&self.ranks[rank], self.config.cache);
         let (guess, cached) = (sent.lookup(turn.prompt), turn.cached[rank].min(turn.prompt.tokens()));
         // The cache has the last word, unless it only lacks a partial block or what it has yet to compute.
         let is_gone = load.prefilling == 0 && cached + block_tokens < guess.leading();

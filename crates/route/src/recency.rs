@@ -86,6 +86,8 @@ pub(crate) struct Reach {
     pub tokens: Tokens,
     /// The run in which it ends, which is the oldest on its path.
     pub run: Serial,
+    /// The tokens before that run, after which an earlier prompt ended or went its own way.
+    pub run_start: Tokens,
     pub branches: u32,
 }
 
@@ -132,7 +134,7 @@ impl<Note: Default> Recency<Note> {
             let shared = run.shared(rest, if is_first { fork.0 } else { 0 });
             fork.0 = if is_first { shared } else { fork.0 };
             let last = run.live()[shared - 1];
-            seen = Reach { tokens: last.end.into(), run: run.serial, branches: last.branches };
+            seen = Reach { tokens: last.end.into(), run: run.serial, run_start: run.start, branches: last.branches };
             if run.serial > self.horizon {
                 held = seen;
             } else if run.serial == self.horizon {

@@ -37,6 +37,7 @@ pub use metrics::Metrics;
 
 use crate::metrics::WorkerMetrics;
 use crate::ranks::Ranks;
+pub use crate::ranks::cache_size;
 
 #[derive(Clone)]
 pub struct WorkerOptions {

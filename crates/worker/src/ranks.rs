@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::HeaderMap;
 use kvloom_api::{ApiError, DATA_PARALLEL_RANK, Output, RANK_HEADER, conversation_name, requested_rank};
+use kvloom_engine::EngineInfo;
 use kvloom_route::{
     AffinityConfig, CacheSize, ConversationId, Prompt, PromptBuilder, PromptKind, RanksConfig, Stay, Tokens, Turn,
 };
@@ -39,11 +40,16 @@ pub(crate) struct Seat {
     output: Tokens,
 }
 
+/// An engine's cache, as a router sees it.
+pub fn cache_size(info: &EngineInfo) -> CacheSize {
+    let size = CacheSize::new((info.num_blocks * info.block_size) as Tokens, info.block_size as Tokens);
+    CacheSize { checkpoint_interval: info.checkpoint_interval().map(|tokens| tokens as Tokens), ..size }
+}
+
 impl Ranks {
     pub(crate) fn new(states: Vec<Arc<State>>, affinity: Option<AffinityConfig>) -> Self {
         let info = states[0].engine.info();
-        let block_tokens = info.block_size as Tokens;
-        let cache = CacheSize { tokens: info.num_blocks as Tokens * block_tokens, block_tokens };
+        let cache = cache_size(info);
         let config = RanksConfig { ranks: states.len(), cache, max_requests: info.max_num_seqs as u64, affinity };
         Self { states, has_affinity: affinity.is_some(), placer: Mutex::new(kvloom_route::Ranks::new(config)) }
     }

@@ -93,7 +93,7 @@ impl Fleet<'_> {
         let (mut router, policy) = (Router::new(self.router), self.router.policy.name());
         for number in 0..(workers + prefill_workers) * ranks {
             let id = router.add(if number < workers * ranks { Role::Decode } else { Role::Prefill });
-            router.set_cache_size(id, CacheSize { tokens: speeds.cache_tokens, block_tokens: BLOCK_TOKENS });
+            router.set_cache_size(id, CacheSize::new(speeds.cache_tokens, BLOCK_TOKENS));
             router.set_up(0.0, id, true);
         }
         let name = match prefill_workers {

@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
-use kvloom_api::kv_events::{Event, Stored};
-use kvloom_route::{CacheEvent, Scope, StoredBlocks, Tier};
+use kvloom_api::kv_events::{Event, Removed, Stored};
+use kvloom_route::{CacheEvent, GroupKind, Scope, StoredBlocks, Tier};
 
-/// The kinds of layer that keep all of a prefix. Others, such as a sliding window, drop blocks that are still a hit.
+/// The kinds of layer that keep all of a prefix.
 const WHOLE_PREFIX: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
 const MAX_GROUPS: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Translator {
-    /// A removal names its group of layers, but not the kind.
-    ignored_groups: HashSet<Option<u32>>,
+    /// The groups of layers of other kinds. A removal names its group, but not the kind.
+    partial_groups: HashSet<Option<u32>>,
 }
 
 impl Translator {
@@ -20,16 +20,35 @@ impl Translator {
         match event {
             Event::Stored(stored) => {
                 let other_kind = stored.attention_kind.as_deref().is_some_and(|kind| !WHOLE_PREFIX.contains(&kind));
-                if other_kind && self.ignored_groups.len() < MAX_GROUPS {
-                    self.ignored_groups.insert(stored.group);
+                if other_kind && self.partial_groups.len() < MAX_GROUPS {
+                    self.partial_groups.insert(stored.group);
                 }
-                if self.ignored_groups.contains(&stored.group) { None } else { blocks(stored) }
+                if self.partial_groups.contains(&stored.group) { group_blocks(stored) } else { blocks(stored) }
             }
-            Event::Removed(removed) if self.ignored_groups.contains(&removed.group) => None,
+            Event::Removed(Removed { hashes, medium, group }) if self.partial_groups.contains(&group) => {
+                Some(CacheEvent::RemovedFromGroup { group: group?, hashes, tier: tier(medium.as_deref()) })
+            }
             Event::Removed(removed) => Some(CacheEvent::Removed(removed.hashes, tier(removed.medium.as_deref()))),
             Event::Cleared => Some(CacheEvent::Cleared),
         }
     }
+}
+
+/// A group whose needs are not known is taken to need nothing.
+fn group_blocks(stored: Stored) -> Option<CacheEvent> {
+    let kind = match stored.attention_kind.as_deref()? {
+        "mamba" => GroupKind::Recurrent,
+        "sliding_window" | "sliding_window_mla" => {
+            GroupKind::Sliding { window: stored.sliding_window?, block_tokens: stored.block_size }
+        }
+        _ => return None,
+    };
+    Some(CacheEvent::StoredInGroup {
+        group: stored.group?,
+        kind,
+        tier: tier(stored.medium.as_deref()),
+        hashes: stored.hashes,
+    })
 }
 
 /// Blocks from the first image on are left out: their tokens do not say what they hold.

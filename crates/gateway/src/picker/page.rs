@@ -26,8 +26,7 @@ impl<'a> Figures<'a> {
             value(&engine.cache_block_size_spec).or_else(|| info(&engine.cache_block_size_label_name, "block_size"));
         let blocks = value(&engine.cache_num_blocks_spec)
             .or_else(|| info(&engine.cache_num_blocks_label_name, "num_gpu_blocks"));
-        let size =
-            |(size, blocks): (f64, f64)| CacheSize { tokens: (size * blocks) as Tokens, block_tokens: size as Tokens };
+        let size = |(size, blocks): (f64, f64)| CacheSize::new((size * blocks) as Tokens, size as Tokens);
         Self {
             load: [&engine.queued_requests_spec, &engine.running_requests_spec, &engine.kv_usage_spec].map(value),
             // Its value is a timestamp.

@@ -6,7 +6,11 @@ use serde_json::Value;
 
 /// Of all its ranks together.
 pub(crate) fn cache_size(scrape: &Scrape) -> Option<CacheSize> {
-    scrape.cache.map(|CacheShape { tokens, block_tokens }| CacheSize { tokens, block_tokens })
+    scrape.cache.map(|CacheShape { tokens, block_tokens, checkpoint_interval }| CacheSize {
+        tokens,
+        block_tokens,
+        checkpoint_interval,
+    })
 }
 
 pub(crate) fn model_entries(page: &[u8]) -> Option<Vec<Value>> {

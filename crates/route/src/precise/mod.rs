@@ -2,11 +2,14 @@
 //!
 //! It corrects the match of the approximate index, which goes on beside it and answers wherever this one cannot.
 
+mod groups;
 mod keys;
 mod tree;
 
 use std::sync::Arc;
 
+pub use self::groups::GroupKind;
+use self::groups::Groups;
 pub use self::keys::{Scope, TokenPrompt};
 use self::keys::{child_key, shared_keys};
 use self::tree::{Place, Tree};
@@ -35,6 +38,18 @@ pub enum CacheEvent {
     /// Known blocks have been copied to a tier.
     Copied(Vec<u64>, Tier),
     Removed(Vec<u64>, Tier),
+    /// Blocks of a group of sliding or recurrent layers, which the worker numbers.
+    StoredInGroup {
+        group: u32,
+        kind: GroupKind,
+        hashes: Vec<u64>,
+        tier: Tier,
+    },
+    RemovedFromGroup {
+        group: u32,
+        hashes: Vec<u64>,
+        tier: Tier,
+    },
     /// The cache is empty.
     Cleared,
     /// Events were missed, so anything may be in the cache.
@@ -72,6 +87,7 @@ struct Promise {
 #[derive(Debug)]
 pub struct PreciseIndex {
     tree: Tree,
+    groups: Groups,
     block_tokens: usize,
     coverage: Coverage,
     promises: Vec<Promise>,
@@ -79,8 +95,8 @@ pub struct PreciseIndex {
 
 impl Default for PreciseIndex {
     fn default() -> Self {
-        let (tree, promises) = Default::default();
-        Self { tree, block_tokens: DEFAULT_BLOCK_TOKENS, coverage: Coverage::None, promises }
+        let (tree, groups, promises) = Default::default();
+        Self { tree, groups, block_tokens: DEFAULT_BLOCK_TOKENS, coverage: Coverage::None, promises }
     }
 }
 
@@ -124,8 +140,14 @@ impl PreciseIndex {
                     self.coverage = Coverage::Complete;
                 }
             }
-            CacheEvent::Cleared => (self.tree, self.coverage) = (Tree::default(), Coverage::Complete),
-            CacheEvent::Lost => (self.tree, self.coverage) = (Tree::default(), Coverage::Partial),
+            CacheEvent::StoredInGroup { group, kind, hashes, tier } => self.groups.store(*group, *kind, hashes, *tier),
+            CacheEvent::RemovedFromGroup { group, hashes, tier } => self.groups.remove(*group, hashes, *tier),
+            CacheEvent::Cleared => {
+                (self.tree, self.groups, self.coverage) = (Tree::default(), Groups::default(), Coverage::Complete)
+            }
+            CacheEvent::Lost => {
+                (self.tree, self.groups, self.coverage) = (Tree::default(), Groups::default(), Coverage::Partial)
+            }
         }
     }
 
@@ -154,7 +176,12 @@ impl PreciseIndex {
             let theirs = promise.prompt.keys(self.block_tokens);
             shared_keys(keys.len().min(theirs.len()), |block| keys[block] == theirs[block])
         });
-        promised.fold(self.tree.matched(&keys), usize::max)
+        let held = if self.groups.is_empty() {
+            self.tree.matched(&keys)
+        } else {
+            self.groups.resumable(&self.tree.path(&keys), self.block_tokens)
+        };
+        promised.fold(held, usize::max)
     }
 
     fn store(&mut self, stored: &StoredBlocks) {
@@ -163,7 +190,7 @@ impl PreciseIndex {
             return;
         }
         if self.tree.len() + hashes.len() > MAX_BLOCKS || self.coverage == Coverage::None {
-            self.apply(&CacheEvent::Lost);
+            (self.tree, self.coverage) = (Tree::default(), Coverage::Partial);
         }
         let block_tokens = tokens.len() / hashes.len();
         if self.tree.len() == 0 {

@@ -94,18 +94,24 @@ impl Tree {
 
     /// How many of the first `keys` are held.
     pub(super) fn matched(&self, keys: &[u64]) -> usize {
-        let mut matched = 0;
-        while let Some(&run) = keys.get(matched).and_then(|key| self.heads.get(key)) {
-            let (Run { blocks, holes }, rest) = (&self.runs[run as usize], &keys[matched..]);
-            let shared = shared_keys(blocks.len().min(rest.len()), |offset| blocks[offset].key == rest[offset]);
-            if *holes > 0
-                && let Some(hole) = blocks[..shared].iter().position(Block::is_hole)
-            {
-                return matched + hole;
-            }
-            matched += shared;
-        }
-        matched
+        self.stretches(keys).map(<[Block]>::len).sum()
+    }
+
+    /// The worker's hash of each of those blocks, where it is known.
+    pub(super) fn path(&self, keys: &[u64]) -> Vec<Option<u64>> {
+        self.stretches(keys).flatten().map(|block| (!block.presumed).then_some(block.hash)).collect()
+    }
+
+    /// The held blocks that match the start of `keys`, run by run.
+    fn stretches(&self, mut keys: &[u64]) -> impl Iterator<Item = &[Block]> {
+        std::iter::from_fn(move || {
+            let Run { blocks, holes } = &self.runs[*self.heads.get(keys.first()?)? as usize];
+            let shared =
+                &blocks[..shared_keys(blocks.len().min(keys.len()), |offset| blocks[offset].key == keys[offset])];
+            let hole = if *holes > 0 { shared.iter().position(Block::is_hole) } else { None };
+            keys = if hole.is_some() { &[] } else { &keys[shared.len()..] };
+            Some(&shared[..hole.unwrap_or(shared.len())])
+        })
     }
 
     /// The block of `key` after `parent`, which is added as a hole if it is not there.

@@ -1,4 +1,4 @@
-use kvloom_route::{Policy, Prompt, PromptBuilder, PromptKind, Tokens};
+use kvloom_route::{CacheSize, Policy, Prompt, PromptBuilder, PromptKind, Tokens};
 
 use crate::{Fleet, ROOMY, chat, completion};
 
@@ -74,4 +74,20 @@ fn a_partial_last_block_matches_a_repeat() {
     let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
     let matched = [(); 2].map(|()| fleet.run(&completion([5, 6, 7])).prefix.matched);
     assert_eq!(matched, [0, 3]);
+}
+
+#[test]
+fn a_worker_with_checkpoints_matches_up_to_an_interval_a_known_fork_or_the_end_of_a_prompt() {
+    let parting_at = |tokens: u32, own: u32| completion((0..tokens).chain([1_000_000 + own; 300]));
+    for (interval, at_a_new_fork) in [(512, 512), (0, 0)] {
+        let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+        let size = CacheSize { checkpoint_interval: Some(interval), ..CacheSize::new(ROOMY, 16) };
+        fleet.router.set_cache_size(fleet.ids[0], size);
+        fleet.run(&completion(0..2000));
+        let matched = |fleet: &Fleet, prompt| fleet.prefix_match(0, &prompt).matched;
+        assert!((1920..=2000).contains(&matched(&fleet, parting_at(2000, 0))));
+        assert_eq!(matched(&fleet, parting_at(900, 1)), at_a_new_fork);
+        fleet.run(&parting_at(900, 1));
+        assert!((820..=900).contains(&matched(&fleet, parting_at(900, 2))));
+    }
 }

@@ -29,7 +29,7 @@ impl Fleet {
     fn new(policy: Policy, workers: usize, capacity: Tokens) -> Self {
         let mut fleet = Self::with(RouterConfig { policy, ..RouterConfig::default() }, workers);
         for &id in &fleet.ids {
-            fleet.router.set_cache_size(id, CacheSize { tokens: capacity, block_tokens: 1 });
+            fleet.router.set_cache_size(id, CacheSize::new(capacity, 1));
         }
         fleet
     }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvloom_route::{
-    CacheEvent, Coverage, Demand, Ending, MissReason, Policy, PreciseIndex, PrefixMatch, Scope, StoredBlocks, Tier,
-    TokenPrompt, Tokens, Usage,
+    CacheEvent, Coverage, Demand, Ending, GroupKind, MissReason, Policy, PreciseIndex, PrefixMatch, Scope,
+    StoredBlocks, Tier, TokenPrompt, Tokens, Usage,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -218,4 +218,26 @@ fn the_index_equals_the_cache_under_any_order_of_stores_and_removals() {
         copies.iter().for_each(|(path, &count)| (0..count).for_each(|_| index.apply(&removed(path))));
         assert_eq!(index.tokens(), 0, "seed {seed}");
     }
+}
+
+/// The last block of each of `paths`, in group 1.
+fn in_group(kind: GroupKind, paths: &[&str]) -> CacheEvent {
+    let hashes = paths.iter().map(|path| xxh3_64(path.as_bytes())).collect();
+    CacheEvent::StoredInGroup { group: 1, kind, hashes, tier: Tier::Device }
+}
+
+#[test]
+fn with_recurrent_layers_a_match_ends_at_a_state_that_is_held() {
+    let mut events = vec![in_group(GroupKind::Recurrent, &["AB", "ABCDE"]), stored("", "ABCDEF")];
+    check(&events, &[("ABCDEFG", 5), ("ABCDX", 2), ("AX", 0)]);
+    events.push(CacheEvent::RemovedFromGroup { group: 1, hashes: vec![xxh3_64(b"ABCDE")], tier: Tier::Device });
+    check(&events, &[("ABCDEFG", 2)]);
+}
+
+#[test]
+fn with_sliding_layers_a_match_ends_where_the_window_is_held() {
+    let events =
+        |block_tokens, paths| [stored("", "ABCDEFG"), in_group(GroupKind::Sliding { window: 33, block_tokens }, paths)];
+    check(&events(16, &["A", "ABCD", "ABCDE", "ABCDEFG"]), &[("ABCDEFG", 5), ("ABCD", 1), ("AX", 1)]);
+    check(&events(32, &["AB", "ABCDEF"]), &[("ABCDEFG", 6), ("ABCDE", 2), ("A", 0)]);
 }

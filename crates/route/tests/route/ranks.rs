@@ -9,7 +9,7 @@ use crate::{Fleet, ROOMY, chat, completion, streamed};
 const AFFINITY: AffinityConfig = AffinityConfig { token_aware: true, window: None, max_conversations: 100 };
 
 fn engine(ranks: usize, affinity: Option<AffinityConfig>) -> Ranks {
-    Ranks::new(RanksConfig { ranks, cache: CacheSize { tokens: ROOMY, block_tokens: 16 }, max_requests: 8, affinity })
+    Ranks::new(RanksConfig { ranks, cache: CacheSize::new(ROOMY, 16), max_requests: 8, affinity })
 }
 
 fn id(name: &str) -> Option<ConversationId> {

@@ -105,12 +105,17 @@ pub(super) fn encode(encoder: DescriptorEncoder, workers: &[Arc<WorkerMetrics>])
 /// Routers read `num_gpu_blocks` whatever the device.
 fn cache_config(worker: &WorkerMetrics) -> Labels {
     let info = worker.engine.info();
-    vec![
+    let mut labels = vec![
         ("block_size", info.block_size.to_string()),
         ("num_gpu_blocks", info.num_blocks.to_string()),
         ("kv_cache_size_tokens", (info.num_blocks * info.block_size).to_string()),
         ("enable_prefix_caching", "True".into()),
-    ]
+    ];
+    if let Some(interval) = info.checkpoint_interval() {
+        labels
+            .extend([("mamba_cache_mode", "align".into()), ("prefix_cache_retention_interval", interval.to_string())]);
+    }
+    labels
 }
 
 struct Page<'a, 'b> {
