@@ -3,6 +3,7 @@ mod disk;
 mod eviction;
 mod fairness;
 mod fake;
+mod families;
 mod identity;
 mod lookup;
 mod sampling;
