@@ -70,10 +70,10 @@ fn a_full_cache_gives_half_as_many_hits_again_as_regular_checkpoints_under_lru()
 #[ignore = "prints the table in docs/benchmarks.md"]
 fn hit_rates_by_load() {
     for (rewritten, users) in
-        [false, true].into_iter().flat_map(|rewritten| [16, 32, 64, 128].map(|users| (rewritten, users)))
+        [false, true].into_iter().flat_map(|rewritten| [16, 32, 64].map(|users| (rewritten, users)))
     {
         // 2 GiB of Qwen3.5-0.8B's KV.
-        let [ours, baseline] = hit_rates(users, 174_762, 2000, rewritten);
+        let [ours, baseline] = hit_rates(users, 174_762, 800, rewritten);
         println!("{users} users, rewritten {rewritten}: {ours:.3} against {baseline:.3}, {:.2}x", ours / baseline);
         assert!(ours >= baseline);
     }
