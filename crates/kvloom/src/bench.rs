@@ -8,7 +8,7 @@ use anyhow::ensure;
 use kvloom_bench::calibration;
 use kvloom_bench::load::{self, Api, Sender};
 use kvloom_bench::report::Report;
-use kvloom_gateway::BaseUrl;
+use kvloom_net::BaseUrl;
 
 use crate::client::{ClientFlags, DEFAULT_URL};
 use crate::report::{ReportFlags, check_writable, save};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Context;
 use kvloom_api::ApiType;
 use kvloom_bench::Client;
-use kvloom_gateway::BaseUrl;
+use kvloom_net::BaseUrl;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 

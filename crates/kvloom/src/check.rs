@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use kvloom_config::{PickerConfig, read_yaml};
-use kvloom_gateway::coordinator::config::Config;
+use kvloom_proxy::coordinator::config::Config;
 use serde_json::{Map, Value};
 
 use crate::config_file::read_text;

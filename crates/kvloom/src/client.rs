@@ -1,7 +1,7 @@
 //! The flags of the commands that talk to a server.
 
 use kvloom_bench::Client;
-use kvloom_gateway::BaseUrl;
+use kvloom_net::BaseUrl;
 
 #[derive(clap::Args)]
 pub(crate) struct ClientFlags {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use kvloom_api::{KvReuse, ReusePolicy};
 use kvloom_bench::reuse::{Case, Comparison};
-use kvloom_gateway::BaseUrl;
+use kvloom_net::BaseUrl;
 
 use crate::client::{ClientFlags, DEFAULT_URL};
 use crate::values::named;

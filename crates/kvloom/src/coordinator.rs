@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use kvloom_gateway::coordinator::Coordinator;
-use kvloom_gateway::coordinator::config::Config;
-use kvloom_gateway::{ServerTls, Timeouts, serve_with};
+use kvloom_net::{ServerTls, Timeouts, serve_with};
+use kvloom_proxy::coordinator::Coordinator;
+use kvloom_proxy::coordinator::config::Config;
 
 use crate::config_file::read_text;
 use crate::listen::{bind, stop_signal};

@@ -10,7 +10,9 @@ use futures_util::future::OptionFuture;
 use humantime::parse_duration;
 use kvloom_api::limits;
 use kvloom_config::PickerConfig;
-use kvloom_gateway::{Election, Picker, PickerOptions, ServerTls, Timeouts, TlsPolicy, serve_with};
+use kvloom_fleet::Election;
+use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
+use kvloom_picker::{Picker, PickerOptions};
 use tokio::sync::watch;
 
 use crate::config_file::read_text;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use bytesize::ByteSize;
 use kvloom_api::limits;
-use kvloom_gateway::{ServerTls, Timeouts};
+use kvloom_net::{ServerTls, Timeouts};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -67,7 +67,7 @@ impl ListenFlags {
         let client = self.client_timeout.unwrap_or(Timeouts::default().client);
         let timeouts =
             Timeouts { client, shutdown: Duration::from_secs(self.shutdown_timeout.into()), ..Timeouts::default() };
-        kvloom_gateway::serve_with(listener, tls, app, timeouts, stop).await;
+        kvloom_net::serve_with(listener, tls, app, timeouts, stop).await;
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
 use kvloom_config::EndpointsFile;
-use kvloom_gateway::Cluster;
-use kvloom_gateway::discovery::{PoolQuery, PoolWatch, Selection, watch_cluster, watch_file};
+use kvloom_fleet::Cluster;
+use kvloom_fleet::discovery::{PoolQuery, PoolWatch, Selection, watch_cluster, watch_file};
 
 const GROUPS: [&str; 2] = ["inference.networking.k8s.io", "inference.networking.x-k8s.io"];
 const MAX_PORTS: usize = 8;

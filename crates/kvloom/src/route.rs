@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::ensure;
 use kvloom_api::AutoSpans;
 use kvloom_disagg::{Connector, EcConnector};
-use kvloom_gateway::{ApiKey, BaseUrl, Gateway, GatewayConfig, ReplyTimeouts, Upstream, WorkerSpec};
+use kvloom_fleet::WorkerSpec;
+use kvloom_net::{ApiKey, BaseUrl, ReplyTimeouts, Upstream};
+use kvloom_proxy::{Gateway, GatewayConfig};
 use kvloom_route::{Policy, Role};
 
 use crate::config_file::ConfigFlag;

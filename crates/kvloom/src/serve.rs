@@ -1,7 +1,9 @@
 //! `kvloom serve`: the router of `route` before the workers of `engine`, with no sockets between them.
 
 use anyhow::ensure;
-use kvloom_gateway::{Gateway, GatewayConfig, Upstream, WorkerSpec};
+use kvloom_fleet::WorkerSpec;
+use kvloom_net::Upstream;
+use kvloom_proxy::{Gateway, GatewayConfig};
 use kvloom_route::Role;
 
 use crate::config_file::ConfigFlag;

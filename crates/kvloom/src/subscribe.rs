@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use kvloom_api::kv_events::Address;
-use kvloom_gateway::BaseUrl;
-use kvloom_gateway::events::{EventSources, Rule};
+use kvloom_fleet::events::{EventSources, Rule};
+use kvloom_net::BaseUrl;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "KV events")]

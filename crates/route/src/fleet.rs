@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::directory::Directory;
+use crate::affinity::ranks::seat;
+use crate::cost::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
+use crate::cost::policy::Candidate;
 use crate::endpoint::Endpoint;
-use crate::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
-use crate::policy::Candidate;
-use crate::ranks::seat;
-use crate::recency::Fork;
+use crate::endpoint::roster::Roster;
+use crate::index::directory::Directory;
+use crate::index::recency::Fork;
 use crate::request::{Search, Wish};
-use crate::roster::Roster;
 use crate::{
     Charge, ConversationId, EndpointId, Explanation, Homes, Miss, Pick, Placement, Quote, Refusal, RequestId, Role,
     RouterConfig, Seconds,

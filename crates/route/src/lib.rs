@@ -5,38 +5,25 @@
 //! token and its end, and from those the router learns each worker's speed and the size of its cache.
 #![forbid(unsafe_code)]
 
-mod backlog;
-mod blame;
-mod breaker;
+mod affinity;
 mod cost;
-mod directory;
 mod endpoint;
-mod fit;
 mod fleet;
-mod homes;
 mod index;
-mod miss;
-mod pace;
-mod policy;
-mod precise;
 pub mod profiles;
-mod prompt;
 mod queue;
-mod ranks;
-mod recency;
 mod request;
-mod roster;
 mod router;
 
+pub use affinity::ranks::{Ranks, RanksConfig, Stay, Turn};
+pub use affinity::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat};
+pub use cost::policy::{Policy, UnknownPolicy};
 pub use endpoint::{EndpointId, Load, Role, Status};
-pub use homes::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat};
-pub use index::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
-pub use miss::{Miss, MissReason};
-pub use policy::{Policy, UnknownPolicy};
-pub use precise::{CacheEvent, Coverage, GroupKind, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
-pub use prompt::{Prompt, PromptBuilder, PromptKind};
+pub use index::approximate::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
+pub use index::miss::{Miss, MissReason};
+pub use index::precise::{CacheEvent, Coverage, GroupKind, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
+pub use index::prompt::{Prompt, PromptBuilder, PromptKind};
 pub use queue::QueueSize;
-pub use ranks::{Ranks, RanksConfig, Stay, Turn};
 pub use request::{Demand, Ending, Explanation, Placement, Quote, Refusal, RequestId, Usage, Verdict};
 pub use router::{Router, RouterConfig};
 

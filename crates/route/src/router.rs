@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::blame::Blame;
+use crate::endpoint::blame::Blame;
 use crate::endpoint::{Endpoint, Flight};
 use crate::fleet::{Choice, Fleet, Plan};
 use crate::queue::Queue;

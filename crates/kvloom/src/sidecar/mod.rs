@@ -9,8 +9,10 @@ use anyhow::Context;
 use clap::{Args, FromArgMatches};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use kvloom_gateway::discovery::watch_cluster;
-use kvloom_gateway::{Cluster, ServerTls, Sidecar, Timeouts, serve_with};
+use kvloom_fleet::Cluster;
+use kvloom_fleet::discovery::watch_cluster;
+use kvloom_net::{ServerTls, Timeouts, serve_with};
+use kvloom_proxy::Sidecar;
 
 pub(crate) use self::flags::Flags;
 use self::settings::{Serving, Settings};

@@ -9,8 +9,9 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use kvloom_api::limits;
 use kvloom_disagg::{Config, Connector, MoriioConfig, MoriioHosts, MoriioPorts, P2pPorts, Retries};
-use kvloom_gateway::discovery::PoolQuery;
-use kvloom_gateway::{DnsConfig, ReplyTimeouts, SidecarConfig, Timeouts, Trust};
+use kvloom_fleet::discovery::PoolQuery;
+use kvloom_net::{ReplyTimeouts, Timeouts, Trust};
+use kvloom_proxy::{DnsConfig, SidecarConfig};
 
 use super::flags::{Flags, MoriioFlags, Options, Stage};
 use crate::pool::named_pool;

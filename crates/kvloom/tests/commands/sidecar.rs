@@ -4,7 +4,7 @@ use std::process::Command;
 
 use axum::Json;
 use axum::routing::post;
-use kvloom_gateway::{Timeouts, serve};
+use kvloom_net::{Timeouts, serve};
 use reqwest::Client;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;

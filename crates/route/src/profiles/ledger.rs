@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::round::{Facts, quote_of};
 use super::{Job, Plan, Pod};
-use crate::recency::Fork;
+use crate::index::recency::Fork;
 use crate::{Demand, Ending, EndpointId, RequestId, Router, Seconds, Tokens};
 
 /// How much of a pod's time between tokens one reply replaces.

@@ -1,0 +1,103 @@
+//! What became of the latest requests, and the hits of the last minutes. It holds counts and times, and no text.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use kvloom_route::{Ending, Miss, Seconds, Tokens};
+use serde::Serialize;
+
+pub const PERIOD: Seconds = 5.0;
+const PERIODS: u64 = 120;
+/// More than a page shows, since a tenant is shown only its own.
+const VISITS: usize = 512;
+
+/// One inference request's stay on the worker that decodes it.
+#[derive(Clone, Debug)]
+pub struct Visit {
+    pub tenant: u64,
+    pub arrived: Seconds,
+    pub first_token: Option<Seconds>,
+    pub worker: Arc<str>,
+    pub prefill_worker: Option<Arc<str>>,
+    /// The router's estimates, until the worker's usage replaces them.
+    pub prompt: Tokens,
+    pub cached: Tokens,
+    /// Tokens of spans that were found, and yet computed again.
+    pub repaired: Tokens,
+    pub miss: Miss,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub visit: Visit,
+    pub ended: Seconds,
+    pub ending: Ending,
+}
+
+/// Of the requests that were served.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Tally {
+    pub requests: u64,
+    pub prompt_tokens: Tokens,
+    pub cached_tokens: Tokens,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pages {
+    pub total: Tally,
+    /// By the number of the period. Quiet ones are left out.
+    pub periods: VecDeque<(u64, Tally)>,
+    /// The oldest first.
+    pub entries: VecDeque<Entry>,
+}
+
+#[derive(Debug, Default)]
+pub struct Journal(Mutex<Pages>);
+
+impl Journal {
+    pub fn record(&self, now: Seconds, mut visit: Visit, ending: Ending) {
+        if let Ending::Served(Some(usage)) = ending {
+            let estimate = usage.prompt as f64 * visit.cached as f64 / visit.prompt.max(1) as f64;
+            let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
+            (visit.prompt, visit.cached) = (usage.prompt, found.saturating_sub(visit.repaired));
+        }
+        let Pages { total, periods, entries } = &mut *self.lock();
+        if let Ending::Served(_) = ending {
+            let number = (now / PERIOD) as u64;
+            if periods.back().is_none_or(|&(last, _)| last < number) {
+                periods.retain(|&(earlier, _)| earlier + PERIODS > number);
+                periods.push_back((number, Tally::default()));
+            }
+            periods.back_mut().into_iter().map(|(_, tally)| tally).chain([total]).for_each(|tally| tally.add(&visit));
+        }
+        if entries.len() == VISITS {
+            entries.pop_front();
+        }
+        entries.push_back(Entry { visit, ended: now, ending });
+    }
+
+    pub fn read(&self) -> Pages {
+        self.lock().clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Pages> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pages {
+    /// Each period up to the present one, the oldest first.
+    pub fn history(&self, now: Seconds) -> Vec<Tally> {
+        let last = (now / PERIOD) as u64;
+        let tally = |number| self.periods.iter().find(|&&(own, _)| own == number).map(|&(_, tally)| tally);
+        ((last + 1).saturating_sub(PERIODS)..=last).map(|number| tally(number).unwrap_or_default()).collect()
+    }
+}
+
+impl Tally {
+    fn add(&mut self, visit: &Visit) {
+        self.requests += 1;
+        self.prompt_tokens = self.prompt_tokens.saturating_add(visit.prompt);
+        self.cached_tokens = self.cached_tokens.saturating_add(visit.cached);
+    }
+}

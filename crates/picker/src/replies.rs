@@ -1,0 +1,113 @@
+//! What a picker says to the proxy, and the metadata that it hears.
+
+use bytes::Bytes;
+use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, SOURCE};
+use kvloom_route::profiles::{Decision, Subset};
+use prost_types::value::Kind;
+use prost_types::{Struct, Value};
+
+use crate::proto::{
+    BodyMutation, Chunk, CommonResponse, Header, HeaderMutation, HeaderOption, ImmediateResponse, Metadata,
+    OVERWRITE_OR_ADD, ProcessingResponse, Reply, Wrapped,
+};
+use crate::refusal::Refusal;
+
+const DESTINATION: &str = "x-gateway-destination-endpoint";
+const BALANCER: &str = "envoy.lb";
+/// Some gateways take no message of 64 KiB.
+const CHUNK_BYTES: usize = 62_000;
+
+pub(crate) type Headers = Vec<(String, String)>;
+
+impl From<Reply> for ProcessingResponse {
+    fn from(reply: Reply) -> Self {
+        Self { reply: Some(reply), dynamic_metadata: None }
+    }
+}
+
+/// A sidecar obeys the routing headers, so each is either set here or removed.
+pub(crate) fn destination(decision: &Decision, mut set: Headers, mut remove: Vec<String>) -> ProcessingResponse {
+    let list = decision.destinations.join(",");
+    let encoders = Some(decision.encode.join(",")).filter(|list| !list.is_empty());
+    for (name, value) in
+        [(PREFILLERS, &decision.prefill), (ENCODERS, &encoders), (RANK, &decision.rank), (SOURCE, &decision.source)]
+    {
+        match value {
+            Some(value) => set.push((name.to_string(), value.clone())),
+            None => remove.push(name.to_string()),
+        }
+    }
+    set.push((DESTINATION.to_owned(), list.clone()));
+    let mut fields = vec![(DESTINATION.to_owned(), Kind::StringValue(list))];
+    if !decision.scores.is_empty() {
+        let scores = decision.scores.iter().map(|(address, score)| (address.clone(), Kind::NumberValue(*score)));
+        fields.push((format!("{DESTINATION}-scores"), Kind::StructValue(structure(scores))));
+    }
+    let response =
+        CommonResponse { header_mutation: Some(mutation(set, remove)), body_mutation: None, clear_route_cache: true };
+    ProcessingResponse {
+        reply: Some(Reply::RequestHeaders(Wrapped { response: Some(response) })),
+        dynamic_metadata: Some(structure([(BALANCER.to_owned(), Kind::StructValue(structure(fields)))])),
+    }
+}
+
+pub(crate) fn response_headers(set: Headers, remove: Vec<String>) -> ProcessingResponse {
+    let response = CommonResponse { header_mutation: Some(mutation(set, remove)), ..CommonResponse::default() };
+    Reply::ResponseHeaders(Wrapped { response: Some(response) }).into()
+}
+
+/// Even an empty body makes one message.
+pub(crate) fn chunks(
+    body: Bytes,
+    is_last: bool,
+    side: fn(Wrapped) -> Reply,
+) -> impl Iterator<Item = ProcessingResponse> {
+    (0..body.len().max(1)).step_by(CHUNK_BYTES).map(move |start| {
+        let end = body.len().min(start + CHUNK_BYTES);
+        let chunk = Chunk { body: body.slice(start..end), end_of_stream: is_last && end == body.len() };
+        let body_mutation = Some(BodyMutation { streamed_response: Some(chunk) });
+        side(Wrapped { response: Some(CommonResponse { body_mutation, ..CommonResponse::default() }) }).into()
+    })
+}
+
+pub(crate) fn immediate(refusal: &Refusal) -> ProcessingResponse {
+    let reason = refusal.reason.map(|reason| vec![("x-llm-d-request-dropped-reason".to_owned(), reason.to_owned())]);
+    let headers = reason.map(|reason| mutation(reason, Vec::new()));
+    Reply::Immediate(ImmediateResponse { status: Some(refusal.status.as_u16().into()), headers, body: refusal.body() })
+        .into()
+}
+
+fn mutation(set: Headers, remove_headers: Vec<String>) -> HeaderMutation {
+    let option = |(key, value): (String, String)| HeaderOption {
+        header: Some(Header { key, value: Bytes::new(), raw_value: value.into() }),
+        append_action: OVERWRITE_OR_ADD,
+    };
+    HeaderMutation { set_headers: set.into_iter().map(option).collect(), remove_headers }
+}
+
+fn structure(fields: impl IntoIterator<Item = (String, Kind)>) -> Struct {
+    Struct { fields: fields.into_iter().map(|(key, kind)| (key, Value { kind: Some(kind) })).collect() }
+}
+
+impl Metadata {
+    /// The endpoints that the proxy allows, if it says.
+    pub(crate) fn subset(&self) -> Option<Subset> {
+        let hint = self.get("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")?;
+        let values =
+            if let Some(Kind::ListValue(list)) = &hint.kind { &list.values[..] } else { std::slice::from_ref(hint) };
+        Some(Subset::new(values.iter().filter_map(text)))
+    }
+
+    /// The endpoint that answered.
+    pub(crate) fn served(&self) -> Option<&str> {
+        text(self.get(BALANCER, "x-gateway-destination-endpoint-served")?)
+    }
+
+    fn get(&self, namespace: &str, key: &str) -> Option<&Value> {
+        self.filter_metadata.get(namespace)?.fields.get(key)
+    }
+}
+
+fn text(value: &Value) -> Option<&str> {
+    if let Some(Kind::StringValue(text)) = &value.kind { Some(text) } else { None }
+}

@@ -1,0 +1,188 @@
+//! The coordinator's settings, under llm-d's names and with its defaults.
+
+mod parse;
+mod values;
+
+use std::num::NonZeroUsize;
+
+pub use self::parse::ConfigError;
+pub use self::values::{Spelled, Timeout};
+pub(super) use self::values::{mebibytes, unless_zero};
+use kvloom_disagg::{EcConnector, StagedConnector};
+use kvloom_net::BaseUrl;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Config {
+    /// From 1, warnings, to 5, everything.
+    pub log_level: u8,
+    pub server: Server,
+    pub gateway: Remote,
+    pub pipeline: Pipeline,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Server {
+    /// `[HOST]:PORT`.
+    pub listen_addr: String,
+    pub read_timeout: Timeout,
+    pub write_timeout: Timeout,
+    /// How long a client may leave a reply unread.
+    pub client_timeout: Timeout,
+    pub shutdown_timeout: Timeout,
+    /// In MiB.
+    pub max_request_body_size: usize,
+    /// In MiB, for all request bodies in flight together.
+    pub max_total_body_size: usize,
+    pub secure_serving: bool,
+    /// With `secure_serving`, an empty one makes a self-signed certificate.
+    pub cert_path: String,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self {
+            listen_addr: ":8080".into(),
+            read_timeout: Timeout::seconds(30),
+            write_timeout: Timeout::seconds(120),
+            client_timeout: Timeout::seconds(600),
+            shutdown_timeout: Timeout::seconds(25),
+            max_request_body_size: 64,
+            max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES >> 20,
+            secure_serving: false,
+            cert_path: String::new(),
+        }
+    }
+}
+
+impl Server {
+    /// No host means every interface. `None` if `listen_addr` is not valid, which a parsed config's is.
+    pub fn host_and_port(&self) -> Option<(Option<&str>, u16)> {
+        let (host, port) = self.listen_addr.rsplit_once(':')?;
+        Some((Some(host.trim_matches(['[', ']'])).filter(|host| !host.is_empty()), port.parse().ok()?))
+    }
+
+    pub(super) fn max_body_bytes(&self) -> usize {
+        mebibytes(self.max_request_body_size)
+    }
+}
+
+/// A peer, and the pool of connections to it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Remote {
+    #[serde(with = "values::text")]
+    pub address: BaseUrl,
+    #[serde(default = "values::number::<100>")]
+    pub max_idle_conns_per_host: usize,
+    #[serde(default = "values::seconds::<90>")]
+    pub idle_conn_timeout: Timeout,
+    #[serde(default = "values::seconds::<60>")]
+    pub timeout: Timeout,
+    /// The longest silence in a streamed reply.
+    #[serde(default = "values::seconds::<600>")]
+    pub stall_timeout: Timeout,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Pipeline {
+    pub kv_connector: StagedConnector,
+    pub ec_connector: Spelled<EcConnector>,
+    pub use_openai_format: bool,
+    pub sglang_bootstrap_host: String,
+    pub sglang_bootstrap_port: u16,
+    #[serde(skip_deserializing)]
+    pub steps: Vec<Step>,
+}
+
+impl Default for Pipeline {
+    fn default() -> Self {
+        Self {
+            kv_connector: StagedConnector::default(),
+            ec_connector: Spelled(EcConnector::SharedStorage),
+            use_openai_format: true,
+            sglang_bootstrap_host: String::new(),
+            sglang_bootstrap_port: kvloom_disagg::Config::default().sglang_bootstrap_port,
+            steps: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "type", content = "params", rename_all = "kebab-case")]
+pub enum Step {
+    ReplaceMediaUrls(MediaParams),
+    Render(RenderParams),
+    ConditionalDecode(LegParams),
+    Encode(LegParams),
+    Prefill(LegParams),
+    Decode(LegParams),
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
+pub struct MediaParams {
+    pub download_timeout: Timeout,
+    pub max_concurrent_downloads: NonZeroUsize,
+    pub max_multimodal_entries: usize,
+    /// In MiB.
+    pub max_download_size: usize,
+    pub allow_private_networks: bool,
+    pub allow_loopback: bool,
+    pub allowed_domains: Vec<String>,
+}
+
+impl Default for MediaParams {
+    fn default() -> Self {
+        Self {
+            download_timeout: Timeout::seconds(10),
+            max_concurrent_downloads: const { NonZeroUsize::new(10).unwrap() },
+            max_multimodal_entries: 0,
+            max_download_size: 10,
+            allow_private_networks: false,
+            allow_loopback: false,
+            allowed_domains: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RenderParams {
+    #[serde(with = "values::text")]
+    pub address: BaseUrl,
+    #[serde(default = "values::number::<100>")]
+    pub max_idle_conns_per_host: usize,
+    #[serde(default = "values::seconds::<90>")]
+    pub idle_conn_timeout: Timeout,
+    #[serde(default = "values::seconds::<30>")]
+    pub timeout: Timeout,
+    #[serde(default)]
+    pub max_total_tokens: usize,
+    #[serde(default)]
+    pub max_total_placeholder_tokens: usize,
+}
+
+impl RenderParams {
+    pub(super) fn remote(&self) -> Remote {
+        let Self { address, max_idle_conns_per_host, idle_conn_timeout, timeout, .. } = self.clone();
+        Remote { address, max_idle_conns_per_host, idle_conn_timeout, timeout, stall_timeout: timeout }
+    }
+}
+
+/// The first three override the pipeline's.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
+pub struct LegParams {
+    pub kv_connector: Option<StagedConnector>,
+    pub ec_connector: Option<Spelled<EcConnector>>,
+    pub use_openai_format: Option<bool>,
+    pub max_parallel: NonZeroUsize,
+}
+
+impl Default for LegParams {
+    fn default() -> Self {
+        let max_parallel = const { NonZeroUsize::new(8).unwrap() };
+        Self { kv_connector: None, ec_connector: None, use_openai_format: None, max_parallel }
+    }
+}

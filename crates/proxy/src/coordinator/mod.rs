@@ -1,0 +1,135 @@
+//! The coordinator: a proxy in front of a gateway, which runs each request through the steps of a pipeline. Every leg
+//! goes to the gateway, with a header that names its stage, and the gateway's endpoint picker chooses the worker.
+
+pub mod config;
+mod error;
+mod media;
+mod peer;
+mod render;
+mod run;
+
+use std::sync::Arc;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::{get, post};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Request};
+use kvloom_api::{ApiType, ENCODE_STAGE, REQUEST_ID, STAGE_HEADER, limits};
+use kvloom_disagg::Call;
+use kvloom_media::FetchError;
+use kvloom_net::intake::{Intake, Sender};
+use kvloom_net::{TlsRootsError, headers};
+use uuid::Uuid;
+
+use self::config::{Config, Step, mebibytes};
+use self::error::Fault;
+use self::media::Inliner;
+use self::peer::Peer;
+use self::render::Renderer;
+use self::run::{Rules, Run};
+
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Roots(#[from] TlsRootsError),
+    #[error("cannot prepare to fetch media")]
+    Fetcher(#[from] FetchError),
+}
+
+pub struct Coordinator {
+    config: Config,
+    intake: Intake,
+    stages: Vec<Stage>,
+    encoders: Peer,
+    prefillers: Arc<Peer>,
+    decoders: Peer,
+}
+
+/// A step, with what it needs to run.
+enum Stage {
+    Inline(Inliner),
+    Render(Renderer),
+    TryDecode,
+    Encode(Rules),
+    Prefill(Rules),
+    Decode(Rules),
+}
+
+impl Coordinator {
+    pub fn new(config: Config) -> Result<Self, StartError> {
+        let stage = |step: &Step| {
+            let rules = |params| Rules::new(&config.pipeline, params);
+            Ok(match step {
+                Step::ReplaceMediaUrls(params) => Stage::Inline(Inliner::new(params, config.server.max_body_bytes())?),
+                Step::Render(params) => Stage::Render(Renderer::new(params)?),
+                Step::ConditionalDecode(_) => Stage::TryDecode,
+                Step::Encode(params) => Stage::Encode(rules(params)),
+                Step::Prefill(params) => Stage::Prefill(rules(params)),
+                Step::Decode(params) => Stage::Decode(rules(params)),
+            })
+        };
+        let stages = config.pipeline.steps.iter().map(stage).collect::<Result<_, StartError>>()?;
+        let gateway = Peer::new(&config.gateway)?;
+        let (encoders, prefillers) = (gateway.for_stage(ENCODE_STAGE), Arc::new(gateway.for_stage("prefill")));
+        let intake = Intake::new(config.server.max_body_bytes(), mebibytes(config.server.max_total_body_size));
+        Ok(Self { intake, stages, encoders, prefillers, decoders: gateway.for_stage("decode").relaying(), config })
+    }
+
+    pub fn into_app(self) -> axum::Router {
+        let mut app = axum::Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(async || "ok"));
+        for api in ApiType::ALL {
+            app = app.route(api.path(), post(move |State(coordinator), request| answer(coordinator, api, request)));
+        }
+        app.with_state(Arc::new(self))
+    }
+
+    async fn run(&self, api: ApiType, request: Request<Body>) -> Result<Response, Fault> {
+        let (server, (mut head, body)) = (&self.config.server, request.into_parts());
+        let body = server.read_timeout.limit(self.intake.read(&mut head, body, Sender::Client)).await;
+        let body = body.ok_or_else(|| Fault::BadRequest("the body did not arrive within read_timeout".into()))??;
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        // The clone keeps the body counted against the budget while steps make edited copies of it.
+        let call = Call::new(api, Request::from_parts(head, body.clone())).map_err(|_| Fault::InvalidJson)?;
+        let timeout = server.write_timeout.get().filter(|_| !call.asks_for("stream"));
+        let answer = Run::new(self, call).through(&self.stages);
+        let Some(timeout) = timeout else { return answer.await };
+        let answered = tokio::time::timeout(timeout, async { read_whole(answer.await?).await }).await;
+        answered.map_err(|_| Fault::Internal("there was no answer within write_timeout".into()))?
+    }
+}
+
+/// Until the client has been sent anything, a failure can still be given a status.
+async fn read_whole(reply: Response) -> Result<Response, Fault> {
+    let (head, body) = reply.into_parts();
+    let body = to_bytes(body, limits::REPLY_BYTES).await.map_err(|error| Fault::DecodeLost(error.to_string()))?;
+    Ok(Response::from_parts(head, body.into()))
+}
+
+/// The server drops this future when the client hangs up, which cancels every leg.
+async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Body>) -> Response {
+    let mut request = headers::for_worker(request);
+    let id = prepare_headers(request.headers_mut());
+    let answered = coordinator.run(api, request).await;
+    let mut response = answered.map_or_else(|fault| fault.into_response(&id), headers::for_client);
+    if let Ok(id) = HeaderValue::try_from(id) {
+        response.headers_mut().insert(REQUEST_ID, id);
+    }
+    response
+}
+
+/// Leaves the first value of each header, and a request id that is fit for any log line, which it returns.
+fn prepare_headers(headers: &mut HeaderMap) -> String {
+    *headers = headers.keys().map(|name| (name.clone(), headers[name].clone())).collect();
+    headers.remove(STAGE_HEADER);
+    let fit = |id: &&str| {
+        (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(fit);
+    let id = given.map_or_else(|| Uuid::new_v4().to_string(), Into::into);
+    headers.insert(REQUEST_ID, id.as_str().try_into().expect("the id is printable"));
+    id
+}

@@ -1,0 +1,131 @@
+//! The request that asks for the rest of a reply.
+
+use bytes::Bytes;
+use kvloom_api::{ApiType, JsonObject};
+use kvloom_fleet::fleet::Member;
+use serde_json::{Value, json};
+
+use super::transcript::{Transcript, Written};
+
+const PARAMS: &str = "sampling_params";
+const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
+
+/// Settings that depend on where the reply began. A grammar, for one, would start over inside its own output.
+const POSITIONAL: [&str; 17] = [
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structural_tag",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "grammar",
+    "presence_penalty",
+    "frequency_penalty",
+    "echo",
+    "suffix",
+    "use_beam_search",
+    "truncate_prompt_tokens",
+    "continue_final_message",
+];
+
+/// The servers that are known to heed `continue_final_message`, as they sign their models. Another might open a new
+/// turn.
+const CONTINUERS: [&str; 3] = ["kvloom", "vllm", "sglang"];
+
+/// Whether the same request would get the same reply.
+pub(super) fn is_determined(api: ApiType, request: &JsonObject) -> bool {
+    let settings = settings(api, request);
+    let is_seeded = settings.get::<f64>("seed").is_some_and(|seed| seed != -1.0);
+    is_seeded || settings.get("temperature") == Some(0.0) || settings.get("top_k") == Some(1)
+}
+
+/// Whether it samples from the seed that the router drew for the request.
+pub(super) fn heeds_our_seed(member: &Member) -> bool {
+    member.models.borrow().iter().any(|model| model["owned_by"] == "kvloom")
+}
+
+fn settings(api: ApiType, request: &JsonObject) -> JsonObject {
+    match api {
+        ApiType::Generate => request.object(PARAMS).unwrap_or_default(),
+        ApiType::Chat | ApiType::Completions | ApiType::Responses | ApiType::Messages => request.clone(),
+    }
+}
+
+pub(super) struct Continuation {
+    api: ApiType,
+    pub body: Bytes,
+    /// The tokens of the reply that have become prompt.
+    pub carried: u64,
+}
+
+impl Continuation {
+    pub(super) fn of(request: &JsonObject, transcript: &Transcript) -> Option<Self> {
+        let (api, written) = (transcript.api, transcript.written.as_ref().filter(|written| written.tokens > 0)?);
+        let mut settings = Some(settings(api, request)).filter(can_start_anywhere)?;
+        if api == ApiType::Completions && !settings.contains("max_tokens") {
+            settings.set("max_tokens", COMPLETIONS_DEFAULT_LIMIT);
+        }
+        for name in ["max_tokens", "max_completion_tokens"] {
+            if let Some(limit) = settings.get::<u64>(name) {
+                settings.set(name, limit.checked_sub(written.tokens).filter(|&rest| rest > 0)?);
+            }
+        }
+        settings
+            .get::<u64>("min_tokens")
+            .inspect(|least| settings.set("min_tokens", least.saturating_sub(written.tokens)));
+        let body = match api {
+            ApiType::Chat => with_message(settings, written)?,
+            ApiType::Completions => match request.get::<String>("prompt") {
+                Some(prompt) => {
+                    settings.set("prompt", prompt + &written.text);
+                    settings
+                }
+                None => with_ids(settings, "prompt", written)?,
+            },
+            ApiType::Generate => {
+                let mut body = with_ids(request.clone(), "token_ids", written)?;
+                body.set(PARAMS, settings);
+                body
+            }
+            ApiType::Responses | ApiType::Messages => return None,
+        };
+        Some(Self { api, body: body.to_bytes(), carried: written.tokens })
+    }
+
+    pub(super) fn suits(&self, member: &Member) -> bool {
+        let continues = |model: &Value| model["owned_by"].as_str().is_some_and(|owner| CONTINUERS.contains(&owner));
+        self.api != ApiType::Chat || member.models.borrow().iter().any(continues)
+    }
+}
+
+fn can_start_anywhere(settings: &JsonObject) -> bool {
+    let is_off = |value: Value| value.is_null() || value == false || value.as_f64() == Some(0.0);
+    let format = settings.object("response_format").and_then(|format| format.get::<String>("type"));
+    POSITIONAL.iter().all(|name| settings.get(name).is_none_or(is_off))
+        && format.is_none_or(|format| format == "text")
+        && settings.get::<f64>("n").is_none_or(|n| n == 1.0)
+        && settings.get("add_generation_prompt") != Some(false)
+        && settings
+            .get::<Value>("tool_choice")
+            .is_none_or(|choice| choice.is_null() || choice == "auto" || choice == "none")
+}
+
+fn with_message(mut body: JsonObject, written: &Written) -> Option<JsonObject> {
+    let mut messages: Vec<JsonObject> = body.get("messages")?;
+    messages.push(JsonObject::of(json!({"role": "assistant", "content": written.text})));
+    body.set("messages", messages);
+    body.set("continue_final_message", true);
+    body.set("add_generation_prompt", false);
+    Some(body)
+}
+
+/// A span that ran to the end of the prompt would take in the reply.
+fn with_ids(mut body: JsonObject, name: &str, written: &Written) -> Option<JsonObject> {
+    let has_spans = memchr::memmem::find(&body.to_bytes(), b"span_starts").is_some();
+    let prompt: Vec<u32> = body.get(name).filter(|_| !has_spans && written.token_ids.len() as u64 == written.tokens)?;
+    body.set(name, [&prompt[..], &written.token_ids].concat());
+    Some(body)
+}

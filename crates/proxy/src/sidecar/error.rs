@@ -1,0 +1,104 @@
+//! The sidecar's own errors, in the envelope of llm-d's.
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::StatusCode;
+use kvloom_api::{ApiError, NotAnObject};
+use kvloom_disagg::{Failure, LegFailure, PrefillFailure};
+use kvloom_net::headers::{self, ENCODERS, PREFILLERS, RANK};
+use serde_json::json;
+
+pub(super) enum Refusal {
+    Own(StatusCode, String),
+    /// A prefill worker's or an encoder's, which goes to the client as it is.
+    Relayed(Box<http::Response<Bytes>>),
+    /// llm-d gives this one a shape of its own.
+    TimedOut(String),
+    /// And this one is plain text.
+    OutsidePool,
+    /// The sidecar is out of file descriptors or the like.
+    Exhausted(String),
+}
+
+impl Refusal {
+    pub(super) fn bad_prefiller() -> Self {
+        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {PREFILLERS} must list HOST:PORT."))
+    }
+
+    pub(super) fn bad_encoder() -> Self {
+        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {ENCODERS} must list HOST:PORT."))
+    }
+
+    /// An encoder's 400 says what is wrong with the client's image, so the client gets to see it.
+    pub(super) fn encoder(failure: LegFailure) -> Self {
+        match failure {
+            LegFailure::Refused(reply) if reply.status() == StatusCode::BAD_REQUEST => Self::Relayed(reply),
+            failure => {
+                tracing::warn!("An encoder {failure}.");
+                Self::Own(StatusCode::BAD_GATEWAY, format!("An encoder {failure}."))
+            }
+        }
+    }
+
+    pub(super) fn unknown_rank() -> Self {
+        Self::Own(StatusCode::BAD_REQUEST, format!("The header {RANK} names no rank of this pod."))
+    }
+
+    pub(super) fn into_response(self) -> Response {
+        match self {
+            Self::Own(status, message) => {
+                let kind = match status {
+                    StatusCode::BAD_REQUEST => "BadRequestError".to_owned(),
+                    _ => status.canonical_reason().unwrap_or_default().replace(' ', ""),
+                };
+                let code = status.as_u16();
+                let envelope = json!({"object": "error", "message": message, "type": kind, "param": "", "code": code});
+                (status, Json(envelope)).into_response()
+            }
+            Self::OutsidePool => {
+                (StatusCode::FORBIDDEN, "Forbidden: the prefill target is not in the pool\n").into_response()
+            }
+            Self::Exhausted(message) => {
+                headers::closing(Self::Own(StatusCode::SERVICE_UNAVAILABLE, message).into_response())
+            }
+            Self::Relayed(reply) => headers::for_client(reply.map(Body::from)),
+            Self::TimedOut(message) => (StatusCode::GATEWAY_TIMEOUT, Json(json!({"error": message}))).into_response(),
+        }
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        let message = failure.to_string();
+        if !matches!(&failure, Failure::Prefill(PrefillFailure::Refused(reply)) if reply.status().is_client_error()) {
+            tracing::warn!("{message}");
+        }
+        let status = match failure {
+            Failure::Prefill(PrefillFailure::Refused(reply)) => return Self::Relayed(reply),
+            Failure::Exhausted(_) => return Self::Exhausted(message),
+            Failure::Prefill(PrefillFailure::TimedOut) => return Self::TimedOut(message),
+            Failure::Prefill(PrefillFailure::Malformed(_)) => StatusCode::BAD_REQUEST,
+            Failure::Prefill(
+                PrefillFailure::Unreachable(_) | PrefillFailure::Broken(_) | PrefillFailure::Bootstrap(_),
+            )
+            | Failure::DecodeBroken(_) => StatusCode::BAD_GATEWAY,
+            Failure::DecodeUnreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::DecodeMalformed(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::Own(status, message)
+    }
+}
+
+impl From<NotAnObject> for Refusal {
+    fn from(error: NotAnObject) -> Self {
+        Self::Own(StatusCode::BAD_REQUEST, format!("The body is {error}."))
+    }
+}
+
+impl From<ApiError> for Refusal {
+    fn from(error: ApiError) -> Self {
+        Self::Own(error.status(), error.to_string())
+    }
+}

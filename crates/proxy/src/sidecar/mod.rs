@@ -1,0 +1,202 @@
+//! The sidecar: a proxy beside one decode worker, which splits each request as its headers say.
+
+mod error;
+mod resolver;
+pub(crate) mod targets;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::get;
+use bytes::Bytes;
+use http::{Method, Request};
+use kvloom_api::{ApiType, STAGE_HEADER, metrics_response};
+use kvloom_disagg::{Address, Call, Failure, Link, Prefiller, Protocol};
+use kvloom_fleet::discovery::PoolWatch;
+use kvloom_net::intake::{Intake, Sender};
+use kvloom_net::{BaseUrlError, Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream, headers};
+use prometheus_client::registry::Registry;
+
+use self::error::Refusal;
+pub use self::resolver::{DnsConfig, ResolveError};
+use self::targets::Targets;
+
+#[derive(Clone, Debug)]
+pub struct SidecarConfig {
+    pub protocol: kvloom_disagg::Config,
+    /// Rank 0's port. Each further rank has the next, here and on the model server.
+    pub port: u16,
+    pub model_server_port: u16,
+    /// Invariant: at least 1, and the last rank's ports exist.
+    pub ranks: u16,
+    /// The address by which headers name this sidecar.
+    pub pod_ip: String,
+    /// Takes any of the prefill workers that a request lists, rather than the first.
+    pub sample_prefillers: bool,
+    /// `None` is plain HTTP.
+    pub prefiller_tls: Option<Trust>,
+    pub decoder_tls: Option<Trust>,
+    pub encoder_tls: Option<Trust>,
+    pub max_idle_per_host: usize,
+    /// In bytes. A larger request gets 413.
+    pub max_body_size: usize,
+    /// In bytes, for all request bodies in flight together. More get 503.
+    pub max_total_body_size: usize,
+    pub reply_timeouts: ReplyTimeouts,
+    /// Whether a request that names its stage is a coordinator's leg, and so keeps its transfer parameters.
+    pub behind_coordinator: bool,
+    pub dns: DnsConfig,
+    /// If it is given, only its pods are called.
+    pub pool: Option<PoolWatch>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SidecarError {
+    #[error(transparent)]
+    Roots(#[from] TlsRootsError),
+    #[error(transparent)]
+    Resolve(#[from] ResolveError),
+}
+
+#[derive(Debug)]
+pub struct Sidecar {
+    config: SidecarConfig,
+    intake: Intake,
+    protocol: Arc<Protocol>,
+    encoders: Stage,
+    prefillers: Stage,
+    /// By rank.
+    decoders: Vec<Arc<Upstream>>,
+}
+
+/// The way to the workers of one stage.
+#[derive(Debug)]
+struct Stage {
+    scheme: &'static str,
+    dialer: Dialer,
+    timeouts: ReplyTimeouts,
+}
+
+impl Stage {
+    fn new(tls: Option<Trust>, config: &SidecarConfig) -> Result<Self, TlsRootsError> {
+        let dialer = Dialer::new(tls.unwrap_or(Trust::Nobody), config.max_idle_per_host)?;
+        Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer, timeouts: config.reply_timeouts })
+    }
+
+    fn worker(&self, address: &Address) -> Result<Arc<Upstream>, BaseUrlError> {
+        Ok(Arc::new(self.dialer.upstream(format!("{}://{address}", self.scheme).parse()?).with_timeouts(self.timeouts)))
+    }
+}
+
+/// What a sidecar serves.
+pub struct SidecarApps {
+    /// By rank, each for its own port.
+    pub ranks: Vec<axum::Router>,
+    /// For a port of its own, since `/metrics` on the others is the model server's.
+    pub metrics: axum::Router,
+}
+
+impl Sidecar {
+    pub async fn start(config: SidecarConfig) -> Result<SidecarApps, SidecarError> {
+        let protocol = Arc::new(Protocol::new(config.protocol.clone()));
+        let mut registry = Registry::default();
+        let counters = resolver::Counters::register(&mut registry);
+        if let Some(moriio) = &config.protocol.moriio {
+            resolver::start(moriio.hosts.clone(), config.dns, counters, &protocol).await?;
+        }
+        let decoders = Stage::new(config.decoder_tls, &config)?;
+        let decoder = |rank| {
+            let address = Address { host: "localhost".into(), port: Some(config.model_server_port + rank) };
+            decoders.worker(&address).expect("a port of localhost makes a URL")
+        };
+        let decoders = (0..config.ranks).map(decoder).collect();
+        let prefillers = Stage::new(config.prefiller_tls, &config)?;
+        let encoders = Stage::new(config.encoder_tls, &config)?;
+        let intake = Intake::new(config.max_body_size, config.max_total_body_size);
+        let sidecar = Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders });
+        let app = |rank| {
+            let health = get(async || ()).fallback(proxy);
+            axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
+        };
+        let registry = Arc::new(registry);
+        let metrics = axum::Router::new().route("/metrics", get(async move || metrics_response(&registry)));
+        Ok(SidecarApps { ranks: (0..sidecar.config.ranks).map(app).collect(), metrics })
+    }
+
+    async fn answer(&self, rank: u16, mut request: Request<Bytes>) -> Result<Response, Refusal> {
+        let targets = Targets::take(request.headers_mut());
+        let api = ApiType::from_path(request.uri().path()).filter(|_| request.method() == Method::POST);
+        let Some(api) = api else { return self.pass_on(rank, request).await };
+
+        let rank = self.decoding_rank(rank, &targets)?;
+        let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
+        let prefiller = targets.prefiller(self.config.sample_prefillers)?;
+        if prefiller.as_ref().is_some_and(|address| !self.may_call(address)) {
+            return Err(Refusal::OutsidePool);
+        }
+        let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
+        let prefiller = prefiller.transpose().map_err(|_| Refusal::bad_prefiller())?.map(|link| Prefiller::new(link));
+        let encoders = self.encoders(&targets)?;
+        if !encoders.is_empty() {
+            let call = self.protocol.encode(Call::new(api, request)?, &encoders, prefiller.is_some()).await;
+            return Ok(match (call.map_err(Refusal::encoder)?, prefiller) {
+                (call, Some(prefiller)) => self.protocol.split(call, prefiller, decoder).await?,
+                (call, None) => self.protocol.decode(call, decoder).await?,
+            });
+        }
+        let source = targets.source().filter(|source| self.protocol.pulls_from_peers() && self.may_call(source));
+        if let Some(prefiller) = prefiller {
+            return Ok(self.protocol.split(Call { source, ..Call::new(api, request)? }, prefiller, decoder).await?);
+        }
+        let source = source.filter(|source| *source != self.own_address(rank));
+        if source.is_none() && !self.protocol.chunks(api) {
+            return self.pass_on(rank, request).await;
+        }
+        Ok(self.protocol.decode(Call { source, ..Call::new(api, request)? }, decoder).await?)
+    }
+
+    /// Without an EC connector, the header that lists them is ignored.
+    fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, Refusal> {
+        let listed = if self.config.protocol.ec_connector.is_some() { targets.encoders()? } else { Vec::new() };
+        let link = |address| Ok(self.encoders.worker(address).map_err(|_| Refusal::bad_encoder())? as Arc<dyn Link>);
+        listed.iter().filter(|address| self.may_call(address)).map(link).collect()
+    }
+
+    async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, Refusal> {
+        Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::decode)?)
+    }
+
+    /// Only rank 0's port hands requests on to other ranks.
+    fn decoding_rank(&self, asked_on: u16, targets: &Targets) -> Result<u16, Refusal> {
+        let Some(named) = targets.rank_address().filter(|_| asked_on == 0) else { return Ok(asked_on) };
+        let mut ranks = 0..self.config.ranks;
+        ranks.find(|&rank| *named == self.own_address(rank).to_string()).ok_or_else(Refusal::unknown_rank)
+    }
+
+    /// Until the pool is known, nobody is in it.
+    fn may_call(&self, address: &Address) -> bool {
+        let has_host = |pool: &PoolWatch| pool.borrow().as_ref().is_some_and(|pool| pool.hosts.contains(&address.host));
+        self.config.pool.as_ref().is_none_or(has_host)
+    }
+
+    fn own_address(&self, rank: u16) -> Address {
+        Address { host: self.config.pod_ip.clone(), port: Some(self.config.port + rank) }
+    }
+}
+
+/// The server drops this future when the client hangs up, which cancels every leg.
+async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Request<Body>) -> Response {
+    let answer = async {
+        let (mut head, body) = request.into_parts();
+        let is_leg = sidecar.config.behind_coordinator && head.headers.contains_key(STAGE_HEADER);
+        let body =
+            sidecar.intake.read(&mut head, body, if is_leg { Sender::Coordinator } else { Sender::Client }).await?;
+        sidecar.answer(rank, headers::for_worker(Request::from_parts(head, body))).await
+    };
+    match answer.await {
+        Ok(response) => headers::for_client(response),
+        Err(refusal) => refusal.into_response(),
+    }
+}

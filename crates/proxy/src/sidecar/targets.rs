@@ -1,0 +1,49 @@
+//! The headers in which an endpoint picker names the workers for a request.
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use kvloom_disagg::Address;
+use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, SOURCE};
+
+use super::error::Refusal;
+
+pub(super) struct Targets {
+    prefillers: Vec<String>,
+    encoders: Vec<String>,
+    source: Option<HeaderValue>,
+    rank: Option<HeaderValue>,
+}
+
+impl Targets {
+    /// A worker with a sidecar of its own would act on these headers again, so they go no further.
+    pub(super) fn take(headers: &mut HeaderMap) -> Self {
+        let (prefillers, encoders) = (take_list(headers, PREFILLERS), take_list(headers, ENCODERS));
+        Self { prefillers, encoders, source: headers.remove(SOURCE), rank: headers.remove(RANK) }
+    }
+
+    pub(super) fn prefiller(&self, sample: bool) -> Result<Option<Address>, Refusal> {
+        let chosen = if sample { fastrand::choice(&self.prefillers) } else { self.prefillers.first() };
+        chosen.map(|entry| entry.parse().map_err(|_| Refusal::bad_prefiller())).transpose()
+    }
+
+    pub(super) fn encoders(&self) -> Result<Vec<Address>, Refusal> {
+        self.encoders.iter().map(|entry| entry.parse().map_err(|_| Refusal::bad_encoder())).collect()
+    }
+
+    /// A source is only a hint, so a malformed one is no error.
+    pub(super) fn source(&self) -> Option<Address> {
+        let source: Address = self.source.as_ref()?.to_str().ok()?.trim().parse().ok()?;
+        source.port.is_some().then_some(source)
+    }
+
+    pub(super) fn rank_address(&self) -> Option<&HeaderValue> {
+        self.rank.as_ref().filter(|address| !address.is_empty())
+    }
+}
+
+fn take_list(headers: &mut HeaderMap, name: HeaderName) -> Vec<String> {
+    let entries = headers.get_all(&name).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+    let entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
+    let list = entries.map(|entry| String::from_utf8_lossy(entry).into_owned()).collect();
+    headers.remove(name);
+    list
+}

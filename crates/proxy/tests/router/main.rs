@@ -1,0 +1,10 @@
+mod affinity;
+mod blame;
+mod failover;
+mod failures;
+mod forwarding;
+mod load;
+mod operations;
+mod server;
+mod spans;
+mod support;

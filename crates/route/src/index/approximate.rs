@@ -1,0 +1,240 @@
+//! The approximate prefix index: what one endpoint probably holds, judged by what it was sent and what it reports.
+
+use crate::index::recency::{Fork, Reach, Recency, Serial};
+use crate::{Prompt, Tokens, Usage};
+
+/// Assumed until the endpoint shows otherwise.
+const DEFAULT_CAPACITY: Tokens = 1 << 20;
+const MIN_CAPACITY: Tokens = 256;
+/// A worker reuses whole blocks only, so it may fall this far short of a true match.
+const MIN_SLACK: Tokens = 64;
+/// The prompt tokens over which the ratio of a worker's tokens to estimated ones is averaged.
+const RATIO_WINDOW: f64 = 100_000.0;
+/// A worker whose count of a prompt is further than this factor from the estimate is counting something else.
+const MAX_RATIO: f64 = 8.0;
+/// A token this deep in a prompt costs twice the first, because it attends to all before it. For dense models of 7 to
+/// 70 billion parameters, that is at 25,000 to 55,000.
+const DOUBLING_DEPTH: f64 = 40_000.0;
+
+/// What the index publishes about one request on one endpoint. Nothing else reads the index.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PrefixMatch {
+    /// Tokens that the endpoint holds: those contiguous from the prompt's start, and whole spans.
+    pub matched: Tokens,
+    /// The part of `matched` that is in spans.
+    pub spans: Tokens,
+    /// Further tokens, which it once held.
+    pub evicted: Tokens,
+    pub total: Tokens,
+    /// Earlier prompts that went their own way from the end of the match. None has if the request is the next
+    /// turn of a conversation; many have if all that it matches is a system prompt.
+    pub branches: u32,
+}
+
+impl PrefixMatch {
+    pub fn uncached(self) -> Tokens {
+        self.total - self.matched
+    }
+
+    /// What computing the uncached tokens takes, in tokens at the start of a prompt.
+    pub(crate) fn work(self) -> Tokens {
+        self.work_of(self.uncached() as f64) as Tokens
+    }
+
+    /// The same for so many of the prompt's last tokens.
+    pub(crate) fn work_of(self, tokens: f64) -> f64 {
+        tokens * (1.0 + (self.total as f64 - tokens / 2.0) / DOUBLING_DEPTH)
+    }
+
+    /// The match from the prompt's start.
+    pub(crate) fn leading(self) -> Tokens {
+        self.matched - self.spans
+    }
+}
+
+/// A worker's own account of its KV cache, in its own tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheSize {
+    pub tokens: Tokens,
+    pub block_tokens: Tokens,
+    /// Set if it can resume only at checkpoints, as on a model with recurrent layers. It makes one at the end of each
+    /// prompt, where prompts part, and every so many tokens unless this is 0.
+    pub checkpoint_interval: Option<Tokens>,
+}
+
+impl CacheSize {
+    /// A cache that can resume after any block.
+    pub fn new(tokens: Tokens, block_tokens: Tokens) -> Self {
+        Self { tokens, block_tokens, checkpoint_interval: None }
+    }
+}
+
+/// What the index believed when a prompt was sent, to be held against what the worker says of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Receipt {
+    serial: Serial,
+    total: Tokens,
+    held: Reach,
+    /// The part of `held` that the worker can reuse.
+    resumable: Tokens,
+    seen: Reach,
+    /// The tokens of the spans that were held, if the prompt has spans.
+    held_spans: Option<Tokens>,
+    /// The runs just before `serial` that are spans which the endpoint had never been sent.
+    new_spans: u64,
+    /// Whether the worker had computed the match. If it was still at it, a miss proves nothing.
+    settled: bool,
+}
+
+#[derive(Debug)]
+pub struct PrefixIndex {
+    recency: Recency,
+    reported: Option<CacheSize>,
+    /// The worker's tokens for each estimated one.
+    ratio: f64,
+    /// Prompts before this are taken to be computed.
+    computed: Serial,
+}
+
+impl Default for PrefixIndex {
+    fn default() -> Self {
+        let mut recency = <Recency>::default();
+        recency.resize(DEFAULT_CAPACITY);
+        Self { recency, reported: None, ratio: 1.0, computed: 0 }
+    }
+}
+
+impl PrefixIndex {
+    /// Takes time logarithmic in the length of each stretch between forks, and changes nothing.
+    pub fn lookup(&self, prompt: &Prompt) -> PrefixMatch {
+        self.lookup_after(prompt, &mut Fork::default())
+    }
+
+    /// The same, as one of a series over endpoints.
+    pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
+        let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
+        let (spans, seen_spans) = self.lookup_spans(prompt);
+        let evicted = seen.tokens + seen_spans - held.tokens - spans;
+        let matched = self.resumable(held) + spans;
+        PrefixMatch { matched, spans, evicted, total: prompt.tokens(), branches: held.branches }
+    }
+
+    /// The tokens of a held prefix that the worker can reuse: all, or those before its last checkpoint.
+    fn resumable(&self, held: Reach) -> Tokens {
+        let Some(CacheSize { block_tokens, checkpoint_interval: Some(interval), .. }) = self.reported else {
+            return held.tokens;
+        };
+        let round_down = |tokens: Tokens, step: Tokens| {
+            let theirs = (tokens as f64 * self.ratio) as Tokens;
+            tokens.saturating_sub((theirs.checked_rem(step).unwrap_or(theirs) as f64 / self.ratio).ceil() as Tokens)
+        };
+        // The one prompt that went on from here is computed, and nothing told the worker that another would part here.
+        let is_new_fork = held.branches == 1 && held.run < self.computed;
+        round_down(
+            if is_new_fork { held.run_start.max(round_down(held.tokens, interval)) } else { held.tokens },
+            block_tokens,
+        )
+    }
+
+    /// The tokens of the spans that are held, and of those that are held or remembered.
+    fn lookup_spans(&self, prompt: &Prompt) -> (Tokens, Tokens) {
+        let reaches = prompt.spans.iter().map(|&span| self.recency.lookup(&[span]));
+        reaches.fold((0, 0), |sums, (held, seen)| (sums.0 + held.tokens, sums.1 + seen.tokens))
+    }
+
+    /// Records that the endpoint was sent `prompt`.
+    pub fn insert(&mut self, prompt: &Prompt) -> Receipt {
+        let (held, seen) = self.recency.lookup(&prompt.blocks);
+        let (resumable, held_spans) = (self.resumable(held), prompt.has_spans().then(|| self.lookup_spans(prompt).0));
+        let (known, new): (Vec<_>, Vec<_>) =
+            prompt.spans.iter().partition(|&&span| self.recency.lookup(&[span]).1.tokens > 0);
+        known.iter().chain(&new).for_each(|&span| _ = self.recency.insert(&[span], 1));
+        let serial = self.recency.insert(&prompt.blocks, prompt.whole_blocks);
+        if prompt.has_spans() {
+            self.recency.branch_off(serial);
+        }
+        let (new_spans, settled) = (new.len() as u64, held.run < self.computed);
+        Receipt { serial, total: prompt.tokens(), held, resumable, seen, held_spans, new_spans, settled }
+    }
+
+    pub fn set_size(&mut self, size: CacheSize) {
+        self.reported = Some(size);
+        self.follow_reported_size();
+    }
+
+    pub fn tokens(&self) -> Tokens {
+        self.recency.held_tokens()
+    }
+
+    pub(crate) fn capacity(&self) -> Tokens {
+        self.recency.capacity()
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.recency.clear();
+    }
+
+    pub(crate) fn computed(&mut self, receipt: &Receipt) {
+        self.computed = self.computed.max(receipt.serial + 1);
+    }
+
+    /// The worker never computed the prompt.
+    pub(crate) fn retract(&mut self, receipt: &Receipt) {
+        self.recency.retract(receipt.serial, receipt.seen.tokens);
+        (receipt.serial - receipt.new_spans..receipt.serial).for_each(|span| self.recency.retract(span, 0));
+    }
+
+    /// Corrects the index by the worker's usage. Returns how much of the prompt was cached, if the usage tells.
+    pub(crate) fn confirm(&mut self, receipt: &Receipt, usage: Usage) -> Option<Tokens> {
+        let Receipt { total, held, resumable, seen, .. } = *receipt;
+        let ratio = usage.prompt as f64 / total as f64;
+        if !(1.0 / MAX_RATIO..=MAX_RATIO).contains(&ratio) {
+            return None;
+        }
+        self.ratio += (ratio - self.ratio) * total as f64 / (total as f64 + RATIO_WINDOW);
+        self.follow_reported_size();
+
+        let cached = ((usage.cached? as f64 / ratio) as Tokens).min(total);
+        let slack = MIN_SLACK.max(self.reported.map_or(0, |size| size.block_tokens));
+        if let Some(spans) = receipt.held_spans {
+            // The usage does not say which span was missed, so it corrects nothing.
+            let expected = resumable + spans;
+            Some(if cached + slack.max(expected / 8) < expected { cached } else { cached.max(expected) })
+        } else if cached + slack.max(resumable / 4) < resumable {
+            self.missed(receipt);
+            Some(cached)
+        } else if seen.tokens > held.tokens + slack && cached > held.tokens.midpoint(seen.tokens) {
+            self.outlasted(receipt);
+            Some(cached)
+        } else {
+            Some(cached.max(resumable))
+        }
+    }
+
+    /// Caches evict their oldest first, so whatever is older than a lost prefix is lost too. The cause may be a
+    /// small cache or a restart, and so one miss takes away at most half of the capacity.
+    fn missed(&mut self, receipt: &Receipt) {
+        if !receipt.settled {
+            return;
+        }
+        if self.reported.is_none() {
+            let depth = self.recency.tokens_in(receipt.held.run..=receipt.serial);
+            self.recency.resize(depth.max(MIN_CAPACITY).clamp(self.capacity() / 2, self.capacity()));
+        }
+        self.recency.evict_through(receipt.held.run);
+    }
+
+    /// The worker still had a prefix that was thought evicted, and so it has all that is newer.
+    fn outlasted(&mut self, receipt: &Receipt) {
+        if self.reported.is_none() {
+            self.recency.resize(self.capacity().max(self.recency.tokens_in(receipt.seen.run..)));
+        }
+        self.recency.restore_from(receipt.seen.run);
+    }
+
+    fn follow_reported_size(&mut self) {
+        if let Some(size) = self.reported {
+            self.recency.resize((size.tokens as f64 / self.ratio) as Tokens);
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Which endpoints were last sent each prefix, so that a large fleet need not ask them all.
+
+use crate::index::prompt::Block;
+use crate::index::recency::Recency;
+use crate::{EndpointId, Prompt, Tokens};
+
+/// The spans of a prompt whose holders are looked up.
+const MAX_SPANS: usize = 16;
+
+/// The latest first.
+type Holders = [Option<EndpointId>; 4];
+
+/// It only names candidates. What they hold is for their own indexes to say.
+#[derive(Debug, Default)]
+pub(crate) struct Directory(Recency<Holders>);
+
+impl Directory {
+    /// Of the longest prefix that was sent anywhere, and of the spans. Some may repeat.
+    pub(crate) fn holders<'a>(&'a self, prompt: &'a Prompt) -> impl Iterator<Item = EndpointId> + 'a {
+        let chains = [&prompt.blocks[..]].into_iter().chain(prompt.spans.chunks(1).take(MAX_SPANS));
+        chains.flat_map(|chain| self.holders_of(chain)).flatten()
+    }
+
+    /// `fleet_tokens` is about what all the caches hold.
+    pub(crate) fn record(&mut self, prompt: &Prompt, endpoint: EndpointId, fleet_tokens: Tokens) {
+        // The list remembers twice its capacity.
+        self.0.resize(self.0.capacity().max(fleet_tokens / 2));
+        for chain in prompt.spans.chunks(1).take(MAX_SPANS).chain([&prompt.blocks[..]]) {
+            let others = self.holders_of(chain).into_iter().filter(|&holder| holder != Some(endpoint));
+            let mut holders = [Some(endpoint)].into_iter().chain(others);
+            let serial = self.0.insert(chain, chain.len());
+            self.0.set_note(serial, std::array::from_fn(|_| holders.next().flatten()));
+        }
+    }
+
+    fn holders_of(&self, chain: &[Block]) -> Holders {
+        let (_, seen) = self.0.lookup(chain);
+        self.0.note(seen.run).filter(|_| seen.tokens > 0).copied().unwrap_or_default()
+    }
+}
