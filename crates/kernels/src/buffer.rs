@@ -5,19 +5,25 @@ use std::io;
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) struct Buffer(MmapMut);
 
 impl Buffer {
     pub(crate) fn zeroed(bytes: usize) -> io::Result<Self> {
+        Self::on_pages(bytes, true)
+    }
+
+    /// Asks for `huge` pages, or for small ones.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub(crate) fn on_pages(bytes: usize, huge: bool) -> io::Result<Self> {
         // Linux aligns a mapping to huge pages only when its length is a whole number of them.
         let unit = if bytes < HUGE_PAGE / 4 { 64 } else { HUGE_PAGE };
         let len = bytes.max(1).checked_next_multiple_of(unit).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new().len(len).map_anon()?;
         // Only advice: without huge pages everything works, a little slower.
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        let _ = map.advise(if huge { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage });
         Ok(Self(map))
     }
 

@@ -18,7 +18,6 @@ impl Cpu {
     /// Makes `out` `rows` rows, each of which `write` fills in.
     pub fn fill(&mut self, rows: usize, out: &mut Operands, write: impl Fn(usize, &mut [f32]) + Sync) {
         let columns = out.columns;
-        assert!(columns.is_multiple_of(LANES));
         let (isa, out) = (self.isa, out.rewrite(rows, columns));
         self.pool.run(rows.div_ceil(TILE_ROWS), &|tile| {
             let mut values = vec![0.0; columns];
@@ -65,10 +64,8 @@ impl Kernel for Put<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        for (index, values) in self.values.as_chunks().0.iter().enumerate() {
-            // SAFETY: `fill` checked the shape, and this task alone writes this row.
-            unsafe { s.store_operands(self.out.at(self.row, index * LANES), s.load(values)) }
-        }
+        // SAFETY: `fill` gave the operands this shape, and this task alone writes this row.
+        unsafe { self.out.put(s, self.row, self.values) }
     }
 }
 

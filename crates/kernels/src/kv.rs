@@ -5,22 +5,18 @@
 
 use std::array::from_fn;
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use half::bf16;
-use memmap2::MmapRaw;
 
 use crate::MAX_HEAD_DIM;
-use crate::buffer::Buffer;
+use crate::arena::{Arena, Growth, MEMORY_PAGE, NotFinite};
 use crate::simd::LANES;
 use crate::tile::PANEL;
 
 /// Tokens in a page. A block is a whole number of pages.
 pub const PAGE_TOKENS: usize = LANES;
-
-const MEMORY_PAGE: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
@@ -75,24 +71,15 @@ impl Slot {
 /// Clones share the storage. Threads may use different blocks at once; who owns which is the caller's to arrange.
 #[derive(Clone)]
 pub struct KvCache {
-    memory: Arc<MmapRaw>,
+    arena: Arena,
     shape: KvShape,
-    blocks: usize,
-    /// In pairs.
-    block_len: usize,
 }
 
-/// Bytes that hold an infinity or a NaN, and so are not KV that any kernel wrote.
-#[derive(Debug)]
-pub struct NotFinite;
-
 impl KvCache {
-    pub fn new(shape: KvShape, blocks: usize) -> io::Result<Self> {
+    pub fn new(shape: KvShape, blocks: usize, growth: Growth) -> io::Result<Self> {
         assert!(shape.block_size.is_multiple_of(PAGE_TOKENS));
         assert!(shape.head_dim.is_multiple_of(LANES) && shape.head_dim <= MAX_HEAD_DIM);
-        let buffer = Buffer::zeroed(blocks.checked_mul(shape.block_bytes()).ok_or(io::ErrorKind::OutOfMemory)?)?;
-        let block_len = shape.block_bytes() / size_of::<u32>();
-        Ok(Self { memory: Arc::new(buffer.into_raw()), shape, blocks, block_len })
+        Ok(Self { arena: Arena::new(blocks, shape.block_bytes(), growth)?, shape })
     }
 
     pub fn shape(&self) -> KvShape {
@@ -101,9 +88,7 @@ impl KvCache {
 
     /// Copies a block's [`KvShape::content_bytes`] out.
     pub fn read_block(&self, block: u32, into: &mut [u8]) {
-        for (into, word) in into.as_chunks_mut().0.iter_mut().zip(self.words(block)) {
-            *into = word.load(Relaxed).to_le_bytes();
-        }
+        self.arena.read(block, self.shape.content_bytes(), into);
     }
 
     /// The reverse of [`Self::read_block`]. A refusal leaves the block as it was.
@@ -113,27 +98,23 @@ impl KvCache {
         if exponents.fold(false, |found, exponent| found | (exponent == EXPONENT)) {
             return Err(NotFinite);
         }
-        for (&from, word) in from.as_chunks().0.iter().zip(self.words(block)) {
-            word.store(u64::from_le_bytes(from), Relaxed);
-        }
+        self.arena.write(block, self.shape.content_bytes(), from);
         Ok(())
     }
 
-    fn words(&self, block: u32) -> &[AtomicU64] {
-        let start = self.page(0, 0, Slot { block, offset: 0 });
-        // SAFETY: a block starts at its first page, is aligned, and lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(start.cast(), self.shape.content_bytes() / size_of::<u64>()) }
+    /// Gives a block's memory back to the system.
+    pub fn discard(&self, block: u32) {
+        self.arena.discard(block);
     }
 
     /// The page that holds `slot`: [`KvShape::page_len`] pairs.
     #[inline(always)]
     pub(crate) fn page(&self, layer: usize, head: usize, slot: Slot) -> *const u32 {
         let shape = &self.shape;
-        assert!((slot.block as usize) < self.blocks && slot.offset < shape.block_size, "no such slot");
+        assert!(slot.offset < shape.block_size, "no such slot");
         assert!(layer < shape.layers && head < shape.heads, "no such head");
         let page = (layer * shape.heads + head) * shape.pages() + slot.offset / PAGE_TOKENS;
-        let start = slot.block as usize * self.block_len + page * shape.page_len();
-        self.memory.as_mut_ptr().cast::<u32>().wrapping_add(start)
+        self.arena.start::<u32>(slot.block).wrapping_add(page * shape.page_len())
     }
 
     /// Stores one token's key and value for one head.

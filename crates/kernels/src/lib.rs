@@ -5,12 +5,17 @@
 //! makes cached, batched and recomputed results equal bit for bit. Different [`Isa`]s round differently.
 #![allow(unsafe_code)]
 
+mod activation;
+mod arena;
 mod attention;
 mod buffer;
 mod encoder;
+mod experts;
+mod heads;
 mod int8;
 mod isa;
 mod kv;
+mod layer_inputs;
 mod logits;
 mod matmul;
 mod matrix;
@@ -18,27 +23,34 @@ mod norm;
 mod pages;
 mod pool;
 mod received;
+mod recurrent;
 pub mod reference;
 mod rotary;
 mod rows;
 mod simd;
 mod tile;
 
+pub use activation::Activation;
+pub use arena::{Growth, NotFinite};
 pub use attention::Queries;
 pub use encoder::LayerNorm;
+pub use experts::{Routing, TopK};
 pub use half::bf16;
+pub use heads::Heads;
 pub use isa::{Isa, IsaError};
-pub use kv::{KvCache, KvShape, NotFinite, PAGE_TOKENS, Slot};
+pub use kv::{KvCache, KvShape, PAGE_TOKENS, Slot};
 pub use matmul::Output;
-pub use matrix::{Matrix, Precision, STRIP_ROWS};
+pub use matrix::{Matrix, Packer, Precision, STRIP_ROWS};
+pub use norm::RmsNorm;
 pub use pool::Pool;
 pub use received::{Readers, Received};
-pub use rotary::{HeadNorm, HeadTuning, Rotations};
+pub use recurrent::{Convolution, ConvolutionOutput, Run, Scan, ScanRule, ScanShape, StateCache};
+pub use rotary::{Rotary, Rotations};
 pub use rows::{Operands, Rows};
 pub use simd::LANES;
 
 /// The widest attention head that the kernels take.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
 
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Cpu {

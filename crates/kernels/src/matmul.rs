@@ -1,14 +1,14 @@
 //! Products of activations with packed weights, fused with what follows them.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use crate::Cpu;
+use crate::activation::{Activation, gelu};
 use crate::buffer::Shared;
 use crate::int8::BytePanel;
 use crate::matrix::{Matrix, Precision};
 use crate::rows::{OperandWriter, Operands, Rows};
-use crate::simd::{EXP2_COARSE, Kernel, LANES, Simd, prefetch, prefetch_near};
+use crate::simd::{Kernel, LANES, Simd, prefetch, prefetch_near};
 use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, product};
 
 /// Operands in a band: the rows that stay in the L2 cache while all the weights pass by.
@@ -20,8 +20,8 @@ const STREAM_AHEAD: usize = 4096;
 pub enum Output<'a> {
     Store(&'a mut Rows),
     Add(&'a mut Rows),
-    /// `silu(gate) × up`, from a matrix whose strips are gate and up in turn.
-    Gated(&'a mut Operands),
+    /// The activation of each gate and up, from a matrix whose strips are gate and up in turn.
+    Gated(&'a mut Operands, Activation),
     /// GELU, in its tanh form, of the product plus a bias.
     Gelu(&'a mut Operands, &'a [f32]),
 }
@@ -29,25 +29,29 @@ pub enum Output<'a> {
 #[derive(Clone, Copy)]
 enum Sink<'a> {
     Floats { rows: Shared, stride: usize, add: bool },
-    Gated(OperandWriter),
+    Gated(OperandWriter, Activation),
     Gelu(OperandWriter, &'a [[[f32; LANES]; 2]]),
 }
 
 impl<'a> Output<'a> {
-    fn into_sink(self, rows: usize, outputs: usize) -> Sink<'a> {
-        let add = matches!(self, Self::Add(_));
+    fn into_sink(self, input: &Operands, outputs: usize) -> Sink<'a> {
+        let floats = |out: &mut Rows, add| {
+            assert!(input.end() <= out.capacity() && outputs == out.columns(), "the output has another shape");
+            Sink::Floats { stride: out.stride(), rows: out.buffer.share(), add }
+        };
         match self {
-            Self::Store(out) | Self::Add(out) => {
-                assert!(rows <= out.capacity() && outputs == out.columns(), "the output has another shape");
-                Sink::Floats { stride: out.stride(), rows: out.buffer.share(), add }
+            Self::Store(out) => {
+                out.reshape(outputs);
+                floats(out, false)
             }
-            Self::Gated(out) => {
+            Self::Add(out) => floats(out, true),
+            Self::Gated(out, activation) => {
                 assert!(outputs.is_multiple_of(PANEL), "gate and up come in whole strips");
-                Sink::Gated(out.rewrite(rows, outputs / 2))
+                Sink::Gated(out.rewrite_groups(&input.groups, outputs / 2), activation)
             }
             Self::Gelu(out, bias) => {
                 assert!(outputs.is_multiple_of(PANEL) && bias.len() == outputs, "the bias comes in whole panels");
-                Sink::Gelu(out.rewrite(rows, outputs), bias.as_chunks().0.as_chunks().0)
+                Sink::Gelu(out.rewrite_groups(&input.groups, outputs), bias.as_chunks().0.as_chunks().0)
             }
         }
     }
@@ -56,34 +60,53 @@ impl<'a> Output<'a> {
 impl Cpu {
     /// Multiplies each row of `input` by the transpose of `weights`.
     pub fn matmul(&mut self, input: &Operands, weights: &Matrix, output: Output<'_>) {
+        self.matmul_groups(input, &[weights], output);
+    }
+
+    /// Multiplies each group of rows in `input` by the transpose of its own of `weights`, which are all of one shape.
+    pub fn matmul_groups(&mut self, input: &Operands, weights: &[&Matrix], output: Output<'_>) {
+        assert_eq!(input.groups.len(), weights.len(), "each group has a matrix");
+        let Matrix { rows: outputs, columns, precision, .. } = *weights[0];
+        assert!(
+            weights.iter().all(|other| (other.rows, other.columns, other.precision) == (outputs, columns, precision))
+        );
         // Gated operands come in whole strips; the weights' padding is zero.
-        assert_eq!(input.columns.div_ceil(LANES), weights.columns.div_ceil(LANES), "the operands have another shape");
-        let sink = output.into_sink(input.rows, weights.rows);
-        let (tiles, panels) = (input.rows.div_ceil(TILE_ROWS), weights.rows.div_ceil(PANEL));
-        let (isa, rows, bytes) = (self.isa, input.rows, &mut self.bytes);
-        let band_operands = match weights.precision {
+        assert_eq!(input.columns.div_ceil(LANES), columns.div_ceil(LANES), "the operands have another shape");
+        let (isa, bytes, sink) = (self.isa, &mut self.bytes, output.into_sink(input, outputs));
+        let band_operands = match precision {
             Precision::Bf16 => BAND_OPERANDS,
             Precision::Int8 => {
                 bytes.fill(isa, &mut self.pool, input);
                 2 * BAND_OPERANDS
             }
         };
-        let bands = (rows * input.columns).div_ceil(band_operands).min(tiles);
-        self.pool.run(bands * panels, &|task| {
-            let (band, panel) = (task / panels, task % panels);
-            let tiles = band * tiles / bands..(band + 1) * tiles / bands;
-            match weights.precision {
+        let groups = input.groups.iter().zip(weights);
+        let bands: Vec<_> = groups
+            .flat_map(|(rows, &weights)| bands(rows.clone(), columns, band_operands).map(move |rows| (rows, weights)))
+            .collect();
+        let panels = outputs.div_ceil(PANEL);
+        self.pool.run(bands.len() * panels, &|task| {
+            let ((rows, weights), panel) = (bands[task / panels].clone(), task % panels);
+            match precision {
                 Precision::Bf16 => {
                     let product = FloatPanel { left: input, right: weights.panel(panel) };
-                    isa.run(BandByPanel { product, rows, tiles, panel, sink });
+                    isa.run(BandByPanel { product, weights, rows, panel, sink });
                 }
                 Precision::Int8 => {
                     let product = BytePanel { left: bytes, right: weights.panel(panel) };
-                    isa.run_on_bytes(BandByPanel { product, rows, tiles, panel, sink });
+                    isa.run_on_bytes(BandByPanel { product, weights, rows, panel, sink });
                 }
             }
         });
     }
+}
+
+/// Cuts a group of rows into even bands of whole tiles, each of about `most` operands or fewer.
+fn bands(rows: Range<usize>, columns: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let tiles = rows.len().div_ceil(TILE_ROWS);
+    let count = (rows.len() * columns).div_ceil(most).min(tiles);
+    let edge = move |band: usize| rows.end.min(rows.start + band * tiles / count * TILE_ROWS);
+    (0..count).map(move |band| edge(band)..edge(band + 1))
 }
 
 /// A whole left side and one panel of weights, in some precision.
@@ -100,9 +123,9 @@ pub(crate) trait TileProduct {
 
 struct BandByPanel<'a, P> {
     product: P,
-    /// Of the whole left side.
-    rows: usize,
-    tiles: Range<usize>,
+    weights: &'a Matrix,
+    /// Starts a tile.
+    rows: Range<usize>,
     panel: usize,
     sink: Sink<'a>,
 }
@@ -115,18 +138,21 @@ impl<P: TileProduct> Kernel for BandByPanel<'_, P> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let rows = self.rows.min(self.tiles.end * TILE_ROWS) - self.tiles.start * TILE_ROWS;
-        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, rows.div_ceil(S::ROWS));
+        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, self.rows.len().div_ceil(S::ROWS));
         let mut sums = Sums([[[0.0; LANES]; 2]; TILE_ROWS]);
-        for tile in self.tiles {
-            let first = tile * TILE_ROWS;
-            let rows = TILE_ROWS.min(self.rows - first);
+        let (bias, scale) = (self.weights.bias.as_ref().map(|bias| &bias[self.panel]), self.weights.scale);
+        for first in self.rows.clone().step_by(TILE_ROWS) {
+            let rows = TILE_ROWS.min(self.rows.end - first);
             self.sink.prepare(first..first + rows, self.panel);
             // SAFETY: `matmul` checked the shapes, and this task alone owns these rows of this panel's outputs.
             unsafe {
-                self.product.multiply(s, tile, rows, &mut ahead, &mut sums);
+                self.product.multiply(s, first / TILE_ROWS, rows, &mut ahead, &mut sums);
                 for (row, sums) in (first..).zip(&sums.0[..rows]) {
-                    self.sink.put(s, row, self.panel, [s.load(&sums[0]), s.load(&sums[1])]);
+                    let mut sums = [s.load(&sums[0]), s.load(&sums[1])];
+                    if let Some(bias) = bias {
+                        sums = [s.add(sums[0], s.load(&bias[0])), s.add(sums[1], s.load(&bias[1]))];
+                    }
+                    self.sink.put(s, row, self.panel, [s.mul(sums[0], s.splat(scale)), s.mul(sums[1], s.splat(scale))]);
                 }
             }
         }
@@ -155,12 +181,9 @@ impl Sink<'_> {
                     s.store(out, if add { s.add(s.load(out), sum) } else { sum });
                 }
             }
-            Self::Gated(out) => {
-                let [gate, up] = sums;
-                let decay = s.exp2(s.min(s.mul(gate, s.splat(-LOG2_E)), s.splat(64.0)), EXP2_COARSE);
-                let gated = s.div(s.mul(gate, up), s.add(decay, s.splat(1.0)));
+            Self::Gated(out, activation) => {
                 // SAFETY: as above.
-                unsafe { s.store_operands(out.at(row, panel * LANES), gated) }
+                unsafe { s.store_operands(out.at(row, panel * LANES), activation.gate(s, sums[0], sums[1])) }
             }
             Self::Gelu(out, bias) => {
                 let low = gelu(s, s.add(sums[0], s.load(&bias[panel][0])));
@@ -170,14 +193,6 @@ impl Sink<'_> {
             }
         }
     }
-}
-
-/// `x × sigmoid(2√(2/π) × (x + 0.044715 x³))`, which is the tanh form rearranged.
-#[inline(always)]
-fn gelu<S: Simd>(s: S, x: S::Vector) -> S::Vector {
-    const LINEAR: f32 = -1.595_769_2 * LOG2_E;
-    let exponent = s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044_715 * LINEAR), s.splat(LINEAR)));
-    s.div(x, s.add(s.exp2(s.min(exponent, s.splat(64.0)), EXP2_COARSE), s.splat(1.0)))
 }
 
 /// Fetches the weights that come after a panel while it is being multiplied.
@@ -217,10 +232,9 @@ impl TileProduct for FloatPanel<'_> {
 
     #[inline(always)]
     unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums) {
-        let start = tile * TILE_ROWS * self.left.columns.next_multiple_of(PANEL);
+        let left = self.left.at(tile * TILE_ROWS, 0);
         // SAFETY: the caller's promise.
         unsafe {
-            let left = self.left.buffer.as_slice::<u8>().as_ptr().cast::<S::Operand>().add(start);
             product(s, left, rows, &mut Weights { pairs: self.right, ahead }, out.0.as_mut_ptr().cast(), PANEL);
         }
     }

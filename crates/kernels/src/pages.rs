@@ -1,19 +1,17 @@
 //! Pages of KV as the right sides of products, and what every use of the keys' product shares.
 
-use std::f32::consts::LOG2_E;
-
 use crate::kv::PAGE_TOKENS;
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{GROUP, PANEL, Panel, operand_offset};
 
-/// Makes one head's `query` row `slot` of a tile, scaled so that scores come out in powers of two.
+/// Makes one head's `query` row `slot` of a tile, times `scale`.
 ///
 /// # Safety
 /// The tile must have room for the head, padded to a multiple of [`PANEL`].
 #[inline(always)]
-pub(crate) unsafe fn put_query<S: Simd>(s: S, query: &[f32], tile: *mut S::Operand, slot: usize) {
+pub(crate) unsafe fn put_query<S: Simd>(s: S, query: &[f32], scale: f32, tile: *mut S::Operand, slot: usize) {
     let (source, width) = (query.as_chunks().0, query.len().next_multiple_of(PANEL));
-    let scale = s.splat(LOG2_E / (query.len() as f32).sqrt());
+    let scale = s.splat(scale);
     for index in 0..width / LANES {
         let scaled = s.mul(s.load(source.get(index).unwrap_or(&[0.0; LANES])), scale);
         // SAFETY: the caller's promise.

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::heads::Heads;
 use crate::kv::{KvCache, PAGE_TOKENS, Slot};
 use crate::pages::{Keys, maximum, put_query};
 use crate::rows::Rows;
@@ -44,11 +45,13 @@ impl Received {
     }
 }
 
-/// Rows of a batch, each of which starts with `heads` rotated query heads, and the blocks of their sequence.
+/// Rows of a batch, each of which starts with rotated query heads, and the blocks of their sequence.
 #[derive(Clone)]
 pub struct Readers<'a> {
     pub rows: Range<usize>,
-    pub heads: usize,
+    /// The position of each row.
+    pub positions: &'a [u32],
+    pub heads: &'a Heads,
     pub blocks: &'a [u32],
 }
 
@@ -56,7 +59,7 @@ impl Cpu {
     /// Adds the attention that `readers` pay to the context of `into` in one layer.
     pub fn add_received(&mut self, rows: &Rows, readers: &Readers<'_>, kv: &KvCache, layer: usize, into: &Received) {
         let (isa, kv_heads) = (self.isa, kv.shape().heads);
-        let count = if into.context() == 0 { 0 } else { readers.rows.len() * readers.heads / kv_heads };
+        let count = if into.context() == 0 { 0 } else { readers.rows.len() * readers.heads.sharing(kv.shape()) };
         self.pool.run(kv_heads * count.div_ceil(TILE_ROWS), &|task| {
             let (head, first) = (task % kv_heads, task / kv_heads * TILE_ROWS);
             isa.run(Task { rows, readers, kv, layer, head, queries: first..count.min(first + TILE_ROWS), into });
@@ -82,7 +85,10 @@ impl Kernel for Task<'_> {
     fn run<S: Simd>(self, s: S) {
         let (context, padded) = (self.into.context(), self.into.context().next_multiple_of(PANEL));
         let mut sums = vec![0; padded];
-        for scores in self.scores(s, padded).chunks_mut(padded) {
+        let Readers { positions, heads, .. } = self.readers;
+        for (query, scores) in self.queries.clone().zip(self.scores(s, padded).chunks_mut(padded)) {
+            let horizon = heads.horizon(positions[query / heads.sharing(self.kv.shape())] as usize);
+            scores[..horizon.min(context)].fill(f32::NEG_INFINITY);
             scores[context..].fill(f32::NEG_INFINITY);
             let (maximum, mut total) = (s.splat(maximum(s, scores)), s.splat(0.0));
             for scores in scores.as_chunks_mut::<LANES>().0 {
@@ -103,14 +109,20 @@ impl Task<'_> {
     /// A row of `padded` scores for each query.
     #[inline(always)]
     fn scores<S: Simd>(&self, s: S, padded: usize) -> Vec<f32> {
-        let (shape, Readers { rows, heads, blocks }) = (self.kv.shape(), self.readers);
-        let (sharing, mut operands) = (heads / shape.heads, [0_f32; TILE_ROWS * MAX_HEAD_DIM]);
+        let (shape, Readers { rows, heads, blocks, .. }) = (self.kv.shape(), self.readers);
+        let (sharing, mut operands) = (heads.sharing(shape), [0_f32; TILE_ROWS * MAX_HEAD_DIM]);
         let tile = operands.as_mut_ptr().cast();
         for (slot, query) in self.queries.clone().enumerate() {
             let column = (self.head * sharing + query % sharing) * shape.head_dim;
             // SAFETY: the tile has room for the widest head.
             unsafe {
-                put_query(s, &self.rows.row(rows.start + query / sharing)[column..][..shape.head_dim], tile, slot)
+                put_query(
+                    s,
+                    &self.rows.row(rows.start + query / sharing)[column..][..shape.head_dim],
+                    heads.scale(),
+                    tile,
+                    slot,
+                )
             };
         }
         let mut scores = vec![0.0; self.queries.len() * padded];

@@ -44,10 +44,10 @@ pub fn log_sum_exp(logits: &[f32]) -> f32 {
     largest + logits.iter().map(|&logit| f64::from(logit - largest).exp()).sum::<f64>().ln() as f32
 }
 
-/// One query head's attention over the given keys and values.
-pub fn attention(query: &[f32], keys: &[Vec<f32>], values: &[Vec<f32>]) -> Vec<f32> {
+/// One query head's attention over the given keys and values, and over a `sink` score that has no value.
+pub fn attention(query: &[f32], keys: &[Vec<f32>], values: &[Vec<f32>], sink: Option<f32>) -> Vec<f32> {
     let scores: Vec<f32> = keys.iter().map(|key| (dot(query, key) / (query.len() as f64).sqrt()) as f32).collect();
-    let total = log_sum_exp(&scores);
+    let total = log_sum_exp(&[&scores, sink.as_slice()].concat());
     let weights: Vec<f64> = scores.iter().map(|score| f64::from(score - total).exp()).collect();
     let mean =
         |dim: usize| weights.iter().zip(values).map(|(weight, value)| weight * f64::from(value[dim])).sum::<f64>();

@@ -1,83 +1,78 @@
 //! Rotary position embedding, fused with the write to the KV cache.
 
+use crate::heads::Heads;
 use crate::kv::{KvCache, Slot};
-use crate::norm::inverse_rms;
-use crate::rows::Rows;
+use crate::rows::{RowKernel, Rows};
 use crate::simd::{Kernel, Simd};
-use crate::tile::TILE_ROWS;
 use crate::{Cpu, MAX_HEAD_DIM};
 
-/// The cosines and sines of a batch's positions, computed once for all layers.
+/// How a layer's queries and keys depend on their position.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotary {
+    /// Dimensions `j` and `j + frequencies.len()` of a head turn by `position × frequencies[j]`. Later ones stay.
+    pub frequencies: Vec<f32>,
+    /// A factor on the dimensions that turn.
+    pub magnitude: f32,
+    /// `(beta, period)`: queries are multiplied by `1 + beta × ln(1 + ⌊position ÷ period⌋)`.
+    pub query_growth: Option<(f32, u32)>,
+}
+
+impl Rotary {
+    pub fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, magnitude: 1.0, query_growth: None }
+    }
+}
+
+/// The cosines and sines of a batch's positions, computed once for all the layers that have one [`Rotary`].
 pub struct Rotations {
-    frequencies: Vec<f32>,
+    rotary: Rotary,
+    positions: Vec<u32>,
     /// For each row, its cosines and then its sines.
     table: Vec<f32>,
 }
 
 impl Rotations {
-    /// Dimensions `j` and `j + frequencies.len()` of a head turn by `position × frequencies[j]`.
-    pub fn new(frequencies: Vec<f32>) -> Self {
-        Self { frequencies, table: Vec::new() }
+    pub fn new(rotary: Rotary) -> Self {
+        Self { rotary, positions: Vec::new(), table: Vec::new() }
     }
 
     pub fn set_positions(&mut self, positions: impl Iterator<Item = u32>) {
+        self.positions.clear();
+        self.positions.extend(positions);
         self.table.clear();
-        for position in positions {
-            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-            self.table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        for &position in &self.positions {
+            let angles = self.rotary.frequencies.iter().map(|frequency| position as f32 * frequency);
+            let turns = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+            self.table.extend(turns.map(|x| x * self.rotary.magnitude));
         }
     }
 }
 
-/// What some models do to a token's queries, keys and values before the rotation.
-#[derive(Default)]
-pub struct HeadTuning {
-    /// Added to the whole row.
-    pub bias: Option<Vec<f32>>,
-    pub norm: Option<HeadNorm>,
-}
-
-/// RMS normalisation of each query head and key head, with these gains.
-pub struct HeadNorm {
-    pub queries: Vec<f32>,
-    pub keys: Vec<f32>,
-    pub epsilon: f32,
-}
-
 impl Cpu {
-    /// Each row of `qkv` holds a token's query heads, key heads and value heads. Rotates the queries and keys in
-    /// place, and stores the keys and values in the row's slot.
+    /// Normalises and rotates the heads of a row for each of the rotations' positions, in place. If there are `slots`,
+    /// the rows have keys and values, and these are stored there.
     pub fn rotate_and_store(
         &mut self,
         qkv: &mut Rows,
-        tuning: &HeadTuning,
+        heads: &Heads,
         rotations: &Rotations,
-        slots: &[Slot],
-        kv: &mut KvCache,
+        slots: Option<&[Slot]>,
+        kv: &KvCache,
         layer: usize,
     ) {
-        let (isa, shape, kv) = (self.isa, kv.shape(), &*kv);
-        assert_eq!(2 * rotations.frequencies.len(), shape.head_dim);
-        qkv.for_each(&mut self.pool, slots.len(), TILE_ROWS, |row, qkv| {
-            let rotation = &rotations.table[row * shape.head_dim..][..shape.head_dim];
-            isa.run(RotateAndStore { qkv, tuning, rotation, kv, layer, slot: slots[row] });
-        });
+        assert!(2 * rotations.rotary.frequencies.len() <= kv.shape().head_dim);
+        self.map_rows(qkv, rotations.positions.len(), &RotateAndStore { heads, rotations, slots, kv, layer });
     }
 
-    /// Copies each token's KV from the first slot of its pair to the second, in every layer, turning its keys as if
-    /// the token had moved `shift` positions on.
-    pub fn copy_shifted(&mut self, kv: &mut KvCache, rotations: &Rotations, shift: i64, slots: &[[Slot; 2]]) {
-        let (isa, shape, kv) = (self.isa, kv.shape(), &*kv);
-        let angles = rotations.frequencies.iter().map(|&frequency| shift as f64 * f64::from(frequency));
-        let rotation: Vec<_> = angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect();
+    /// Copies each token's KV from the first slot of its pair to the second, turning its keys as if the token had
+    /// moved `shift` positions on. Each layer of `kv` has its own of `rotaries`.
+    pub fn copy_shifted(&mut self, kv: &KvCache, rotaries: &[&Rotary], shift: i64, slots: &[[Slot; 2]]) {
+        let (isa, shape) = (self.isa, kv.shape());
         self.pool.run(shape.layers * shape.heads, &|task| {
-            isa.run(CopyShifted {
-                kv,
-                layer: task / shape.heads,
-                head: task % shape.heads,
-                rotation: &rotation,
-                slots,
-            });
+            let (layer, head) = (task / shape.heads, task % shape.heads);
+            let angles = rotaries[layer].frequencies.iter().map(|&frequency| shift as f64 * f64::from(frequency));
+            let rotation: Vec<_> = angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect();
+            isa.run(CopyShifted { kv, layer, head, rotation: &rotation, slots });
         });
     }
 }
@@ -106,7 +101,7 @@ impl Kernel for CopyShifted<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let (mut key, mut value) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
-        let (key, value) = (&mut key[..self.rotation.len()], &mut value[..self.rotation.len()]);
+        let (key, value) = (&mut key[..self.kv.shape().head_dim], &mut value[..self.kv.shape().head_dim]);
         for &[from, to] in self.slots {
             self.kv.read(self.layer, self.head, from, key, value);
             rotate(key, self.rotation);
@@ -116,36 +111,41 @@ impl Kernel for CopyShifted<'_> {
 }
 
 struct RotateAndStore<'a> {
-    qkv: &'a mut [f32],
-    tuning: &'a HeadTuning,
-    rotation: &'a [f32],
+    heads: &'a Heads,
+    rotations: &'a Rotations,
+    slots: Option<&'a [Slot]>,
     kv: &'a KvCache,
     layer: usize,
-    slot: Slot,
 }
 
-impl Kernel for RotateAndStore<'_> {
-    type Output = ();
-
+impl RowKernel for RotateAndStore<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let dim = self.rotation.len();
-        if let Some(bias) = &self.tuning.bias {
-            self.qkv.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
-        }
-        let (rotated, values) = self.qkv.split_at_mut(self.qkv.len() - self.kv.shape().heads * dim);
-        let queries = (rotated.len() - values.len()) / dim;
-        for (index, head) in rotated.chunks_exact_mut(dim).enumerate() {
-            if let Some(norm) = &self.tuning.norm {
-                let (scale, gain) =
-                    (inverse_rms(s, head, norm.epsilon), if index < queries { &norm.queries } else { &norm.keys });
-                head.iter_mut().zip(gain).for_each(|(x, gain)| *x *= scale * gain);
+    fn apply<S: Simd>(&self, s: S, row: usize, qkv: &mut [f32]) {
+        let (Rotations { rotary, positions, table }, shape) = (self.rotations, self.kv.shape());
+        let (dim, turning) = (shape.head_dim, 2 * rotary.frequencies.len());
+        let rotation = &table[row * turning..][..turning];
+        let (queries, rest) = qkv.split_at_mut(self.heads.count * dim);
+        for query in queries.chunks_exact_mut(dim) {
+            if let Some(norm) = &self.heads.query_norm {
+                norm.apply(s, query);
             }
-            rotate(head, self.rotation);
+            rotate(query, rotation);
         }
-        let keys = &rotated[rotated.len() - values.len()..];
-        for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
-            self.kv.write(self.layer, head, self.slot, key, value);
+        if let Some((beta, period)) = rotary.query_growth {
+            let growth = 1.0 + beta * ((positions[row] / period) as f32).ln_1p();
+            queries.iter_mut().for_each(|x| *x *= growth);
+        }
+        let Some(slots) = self.slots else { return };
+        let (keys, values) = rest.split_at_mut(shape.heads * dim);
+        for (head, (key, value)) in keys.chunks_exact_mut(dim).zip(values.chunks_exact_mut(dim)).enumerate() {
+            if let Some(norm) = &self.heads.key_norm {
+                norm.apply(s, key);
+            }
+            if let Some(norm) = &self.heads.value_norm {
+                norm.apply(s, value);
+            }
+            rotate(key, rotation);
+            self.kv.write(self.layer, head, slots[row], key, value);
         }
     }
 }

@@ -163,8 +163,10 @@ impl EngineFlags {
         });
         let (images, theirs) = (self.images.clone(), files.clone());
         let sight = spawn_blocking(move || images.load(&theirs, arithmetic.isa));
+        let max_model_len = self.max_model_len;
         let model = spawn_blocking(move || {
-            CpuModel::load(ModelConfig::read(&files.config)?, &files.weights, arithmetic, Pool::default_threads())
+            let config = ModelConfig::read(&files.config)?.for_context(max_model_len);
+            CpuModel::load(config, &files.weights, arithmetic, Pool::default_threads())
         });
         Ok((Arc::new(model.await??), Arc::new(prompts.await??), sight.await??))
     }

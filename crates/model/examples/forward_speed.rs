@@ -1,15 +1,18 @@
 //! Times forward passes alone, with no scheduler and no HTTP: the thing to run under a profiler.
 //!
-//! Usage: `forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE]`
+//! Usage: `forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE,...] [REPEATS]`
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvloom_model::{Arithmetic, Backend, Blocks, Chunk, CpuBackend, CpuModel, ModelConfig, Pool, Precision};
+use kvloom_model::{
+    Arithmetic, Blocks, CacheGroup, Chunk, CpuModel, Model, ModelConfig, Pool, Precision, Recurrence, Snapshot,
+};
 
 const BLOCK: usize = 16;
 const CONTEXT: usize = 4096;
+const MOST_SEQUENCES: usize = 32;
 
 /// A name, the number of sequences, the first position, the tokens of each in a step, and the steps. The
 /// sequences share the whole blocks before the first position.
@@ -21,40 +24,54 @@ const CASES: [(&str, usize, usize, usize, usize); 8] = [
     ("decode-1-deep", 1, 2048, 1, 32),
     ("decode-8", 8, 8, 1, 32),
     ("decode-8-shared", 8, 2048, 1, 32),
-    ("decode-32", 32, 8, 1, 16),
+    ("decode-32", MOST_SEQUENCES, 8, 1, 16),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
-    let folder = PathBuf::from(arguments.next().ok_or("usage: forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE]")?);
+    let folder = PathBuf::from(
+        arguments.next().ok_or("usage: forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE,...] [REPEATS]")?,
+    );
     let kernels = arguments.next().unwrap_or("auto".into());
     let arithmetic = match kernels.strip_suffix(",int8") {
         Some(isa) => Arithmetic { isa: isa.parse()?, precision: Precision::Int8 },
         None => Arithmetic { isa: kernels.parse()?, precision: Precision::Bf16 },
     };
-    let filter = arguments.next().unwrap_or_default();
+    let chosen = arguments.next();
+    let wanted = |name: &str| chosen.as_ref().is_none_or(|chosen| chosen.split(',').any(|chosen| chosen == name));
+    let repeats =
+        arguments.next().map_or(Ok(7), |repeats| repeats.parse::<std::num::NonZeroUsize>().map(usize::from))?;
     let threads = Pool::default_threads();
 
     let began = Instant::now();
     let config = ModelConfig::read(&folder.join("config.json"))?;
-    let model = Arc::new(CpuModel::load(config, &[folder.join("model.safetensors")], arithmetic, threads)?);
+    let mut files = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
+    let vocab_size = config.vocab_size as u32;
+    let model = Arc::new(CpuModel::load(config, &files, arithmetic, threads)?);
     println!("{:16}{:9.3} s", "load", began.elapsed().as_secs_f64());
 
     let counting: Vec<u32> = (0..CONTEXT as u32).collect();
-    let mut backend = CpuBackend::new(model, threads, CONTEXT / BLOCK, BLOCK)?;
-    for (name, sequences, first, size, steps) in CASES.into_iter().filter(|case| case.0.contains(&filter)) {
+    // Sequences differ in their tokens, so that they choose different experts.
+    let mut rng = fastrand::Rng::with_seed(0);
+    let tokens: Vec<u32> = (0..2 * CONTEXT).map(|_| rng.u32(..vocab_size)).collect();
+    let bytes = model.cache_shape(BLOCK).block_bytes;
+    let kv_bytes = CONTEXT / BLOCK * bytes[CacheGroup::Full].max(bytes[CacheGroup::Sliding]);
+    let mut backend = model.backend(threads, BLOCK, kv_bytes.max(MOST_SEQUENCES * bytes[CacheGroup::Recurrent]))?;
+    for (name, sequences, first, size, steps) in CASES.into_iter().filter(|case| wanted(case.0)) {
         let (shared, own) = counting[..CONTEXT / BLOCK].split_at(first / BLOCK);
         let tables: Vec<_> = own.chunks(own.len() / sequences).map(|own| [shared, own].concat()).collect();
         let mut run = |start: usize, end: usize| {
-            let run = &counting[start..end];
-            let batch: Vec<_> = tables
-                .iter()
-                .take(if start == 0 && first >= BLOCK { 1 } else { sequences })
-                .map(|blocks| Chunk {
-                    tokens: run,
-                    positions: run,
-                    blocks: Blocks { full: blocks, sliding: &[] },
-                    recurrence: Default::default(),
+            let states: Vec<_> = (0..sequences as u32).map(|block| [Snapshot { tokens: end, block }]).collect();
+            let batch: Vec<_> = (0..if start == 0 && first >= BLOCK { 1 } else { sequences })
+                .map(|sequence| Chunk {
+                    tokens: &tokens[64 * sequence..][start..end],
+                    positions: &counting[start..end],
+                    blocks: Blocks { full: &tables[sequence], sliding: &tables[sequence] },
+                    recurrence: Recurrence {
+                        from: (start > 0).then_some(sequence as u32),
+                        snapshots: &states[sequence],
+                    },
                     logit_rows: 1,
                     received: None,
                     overrides: None,
@@ -64,7 +81,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         };
         run(0, first.max(1))?;
         let mut rates = Vec::new();
-        for _ in 0..7 {
+        for _ in 0..repeats {
             let began = Instant::now();
             (0..steps).try_for_each(|step| run(first + step * size, first + (step + 1) * size))?;
             rates.push((sequences * size * steps) as f64 / began.elapsed().as_secs_f64());

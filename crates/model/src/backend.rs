@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use kvloom_cache::{CacheGroup, CacheShape};
-use kvloom_kernels::{Isa, KvCache, NotFinite, Received, bf16};
+use kvloom_kernels::{Isa, NotFinite, Received, bf16};
 
 /// Loaded weights, on whatever hardware. Any number of engines can share one.
 pub trait Model: Send + Sync {
@@ -26,8 +26,8 @@ pub struct ModelInfo {
     /// The token that begins a text.
     pub start_token: u32,
     pub max_positions: usize,
-    /// Covers every weight and setting that cached blocks depend on, and not the model's name or path. It leaves out
-    /// the window of a model whose layers all slide, since blocks within the window do not depend on it.
+    /// Covers every weight and setting that cached blocks depend on, and not the model's name or path. It may leave
+    /// out the window of a model whose layers all slide, since blocks within the window do not depend on it.
     pub digest: u64,
     /// The name of the weights' precision.
     pub dtype: &'static str,
@@ -42,6 +42,13 @@ pub struct Blocks<'a> {
     /// Empty if no layer slides. Entries before [`CacheShape::window_start`] of the first position in use are stale:
     /// they name blocks that other threads may be writing, and must not be read.
     pub sliding: &'a [u32],
+}
+
+impl<'a> Blocks<'a> {
+    /// Those of an attention group.
+    pub fn of(self, group: CacheGroup) -> &'a [u32] {
+        if group == CacheGroup::Sliding { self.sliding } else { self.full }
+    }
 }
 
 /// Where the recurrent layers' state comes from before a chunk, and where it goes. Other models ignore it.
@@ -134,20 +141,4 @@ pub trait BlockMemory: Send + Sync {
     fn write(&self, group: CacheGroup, block: u32, from: &[u8]) -> Result<(), NotFinite>;
     /// Gives a block's memory back to the system. Only models with several groups need it.
     fn discard(&self, group: CacheGroup, block: u32);
-}
-
-impl BlockMemory for KvCache {
-    fn content_bytes(&self, group: CacheGroup) -> usize {
-        if group == CacheGroup::Full { self.shape().content_bytes() } else { 0 }
-    }
-
-    fn read(&self, _: CacheGroup, block: u32, into: &mut [u8]) {
-        self.read_block(block, into);
-    }
-
-    fn write(&self, _: CacheGroup, block: u32, from: &[u8]) -> Result<(), NotFinite> {
-        self.write_block(block, from)
-    }
-
-    fn discard(&self, _: CacheGroup, _: u32) {}
 }

@@ -10,7 +10,7 @@ pub enum LoadError {
     Truncated { path: PathBuf, found: u64, needed: u64 },
     #[error("{path} is invalid: {cause}")]
     Invalid { path: PathBuf, cause: String },
-    #[error("unsupported architecture {0:?}: the engine runs {list} and SmolVLM", list = crate::family::Family::list())]
+    #[error("unsupported architecture {0:?}: the engine runs {list} and SmolVLM", list = crate::families::Family::list())]
     Architecture(String),
     #[error("unsupported model: {0}")]
     Unsupported(String),

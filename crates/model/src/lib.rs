@@ -7,8 +7,7 @@ mod config;
 mod cpu;
 mod digest;
 mod error;
-mod family;
-mod rope;
+mod families;
 mod vision;
 
 pub use backend::{
@@ -16,7 +15,7 @@ pub use backend::{
     Recurrence, Snapshot,
 };
 pub use config::ModelConfig;
-pub use cpu::{Arithmetic, CpuBackend, CpuModel};
+pub use cpu::{Arithmetic, CpuModel};
 pub use error::LoadError;
 pub use kvloom_cache::{CacheGroup, CacheShape, PerGroup};
 pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received, bf16};

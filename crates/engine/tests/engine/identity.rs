@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use kvloom_engine::{Engine, EngineConfig, Event, Lookup, Request, Sampling};
-use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Precision};
+use kvloom_model::{Arithmetic, CacheGroup, CpuModel, Isa, Model, ModelConfig, Precision};
 use kvloom_prompt::ModelFiles;
 
 use crate::fake::{Outcome, greedy};
@@ -48,7 +48,7 @@ fn check_identity(model: &Arc<CpuModel>, prompt_len: usize) {
     let lookup = Some(Lookup { least_match: 1, full_match: 1, tokens: 3 });
     check("guessing", &start(EngineConfig { lookup, ..plain() }), &[]);
 
-    let kv_cache_memory = (model.block_bytes(16) * (prompt_len + 20).div_ceil(16)) as u64;
+    let kv_cache_memory = (model.cache_shape(16).block_bytes[CacheGroup::Full] * (prompt_len + 20).div_ceil(16)) as u64;
     let engine = start(EngineConfig { kv_cache_memory, ..plain() });
     check("preempted", &engine, &[greedy(noise(3, 9), 30)]);
     assert!(engine.stats().preemptions > 0);

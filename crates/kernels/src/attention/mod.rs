@@ -3,16 +3,20 @@
 //! The context is cut into windows at fixed absolute positions. For each query, a window yields its own maximum,
 //! weight sum and weighted values, and these are merged in order. Tokens past a query's position get a weight of
 //! exactly zero, so its result is the same whichever queries share its tile and however far their contexts reach.
+//! The same holds for the tokens behind a sliding window.
 //! Sequences with a common prefix can therefore share a tile, which reads that prefix once for all of them.
 
 mod plan;
 mod window;
 
+use std::f32::consts::LOG2_E;
 use std::mem::MaybeUninit;
 
 use self::plan::{Crew, Member};
 use self::window::{Partial, Tile, Window};
 use crate::Cpu;
+use crate::activation::times_sigmoid;
+use crate::heads::Heads;
 use crate::kv::KvCache;
 use crate::pages::put_query;
 use crate::rows::{OperandWriter, Operands, Rows};
@@ -28,31 +32,31 @@ const TASK_QUERIES: usize = TASK_TILES * TILE_ROWS;
 /// Consecutive rows of a batch that belong to one sequence.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
-    /// Each row's position, ascending. A row attends to every position up to its own.
+    /// Each row's position, ascending. A row attends to every position in its window, up to its own.
     pub positions: &'a [u32],
-    /// The blocks that hold the sequence's KV.
+    /// The blocks that hold the sequence's KV. Those behind the first row's window are not read.
     pub blocks: &'a [u32],
 }
 
 impl Cpu {
-    /// Each row of `rows` starts with `heads` rotated query heads. Makes `out` their attention over `layer` of `kv`.
+    /// Each row of `rows` starts with rotated query heads. Makes `out` their attention over `layer` of `kv`.
     pub fn attention(
         &mut self,
         rows: &Rows,
-        heads: usize,
+        heads: &Heads,
         batch: &[Queries<'_>],
         kv: &KvCache,
         layer: usize,
         out: &mut Operands,
     ) {
         let shape = kv.shape();
-        assert!(heads.is_multiple_of(shape.heads), "query heads share KV heads evenly");
-        let sharing = heads / shape.heads;
-        let out = out.rewrite(batch.iter().map(|sequence| sequence.positions.len()).sum(), heads * shape.head_dim);
-        let (isa, crews) = (self.isa, plan::crews(batch, sharing, shape, self.pool.threads()));
+        let sharing = heads.sharing(shape);
+        let out =
+            out.rewrite(batch.iter().map(|sequence| sequence.positions.len()).sum(), heads.count * shape.head_dim);
+        let (isa, crews) = (self.isa, plan::crews(batch, heads, shape, self.pool.threads()));
         self.pool.run(shape.heads * crews.len(), &|task| {
             let (head, crew) = (Head { kv, layer, head: task / crews.len() }, &crews[task % crews.len()]);
-            isa.run(Task { rows, head, sharing, crew, out });
+            isa.run(Task { rows, heads, head, sharing, crew, out });
         });
     }
 }
@@ -68,6 +72,7 @@ struct Head<'a> {
 /// The queries of a crew that read one KV head.
 struct Task<'a> {
     rows: &'a Rows,
+    heads: &'a Heads,
     head: Head<'a>,
     /// Query heads for each KV head.
     sharing: usize,
@@ -86,11 +91,13 @@ impl Kernel for Task<'_> {
         let (mut positions, mut maxima) = ([0; TASK_QUERIES], [[f32::NEG_INFINITY; LANES]; TASK_TILES]);
         for (slot, (member, query)) in self.crew.queries().enumerate() {
             positions[slot] = member.sequence.positions[query / self.sharing] as usize;
-            self.begin(s, self.place(member, query), &mut tiles[slot / TILE_ROWS], slot % TILE_ROWS);
+            let (tile, slot) = (slot / TILE_ROWS, slot % TILE_ROWS);
+            maxima[tile][slot] = self.begin(s, self.place(member, query), &mut tiles[tile], slot);
         }
-        for (blocks, slots, tokens) in self.crew.stretches(self.sharing) {
-            for start in tokens.clone().step_by(WINDOW) {
-                let window = Window::new(self.head, blocks, start..tokens.end.min(start + WINDOW));
+        for (blocks, slots, tokens) in self.crew.stretches(self.sharing, self.heads) {
+            for start in (tokens.start / WINDOW * WINDOW..tokens.end).step_by(WINDOW) {
+                let tokens = tokens.start.max(start)..tokens.end.min(start + WINDOW);
+                let window = Window::new(self.head, self.heads, blocks, tokens);
                 for tile in slots.start / TILE_ROWS..slots.end.div_ceil(TILE_ROWS) {
                     let slots = slots.start.max(tile * TILE_ROWS)..slots.end.min((tile + 1) * TILE_ROWS);
                     let sums = (&mut tiles[tile], &mut maxima[tile]);
@@ -114,26 +121,35 @@ impl Task<'_> {
         (member.first_row + query / self.sharing, head * self.head.kv.shape().head_dim)
     }
 
-    /// Puts a query in a tile's `slot`, with nothing added up yet.
+    /// Puts a query in a tile's `slot`, with nothing added up but its sink. Returns its largest score so far.
     #[inline(always)]
-    fn begin<S: Simd>(&self, s: S, (row, column): (usize, usize), tile: &mut Tile, slot: usize) {
+    fn begin<S: Simd>(&self, s: S, (row, column): (usize, usize), tile: &mut Tile, slot: usize) -> f32 {
         let (dim, width) = (self.head.kv.shape().head_dim, self.head.kv.shape().padded_dim());
+        let query = &self.rows.row(row)[column..][..dim];
         // SAFETY: a tile has room for the widest head.
-        unsafe { put_query(s, &self.rows.row(row)[column..][..dim], tile.operands.as_mut_ptr().cast(), slot) };
+        unsafe { put_query(s, query, self.heads.scale(), tile.operands.as_mut_ptr().cast(), slot) };
         for index in 0..width / LANES {
             tile.values[slot * width / LANES + index].write([0.0; LANES]);
         }
-        tile.weights[slot].write([0.0; LANES]);
+        let weights = tile.weights[slot].write([0.0; LANES]);
+        let Some(sinks) = &self.heads.sinks else { return f32::NEG_INFINITY };
+        weights[0] = 1.0;
+        sinks[column / dim] * LOG2_E
     }
 
     #[inline(always)]
     unsafe fn finish<S: Simd>(&self, s: S, (row, column): (usize, usize), tile: &Tile, slot: usize) {
         let (dim, width) = (self.head.kv.shape().head_dim, self.head.kv.shape().padded_dim());
+        let first_gate = self.rows.columns() - self.heads.count * dim;
+        let gates = self.heads.gated.then(|| self.rows.row(row)[first_gate + column..].as_chunks().0);
         // SAFETY: the slot is filled; `attention` checked the output's shape, and this task alone has this query.
         unsafe {
             let scale = s.splat(s.sum(s.load(tile.weights[slot].assume_init_ref())).recip());
             for (index, values) in tile.values[slot * width / LANES..][..dim / LANES].iter().enumerate() {
-                let mean = s.mul(s.load(values.assume_init_ref()), scale);
+                let mut mean = s.mul(s.load(values.assume_init_ref()), scale);
+                if let Some(gates) = gates {
+                    mean = times_sigmoid(s, mean, s.load(&gates[index]));
+                }
                 s.store_operands(self.out.at(row, column + index * LANES), mean);
             }
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Queries, TASK_QUERIES, WINDOW};
+use crate::heads::Heads;
 use crate::kv::KvShape;
 
 /// Some of the queries that one sequence has for a KV head.
@@ -33,33 +34,43 @@ impl<'a> Crew<'a> {
 
     /// The blocks, the slots that read them, and the tokens that they read: first the shared ones, then each member's.
     #[inline(always)]
-    pub(super) fn stretches(&self, sharing: usize) -> impl Iterator<Item = (&'a [u32], Range<usize>, Range<usize>)> {
+    pub(super) fn stretches(
+        &self,
+        sharing: usize,
+        heads: &Heads,
+    ) -> impl Iterator<Item = (&'a [u32], Range<usize>, Range<usize>)> {
         let own = self.members.iter().scan(0, move |slot, Member { sequence, queries, .. }| {
             *slot += queries.len();
+            let start = self.shared.max(heads.horizon(sequence.positions[queries.start / sharing] as usize));
             let end = sequence.positions[(queries.end - 1) / sharing] as usize + 1;
-            Some((sequence.blocks, *slot - queries.len()..*slot, self.shared..end))
+            Some((sequence.blocks, *slot - queries.len()..*slot, start..end))
         });
         [(self.members[0].sequence.blocks, 0..self.len(), 0..self.shared)].into_iter().chain(own)
     }
 
     /// What `shared` would be with `member` in the crew.
-    fn shared_with(&self, member: &Member<'_>, sharing: usize, block_size: usize) -> usize {
+    fn shared_with(&self, member: &Member<'_>, heads: &Heads, shape: KvShape) -> usize {
         let blocks = self.members[0].sequence.blocks.iter().zip(member.sequence.blocks);
-        let tokens = blocks.take_while(|(ours, theirs)| ours == theirs).count() * block_size;
-        self.shared.min(member.before(sharing)).min(tokens / WINDOW * WINDOW)
+        let tokens = blocks.take_while(|(ours, theirs)| ours == theirs).count() * shape.block_size;
+        self.shared.min(member.before(heads, shape)).min(tokens / WINDOW * WINDOW)
     }
 }
 
 impl Member<'_> {
-    /// The tokens in whole windows before its first query.
-    fn before(&self, sharing: usize) -> usize {
-        self.sequence.positions[self.queries.start / sharing] as usize / WINDOW * WINDOW
+    /// The tokens in whole windows before its first query, or none if a sliding window hides some from its last.
+    fn before(&self, heads: &Heads, shape: KvShape) -> usize {
+        let position = |query: usize| self.sequence.positions[query / heads.sharing(shape)] as usize;
+        if heads.horizon(position(self.queries.end - 1)) > 0 {
+            0
+        } else {
+            position(self.queries.start) / WINDOW * WINDOW
+        }
     }
 }
 
 /// Cuts long runs of queries into crews, and joins short ones that have most of their context in common.
-pub(super) fn crews<'a>(batch: &[Queries<'a>], sharing: usize, shape: KvShape, threads: usize) -> Vec<Crew<'a>> {
-    let (mut members, mut first_row) = (Vec::new(), 0);
+pub(super) fn crews<'a>(batch: &[Queries<'a>], heads: &Heads, shape: KvShape, threads: usize) -> Vec<Crew<'a>> {
+    let (sharing, mut members, mut first_row) = (heads.sharing(shape), Vec::new(), 0);
     for &sequence in batch {
         assert!(sequence.positions.is_sorted(), "positions ascend");
         let count = sequence.positions.len() * sharing;
@@ -74,14 +85,14 @@ pub(super) fn crews<'a>(batch: &[Queries<'a>], sharing: usize, shape: KvShape, t
     let mut crews: Vec<Crew<'_>> = Vec::new();
     for member in members {
         if let Some(crew) = crews.last_mut().filter(|crew| crew.len() + member.queries.len() <= most)
-            && let shared = crew.shared_with(&member, sharing, shape.block_size)
+            && let shared = crew.shared_with(&member, heads, shape)
             && shared > 0
             && (crew.members.len() == 1 || 2 * shared > crew.shared)
         {
             crew.shared = shared;
             crew.members.push(member);
         } else {
-            crews.push(Crew { shared: member.before(sharing), members: vec![member] });
+            crews.push(Crew { shared: member.before(heads, shape), members: vec![member] });
         }
     }
     crews

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::{Head, WINDOW};
 use crate::MAX_HEAD_DIM;
+use crate::heads::Heads;
 use crate::kv::{PAGE_TOKENS, Slot};
 use crate::pages::{Keys, Values, maximum};
 use crate::simd::{EXP2_COARSE, EXP2_FINE, LANES, Simd};
@@ -31,23 +32,30 @@ pub(super) struct Partial {
 }
 
 /// The pages of one window.
-pub(super) struct Window {
-    start: usize,
-    /// Entries past the context repeat its last page; their scores are masked.
+pub(super) struct Window<'a> {
+    heads: &'a Heads,
+    /// It starts at a multiple of [`PANEL`], so leaving out tokens that have no weight changes no sum's order.
+    tokens: Range<usize>,
+    /// Entries outside the context repeat its nearest page; their scores are masked.
     pages: [*const u32; WINDOW / PAGE_TOKENS],
     /// The padded head size.
     width: usize,
 }
 
-impl Window {
+impl<'a> Window<'a> {
     #[inline(always)]
-    pub(super) fn new(Head { kv, layer, head }: Head<'_>, blocks: &[u32], tokens: Range<usize>) -> Self {
-        let mut pages = [std::ptr::null(); WINDOW / PAGE_TOKENS];
+    pub(super) fn new(
+        Head { kv, layer, head }: Head<'_>,
+        heads: &'a Heads,
+        blocks: &[u32],
+        tokens: Range<usize>,
+    ) -> Self {
+        let (start, mut pages) = (tokens.start / PANEL * PANEL, [std::ptr::null(); WINDOW / PAGE_TOKENS]);
         for (index, page) in pages.iter_mut().enumerate() {
-            let position = (tokens.start + index * PAGE_TOKENS).min(tokens.end - 1);
+            let position = (start + index * PAGE_TOKENS).clamp(tokens.start, tokens.end - 1);
             *page = kv.page(layer, head, Slot::of(blocks, kv.shape().block_size, position));
         }
-        Self { start: tokens.start, pages, width: kv.shape().padded_dim() }
+        Self { heads, tokens: start..tokens.end, pages, width: kv.shape().padded_dim() }
     }
 
     /// Adds the window to the queries in a tile's slots from `first` on, one for each of `positions`.
@@ -63,7 +71,10 @@ impl Window {
         positions: &[usize],
         partial: &mut Partial,
     ) {
-        if positions.iter().any(|&position| position >= self.start) {
+        if positions
+            .iter()
+            .any(|&position| position >= self.tokens.start && self.heads.horizon(position) < self.tokens.end)
+        {
             // SAFETY: the caller's promise.
             unsafe {
                 let own = self.attend(s, tile, first, positions, partial);
@@ -73,7 +84,7 @@ impl Window {
     }
 
     /// Leaves the window's weights and weighted values in the first rows of `partial.tile`, and returns, by slot, the
-    /// maxima that they are relative to. A query that lies before the window gets zeros.
+    /// maxima that they are relative to. A query that sees none of the window gets zeros.
     #[inline(always)]
     unsafe fn attend<S: Simd>(
         &self,
@@ -83,8 +94,8 @@ impl Window {
         positions: &[usize],
         partial: &mut Partial,
     ) -> Lanes {
-        let rows = positions.len();
-        let tokens = WINDOW.min(positions.iter().max().map_or(0, |last| last + 1 - self.start));
+        let (rows, start) = (positions.len(), self.tokens.start);
+        let tokens = self.tokens.len().min(positions.iter().max().map_or(0, |last| last + 1 - start));
         let padded = tokens.next_multiple_of(PANEL);
         let weights = partial.operands.as_mut_ptr().cast::<S::Operand>();
         let mut maxima = [f32::NEG_INFINITY; LANES];
@@ -98,7 +109,8 @@ impl Window {
             }
             for (row, &position) in positions.iter().enumerate() {
                 let scores = partial.scores[row][..padded].assume_init_mut();
-                scores[(position + 1).saturating_sub(self.start).min(padded)..].fill(f32::NEG_INFINITY);
+                scores[..self.heads.horizon(position).saturating_sub(start).min(padded)].fill(f32::NEG_INFINITY);
+                scores[(position + 1).saturating_sub(start).min(padded)..].fill(f32::NEG_INFINITY);
                 maxima[first + row] = maximum(s, scores);
             }
             for (row, &maximum) in maxima[first..][..rows].iter().enumerate() {

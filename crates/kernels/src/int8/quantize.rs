@@ -6,7 +6,7 @@ use super::{BLOCK, LeftBlock, RightBlock};
 use crate::buffer::Shared;
 use crate::rows::Operands;
 use crate::simd::{BYTE_BIAS, Kernel, LANES, Operand, Simd};
-use crate::tile::{PANEL, TILE_ROWS, operand_offset};
+use crate::tile::{PANEL, TILE_ROWS};
 use crate::{Isa, Pool};
 
 /// [`BYTE_BIAS`] on each byte of a word.
@@ -21,7 +21,7 @@ pub(crate) struct Bytes {
 
 impl Bytes {
     pub(crate) fn fill(&mut self, isa: Isa, pool: &mut Pool, input: &Operands) {
-        let tiles = input.rows.div_ceil(TILE_ROWS);
+        let tiles = input.end().div_ceil(TILE_ROWS);
         self.per_tile = input.columns.div_ceil(BLOCK);
         self.blocks.resize(self.blocks.len().max(tiles * self.per_tile), bytemuck::Zeroable::zeroed());
         let (shared, per_tile) = (Shared::of(&mut self.blocks), self.per_tile);
@@ -49,15 +49,15 @@ impl Kernel for QuantizeTile<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (first, width) = (self.tile * TILE_ROWS, self.input.columns.next_multiple_of(PANEL));
-        let operands = self.input.buffer.as_slice::<u8>().as_ptr().cast::<S::Operand>();
+        let rows = self.input.tile_rows(self.tile);
         for (index, into) in self.into.iter_mut().enumerate() {
-            for row in 0..TILE_ROWS.min(self.input.rows - first) {
+            for row in 0..rows {
                 let mut block = [s.splat(0.0); 4];
                 for (part, vector) in block.iter_mut().enumerate() {
                     let column = index * BLOCK + part * LANES;
                     if column < width {
                         // SAFETY: this row and column are within the operands.
-                        *vector = unsafe { s.load_operands(operands.add(operand_offset(width, first + row, column))) };
+                        *vector = unsafe { s.load_operands(self.input.at(first + row, column)) };
                     }
                 }
                 let block = hadamard(s, block);

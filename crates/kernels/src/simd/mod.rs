@@ -18,7 +18,7 @@ pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 pub(crate) use self::portable::Portable;
 
-/// Floats in a vector. Hidden sizes and head sizes must be multiples of it.
+/// Floats in a vector. Heads are padded to a multiple of it.
 pub const LANES: usize = 16;
 
 /// Added to each byte of weights, since VNNI multiplies an unsigned byte by a signed one.
@@ -158,6 +158,14 @@ pub(crate) trait Simd: Copy {
         }
         self.scale(self.mul_add(power, fraction, self.splat(1.0)), x)
     }
+}
+
+/// At most [`LANES`] floats, and zeros after them.
+#[inline(always)]
+pub(crate) fn padded(values: &[f32]) -> [f32; LANES] {
+    let mut lanes = [0.0; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    lanes
 }
 
 /// Starts loading a cache line into the L2 cache. Any address will do.

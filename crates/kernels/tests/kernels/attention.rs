@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, HeadTuning, KvCache, KvShape, Operands, Queries, Rotations, Slot, reference};
+use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvShape, Operands, Queries, Rotary, Rotations, Slot, reference};
 
 use crate::{assert_close, cpus, random, rows_of, unpack};
 
@@ -9,6 +9,8 @@ const LAYER: usize = 1;
 struct Case {
     shape: KvShape,
     heads: usize,
+    window: usize,
+    sinks: Option<Vec<f32>>,
     frequencies: Vec<f32>,
     qkv: Vec<Vec<f32>>,
     blocks: Vec<u32>,
@@ -17,7 +19,7 @@ struct Case {
 impl Case {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let head_dim = [16, 64, 80, 128][seed as usize % 4];
+        let head_dim = [16, 64, 80, 128, 512][seed as usize % 5];
         let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim, block_size: 16 * rng.usize(1..4) };
         let (heads, tokens) = (shape.heads * rng.usize(1..6), rng.usize(257..600));
         let mut blocks: Vec<u32> = (0..tokens.div_ceil(shape.block_size) as u32).collect();
@@ -26,6 +28,8 @@ impl Case {
         Self {
             shape,
             heads,
+            window: if seed < 4 { usize::MAX } else { [20, 1, 300, 256, 97, 33][seed as usize % 6] },
+            sinks: (seed % 3 == 2).then(|| random(&mut rng, heads, 6.0)),
             frequencies: (0..head_dim / 2).map(|pair| 0.8_f32.powi(pair as i32)).collect(),
             qkv,
             blocks,
@@ -33,7 +37,11 @@ impl Case {
     }
 
     fn cache(&self) -> KvCache {
-        KvCache::new(self.shape, self.blocks.len()).unwrap()
+        KvCache::new(self.shape, self.blocks.len(), Growth::Grows).unwrap()
+    }
+
+    fn heads(&self) -> Heads {
+        Heads { window: self.window, sinks: self.sinks.clone(), ..Heads::new(self.heads, self.shape.head_dim) }
     }
 
     fn all(&self) -> Vec<u32> {
@@ -46,11 +54,14 @@ impl Case {
         let at = || positions.iter().map(|&position| position as usize);
         let slots: Vec<_> = at().map(|at| Slot { block: self.blocks[at / size], offset: at % size }).collect();
         let mut rows = rows_of(&at().map(|at| self.qkv[at].clone()).collect::<Vec<_>>());
-        let mut rotations = Rotations::new(self.frequencies.clone());
+        let mut rotations = Rotations::new(Rotary::new(self.frequencies.clone()));
         rotations.set_positions(positions.iter().copied());
-        cpu.rotate_and_store(&mut rows, &HeadTuning::default(), &rotations, &slots, kv, LAYER);
+        cpu.rotate_and_store(&mut rows, &self.heads(), &rotations, Some(&slots), kv, LAYER);
         let mut out = Operands::new(positions.len(), width).unwrap();
-        cpu.attention(&rows, self.heads, &[Queries { positions, blocks: &self.blocks }], kv, LAYER, &mut out);
+        // Reading a block behind the window would panic.
+        let mut blocks = self.blocks.clone();
+        blocks[..(positions[0] as usize + 1).saturating_sub(self.window) / size].fill(u32::MAX);
+        cpu.attention(&rows, &self.heads(), &[Queries { positions, blocks: &blocks }], kv, LAYER, &mut out);
         unpack(cpu, &out, positions.len(), width)
     }
 
@@ -60,9 +71,11 @@ impl Case {
         let rotated = |at: usize, head: usize| reference::rotate(&raw(at, head), at as u32, &self.frequencies);
         let attend = |head: usize| {
             let key_head = self.heads + head / (self.heads / self.shape.heads);
-            let keys: Vec<_> = (0..=position).map(|at| rotated(at, key_head)).collect();
-            let values: Vec<_> = (0..=position).map(|at| raw(at, key_head + self.shape.heads)).collect();
-            reference::attention(&rotated(position, head), &keys, &values)
+            let seen = (position + 1).saturating_sub(self.window)..=position;
+            let keys: Vec<_> = seen.clone().map(|at| rotated(at, key_head)).collect();
+            let values: Vec<_> = seen.map(|at| raw(at, key_head + self.shape.heads)).collect();
+            let sink = self.sinks.as_ref().map(|sinks| sinks[head]);
+            reference::attention(&rotated(position, head), &keys, &values, sink)
         };
         (0..self.heads).flat_map(attend).collect()
     }
@@ -70,7 +83,7 @@ impl Case {
 
 #[test]
 fn attention_matches_the_reference() {
-    for case in (0..8).map(Case::new) {
+    for case in (0..10).map(Case::new) {
         let expected =
             [0, 1, 15, 16, 37, 255, 256, case.qkv.len() - 1].map(|position| (position, case.expected(position)));
         for mut cpu in cpus(2) {
@@ -82,7 +95,7 @@ fn attention_matches_the_reference() {
 
 #[test]
 fn a_query_has_the_same_bits_however_the_sequence_is_cut_and_whatever_its_blocks_held() {
-    for seed in 0..4 {
+    for seed in 0..9 {
         let (case, mut rng) = (Case::new(seed), Rng::with_seed(seed));
         let mut litter = Case::new(seed);
         litter.qkv.iter_mut().flatten().for_each(|x| *x = [f32::NAN, f32::INFINITY, -1e30][rng.usize(..3)]);
@@ -126,7 +139,7 @@ fn sequences_with_common_prefixes_have_the_same_bits_together_as_alone() {
                 return rows;
             }
             let mut out = Operands::new(rows.len(), width).unwrap();
-            cpu.attention(&rows_of(&rows), case.heads, batch, &kv, LAYER, &mut out);
+            cpu.attention(&rows_of(&rows), &case.heads(), batch, &kv, LAYER, &mut out);
             unpack(&mut cpu, &out, rows.len(), width)
         };
         let alone: Vec<_> = batch.chunks(1).flat_map(&mut attend).collect();
@@ -138,17 +151,18 @@ fn sequences_with_common_prefixes_have_the_same_bits_together_as_alone() {
 #[test]
 fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
     let shape = KvShape { layers: 2, heads: 1, head_dim: 64, block_size: 32 };
-    let (mut kv, mut rotations) = (KvCache::new(shape, 2).unwrap(), Rotations::new(vec![0.0; 32]));
+    let (kv, mut rotations) =
+        (KvCache::new(shape, 2, Growth::Grows).unwrap(), Rotations::new(Rotary::new(vec![0.0; 32])));
     rotations.set_positions([0].into_iter());
     let mut qkv = vec![0.0; 3 * 64];
     (qkv[64 + 5], qkv[128 + 37]) = (1.0, 2.0);
     let slots = [Slot { block: 1, offset: 19 }];
     cpus(1).next().unwrap().rotate_and_store(
         &mut rows_of(&[qkv]),
-        &HeadTuning::default(),
+        &Heads::new(1, 64),
         &rotations,
-        &slots,
-        &mut kv,
+        Some(&slots),
+        &kv,
         LAYER,
     );
 

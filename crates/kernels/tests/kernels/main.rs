@@ -7,7 +7,7 @@ mod matmul;
 mod pool;
 
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Precision, Rows, STRIP_ROWS, bf16};
+use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Packer, Precision, Rows, STRIP_ROWS, bf16};
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
     Isa::available().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
@@ -33,11 +33,11 @@ fn pack(cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
 }
 
 fn pack_as(precision: Precision, cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
-    let read = |_, strip: usize, into: &mut [bf16]| {
+    let read = |strip: usize, into: &mut [bf16]| {
         into.iter_mut().zip(&weights[strip * STRIP_ROWS * columns..]).for_each(|(into, &x)| *into = bf16::from_f32(x));
         Ok(())
     };
-    Matrix::pack_all(cpu, precision, &[(weights.len() / columns, columns)], read).unwrap().remove(0)
+    Packer::default().pack(cpu, precision, (weights.len() / columns, columns), read).unwrap()
 }
 
 /// Reads operands back through a product with the identity.

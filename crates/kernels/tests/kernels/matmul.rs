@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, Operands, Output, Precision, Rows, STRIP_ROWS, reference};
+use kvloom_kernels::{Activation, Cpu, Operands, Output, Precision, RmsNorm, Rows, STRIP_ROWS, reference};
 
 use crate::{assert_close, cpus, pack, pack_as, random, rows_of, unpack, values_of};
 
@@ -7,7 +7,7 @@ const EPSILON: f32 = 1e-5;
 
 fn normalise(cpu: &mut Cpu, input: &[Vec<f32>], gain: &[f32]) -> Operands {
     let mut operands = Operands::new(input.len(), gain.len()).unwrap();
-    cpu.rms_norm(&rows_of(input), 0..input.len(), gain, EPSILON, &mut operands);
+    cpu.rms_norm(&rows_of(input), 0..input.len(), &RmsNorm { gain: gain.to_vec(), epsilon: EPSILON }, &mut operands);
     operands
 }
 
@@ -15,7 +15,7 @@ fn normalise(cpu: &mut Cpu, input: &[Vec<f32>], gain: &[f32]) -> Operands {
 fn norms_and_products_match_the_reference() {
     for (mut cpu, seed) in (0..30).flat_map(|seed| cpus(2).map(move |cpu| (cpu, seed))) {
         let mut rng = Rng::with_seed(seed);
-        let (rows, columns, outputs) = (seed as usize + 1, 16 * rng.usize(1..8), rng.usize(1..100));
+        let (rows, columns, outputs) = (seed as usize + 1, rng.usize(16..128), rng.usize(1..100));
         let input: Vec<_> = (0..rows).map(|_| random(&mut rng, columns, 3.0)).collect();
         let (gain, weights) = (random(&mut rng, columns, 2.0), random(&mut rng, outputs * columns, 1.0));
         let before: Vec<_> = (0..rows).map(|_| random(&mut rng, outputs, 5.0)).collect();
@@ -48,7 +48,7 @@ fn a_gated_product_matches_the_reference_even_for_huge_gates() {
 
         let (operands, matrix) = (normalise(&mut cpu, &input, &vec![1.0; columns]), pack(&mut cpu, &weights, columns));
         let mut gated = Operands::new(rows, outputs).unwrap();
-        cpu.matmul(&operands, &matrix, Output::Gated(&mut gated));
+        cpu.matmul(&operands, &matrix, Output::Gated(&mut gated, Activation::Silu));
 
         let normed = unpack(&mut cpu, &operands, rows, columns);
         for (found, normed) in unpack(&mut cpu, &gated, rows, outputs).iter().zip(normed) {

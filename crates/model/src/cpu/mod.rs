@@ -1,7 +1,12 @@
 //! The CPU back end.
 
+mod feed_forward;
 mod forward;
+mod load;
+mod memory;
+mod mixers;
+mod model;
+mod passes;
 mod weights;
 
-pub use forward::CpuBackend;
-pub use weights::{Arithmetic, CpuModel};
+pub use model::{Arithmetic, CpuModel};

@@ -7,7 +7,8 @@ use kvloom_kernels::{LANES, MAX_HEAD_DIM, PAGE_TOKENS};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::config::{ModelConfig, read_json};
+use crate::config::ModelConfig;
+use crate::config::settings::read_json;
 use crate::error::LoadError;
 
 /// The shape of an image encoder that the kernels can run.

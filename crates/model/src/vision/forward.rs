@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvloom_kernels::{Cpu, KvCache, KvShape, Operands, Output, Queries, Rows, bf16};
+use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvShape, Operands, Output, Queries, Rows, bf16};
 
 use super::VisionModel;
 
@@ -31,7 +31,7 @@ impl VisionBackend {
         let shape = KvShape { layers: 1, heads: config.heads, head_dim: hidden / config.heads, block_size: rows };
         Ok(Self {
             cpu: Cpu::new(model.isa, threads)?,
-            kv: KvCache::new(shape, 1)?,
+            kv: KvCache::new(shape, 1, Growth::Grows)?,
             positions: vec![rows as u32 - 1; rows],
             patches: Operands::new(rows, config.patch_values())?,
             residual: Rows::new(rows, hidden)?,
@@ -52,6 +52,7 @@ impl VisionBackend {
         let model = Arc::clone(&self.model);
         self.embed(pixels);
         let queries = [Queries { positions: &self.positions, blocks: &[0] }];
+        let heads = Heads::new(model.config().heads, self.kv.shape().head_dim);
         // The bias of each product that is added to the residual waits for the normalisation that follows it.
         let mut bias = &model.patch.bias;
         for layer in &model.layers {
@@ -61,7 +62,7 @@ impl VisionBackend {
             self.cpu.add_and_layer_norm(&mut self.residual, bias, &layer.attention_norm, &mut self.normed);
             self.cpu.matmul(&self.normed, &layer.qkv.weights, Output::Store(&mut self.qkv));
             self.cpu.add_and_store(&mut self.qkv, &layer.qkv.bias, &mut self.kv);
-            self.cpu.attention(&self.qkv, model.config().heads, &queries, &self.kv, 0, &mut self.normed);
+            self.cpu.attention(&self.qkv, &heads, &queries, &self.kv, 0, &mut self.normed);
             self.cpu.matmul(&self.normed, &layer.attention_out.weights, Output::Add(&mut self.residual));
             bias = &layer.attention_out.bias;
             self.cpu.add_and_layer_norm(&mut self.residual, bias, &layer.mlp_norm, &mut self.normed);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvloom_kernels::{Cpu, Isa, LayerNorm, Matrix, Precision, STRIP_ROWS};
+use kvloom_kernels::{Cpu, Isa, LayerNorm, Matrix, Packer, Precision, STRIP_ROWS};
 
 use super::VisionConfig;
 use crate::checkpoint::{Checkpoint, Tensor};
@@ -50,8 +50,7 @@ impl VisionModel {
 
         let hidden = config.hidden_size;
         let floats = |name: &str, shape: &[usize]| {
-            let values = checkpoint.tensor(&format!("{PREFIX}.{name}"), shape)?.read_f32(0, shape.iter().product());
-            values.inspect(|values| digest.add(name.as_bytes(), values)).map_err(LoadError::Load)
+            checkpoint.floats(&format!("{PREFIX}.{name}"), shape).inspect(|values| digest.add(name.as_bytes(), values))
         };
         let norm = |name: &str| {
             let [gain, bias] = ["weight", "bias"].map(|part| floats(&format!("{name}.{part}"), &[hidden]));
@@ -109,14 +108,15 @@ fn sources(config: &VisionConfig, checkpoint: &Checkpoint) -> Result<Vec<Vec<Ten
 }
 
 fn pack(sources: &[Vec<Tensor>], digest: &Digest, isa: Isa, threads: usize) -> Result<Vec<Matrix>, LoadError> {
-    let shape = |stack: &Vec<Tensor>| (stack.len() * stack[0].shape[0], stack[0].shape[1..].iter().product());
-    let shapes: Vec<(usize, usize)> = sources.iter().map(shape).collect();
-    let mut cpu = Cpu::new(isa, threads).map_err(LoadError::Load)?;
-    let packed = Matrix::pack_all(&mut cpu, Precision::Bf16, &shapes, |matrix, strip, into| {
-        let (row, rows) = (strip * STRIP_ROWS, sources[matrix][0].shape[0]);
-        sources[matrix][row / rows].read_bf16(row % rows * shapes[matrix].1, into)?;
-        digest.add(bytemuck::bytes_of(&[matrix as u64, strip as u64]), into);
-        Ok(())
-    });
-    packed.map_err(LoadError::Load)
+    let (mut cpu, mut packer) = (Cpu::new(isa, threads).map_err(LoadError::Load)?, Packer::default());
+    let pack = |(matrix, stack): (u64, &Vec<Tensor>)| {
+        let (rows, columns) = (stack[0].shape[0], stack[0].shape[1..].iter().product());
+        packer.pack(&mut cpu, Precision::Bf16, (stack.len() * rows, columns), |strip, into| {
+            let row = strip * STRIP_ROWS;
+            stack[row / rows].read_bf16(row % rows * columns, into)?;
+            digest.add(bytemuck::bytes_of(&[matrix, strip as u64]), into);
+            Ok(())
+        })
+    };
+    (0..).zip(sources).map(pack).collect::<Result<_, _>>().map_err(LoadError::Load)
 }

@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Precision};
+use kvloom_model::{Arithmetic, CacheGroup, CpuModel, Isa, LoadError, Model, ModelConfig, Precision};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
-use crate::Runner;
+use crate::{BLOCK, Runner};
 
 #[derive(Deserialize)]
 struct Expected {
@@ -15,36 +16,157 @@ struct Expected {
     last_logits: Vec<f32>,
 }
 
-fn folder(family: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/families").join(family)
-}
+/// A folder that `scripts/make_tiny_models.py` wrote.
+pub(crate) struct Family(PathBuf);
 
-fn config(family: &str) -> ModelConfig {
-    ModelConfig::read(&folder(family).join("config.json")).unwrap()
-}
+impl Family {
+    pub(crate) fn named(name: &str) -> Self {
+        Self(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/families").join(name))
+    }
 
-#[test]
-fn every_family_agrees_with_transformers() {
-    for family in ["llama3", "linear", "mistral", "qwen2", "qwen3"] {
-        let expected: Expected =
-            serde_json::from_slice(&fs::read(folder(family).join("expected.json")).unwrap()).unwrap();
-        let files = fs::read_dir(folder(family)).unwrap().map(|entry| entry.unwrap().path());
+    pub(crate) fn all() -> Vec<Self> {
+        Self::within(&Self::named("").0)
+    }
+
+    fn within(folder: &Path) -> Vec<Self> {
+        let mut families: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| Self(entry.unwrap().path())).collect();
+        families.sort_by(|one, other| one.0.cmp(&other.0));
+        assert!(!families.is_empty());
+        families
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.0.file_name().unwrap().to_str().unwrap()
+    }
+
+    fn config(&self) -> ModelConfig {
+        ModelConfig::read(&self.0.join("config.json")).unwrap_or_else(|cause| panic!("{}: {cause}", self.name()))
+    }
+
+    /// Its config, with these settings in place of its own.
+    pub(crate) fn edited(&self, changes: &Value) -> Result<ModelConfig, LoadError> {
+        let mut config: Value = serde_json::from_slice(&fs::read(self.0.join("config.json")).unwrap()).unwrap();
+        changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, config.to_string().replace("\"Infinity as Python writes it\"", "Infinity")).unwrap();
+        ModelConfig::read(file.path())
+    }
+
+    pub(crate) fn load_as(&self, config: ModelConfig, arithmetic: impl Into<Arithmetic>) -> Arc<CpuModel> {
+        let files = fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path());
         let shards: Vec<_> = files.filter(|path| path.extension().unwrap() == "safetensors").collect();
+        Arc::new(
+            CpuModel::load(config, &shards, arithmetic, 1).unwrap_or_else(|cause| panic!("{}: {cause}", self.name())),
+        )
+    }
+
+    pub(crate) fn load(&self, arithmetic: impl Into<Arithmetic>) -> Arc<CpuModel> {
+        self.load_as(self.config(), arithmetic)
+    }
+}
+
+fn check(families: &[Family]) {
+    let mut faults = Vec::new();
+    for family in families {
+        let expected: Expected = serde_json::from_slice(&fs::read(family.0.join("expected.json")).unwrap()).unwrap();
+        let config = family.config().for_context(Some(expected.tokens.len()));
         for isa in Isa::available() {
             for (precision, limit) in [(Precision::Bf16, 0.03), (Precision::Int8, 0.08)] {
-                let model =
-                    Arc::new(CpuModel::load(config(family), &shards, Arithmetic { isa, precision }, 1).unwrap());
+                let model = family.load_as(config.clone(), Arithmetic { isa, precision });
                 let found = Runner::new(&model, 2, expected.tokens.len()).prefill(&expected.tokens, 8).concat();
                 assert_eq!(found.len(), expected.last_logits.len());
                 let error: f32 = found.iter().zip(&expected.last_logits).map(|(a, b)| (a - b).abs()).sum();
                 let mean = error / found.len() as f32;
-                assert!(mean < limit, "{family} on {isa} in {precision:?} is off by {mean}");
+                let report = format!("{} on {isa} in {precision:?} is off by {mean:.4}", family.name());
+                println!("{report}");
+                faults.extend((mean.is_nan() || mean >= limit).then_some(report));
             }
         }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn every_family_agrees_with_transformers() {
+    check(&Family::all());
+}
+
+#[test]
+#[ignore = "set KVLOOM_FAMILIES to a folder that `scripts/make_tiny_models.py --variant N` wrote"]
+fn other_shapes_and_seeds_agree_with_transformers() {
+    check(&Family::within(Path::new(&std::env::var_os("KVLOOM_FAMILIES").expect("KVLOOM_FAMILIES is not set"))));
+}
+
+#[test]
+fn each_kind_of_layer_has_its_cache_group() {
+    // The bytes of content in a block of each group, and the window.
+    for (name, changes, content, window) in [
+        ("qwen2", json!({}), [4096, 0, 0], 0),
+        ("mistral", json!({}), [0, 4096, 0], 300),
+        ("mistral", json!({"sliding_window": null}), [4096, 0, 0], 0),
+        ("mistral", json!({"sliding_window": 4096}), [4096, 0, 0], 0),
+        ("qwen2-sliding", json!({}), [2048, 2048, 0], 33),
+        ("gemma4", json!({}), [2048, 4096, 0], 50),
+        ("lfm2", json!({}), [2048, 0, 2 * 2 * 32 * 4], 0),
+    ] {
+        let family = Family::named(name);
+        let model = family.load_as(family.edited(&changes).unwrap(), Isa::best());
+        let memory = crate::backend(&model, 1, 1).memory();
+        assert_eq!(CacheGroup::ALL.map(|group| memory.content_bytes(group)), content, "{name}");
+        assert_eq!((model.cache_shape(BLOCK).window, model.info().max_positions), (window, 4096), "{name}");
     }
 }
 
 #[test]
-fn a_sliding_window_bounds_the_context() {
-    assert_eq!([config("mistral").max_positions, config("qwen2").max_positions], [300, 512]);
+fn long_rope_keeps_its_short_factors_and_context_unless_more_is_asked_for() {
+    let family = Family::named("phi3");
+    let info = |length| family.load_as(family.config().for_context(length), Isa::best()).info();
+    let [plain, short, long] = [None, Some(4096), Some(4097)].map(info);
+    assert_eq!([plain.max_positions, short.max_positions, long.max_positions], [4096, 4096, 16384]);
+    assert!(plain.digest == short.digest && plain.digest != long.digest);
+}
+
+#[test]
+fn the_digest_follows_every_setting_that_changes_a_result() {
+    let yarn = |factor| json!({"rope_parameters": {"rope_type": "yarn", "factor": 1, "attention_factor": factor}});
+    for (name, changes) in [
+        ("qwen2", yarn(1.5)),
+        ("qwen2", json!({"hidden_act": "gelu_pytorch_tanh"})),
+        ("qwen2-sliding", json!({"sliding_window": 34})),
+        ("smollm3", json!({"no_rope_layers": [0, 1, 1]})),
+        ("granite", json!({"attention_multiplier": 0.2})),
+        ("granite", json!({"residual_multiplier": 0.2})),
+        ("granite", json!({"embedding_multiplier": 2})),
+        ("granitemoe", json!({"num_experts_per_tok": 2})),
+        ("granite4-mamba", json!({"time_step_limit": [0.0, 0.5]})),
+        ("granite4-mamba", json!({"position_embedding_type": "rope"})),
+        ("qwen3-moe", json!({"norm_topk_prob": true})),
+        ("gemma3", json!({"query_pre_attn_scalar": 16})),
+        ("gemma3", json!({"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]})),
+        ("gpt-oss", json!({"swiglu_limit": 2})),
+        ("lfm2", json!({"norm_eps": 0.1})),
+    ] {
+        let family = Family::named(name);
+        let [plain, changed] =
+            [family.load(Isa::best()), family.load_as(family.edited(&changes).unwrap(), Isa::best())];
+        let logits = |model| Runner::new(model, 1, 40).prefill(&Vec::from_iter(0..40), 1);
+        assert!(plain.digest() != changed.digest() && logits(&plain) != logits(&changed), "{name} with {changes}");
+    }
+}
+
+#[test]
+fn other_spellings_describe_the_same_model() {
+    let rope = |theta| json!({"rope_type": "default", "rope_theta": theta});
+    for (name, changes) in [
+        ("granite4-mamba", json!({"time_step_limit": [0.0, "Infinity as Python writes it"], "mamba_d_head": "auto"})),
+        ("granite4", json!({"rope_parameters": rope(300), "layer_types": ["full_attention", "full_attention"]})),
+        ("smollm3", json!({"no_rope_layers": null, "layer_types": null, "bos_token_id": -1})),
+        ("qwen3.5", json!({"layer_types": null, "full_attention_interval": 2, "attn_output_gate": true})),
+        ("qwen3", json!({"architectures": null, "bos_token_id": null, "rope_scaling": null})),
+        ("gpt-oss", json!({"layer_types": null})),
+    ] {
+        let family = Family::named(name);
+        let respelled = family.load_as(family.edited(&changes).unwrap(), Isa::best());
+        assert_eq!(respelled.digest(), family.load(Isa::best()).digest(), "{name} with {changes}");
+    }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use kvloom_model::{Backend, Blocks, Chunk, CpuModel, Isa, ModelConfig, Place, Received};
+use kvloom_model::{Blocks, CacheGroup, Chunk, CpuModel, Isa, Model, ModelConfig, Place, Received};
 use kvloom_prompt::ModelFiles;
 use serde::Deserialize;
+use serde_json::json;
 
-use crate::Runner;
+use crate::families::Family;
 use crate::tiny::{Tiny, tokens};
+use crate::{BLOCK, Runner};
 
 #[derive(Deserialize)]
 struct Reference {
@@ -23,7 +25,7 @@ fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize,
         let chunk = Chunk {
             tokens,
             positions,
-            blocks: Blocks { full: &runner.blocks, sliding: &[] },
+            blocks: Blocks { full: &runner.blocks, sliding: &runner.blocks },
             recurrence: Default::default(),
             logit_rows: 0,
             received: Some(&received),
@@ -55,6 +57,53 @@ fn attention_shares_do_not_depend_on_chunks_or_threads() {
     assert_eq!(shares(&model, 1, &tokens, 301, 512), shares(&model, 3, &tokens, 301, 7));
 }
 
+#[test]
+fn every_attention_only_family_reports_shares_that_do_not_depend_on_chunks() {
+    let tokens: Vec<u32> = (0..150).map(|position| position * position % 37).collect();
+    for (name, model) in Family::all().iter().map(|family| (family.name(), family.load(Isa::best()))) {
+        if !model.cache_shape(BLOCK).has(CacheGroup::Recurrent) {
+            let whole = shares(&model, 1, &tokens, 120, 512);
+            assert!(whole == shares(&model, 3, &tokens, 120, 7), "{name}");
+            assert!((whole.iter().sum::<f32>() - 1.0).abs() < 1e-3, "{name}");
+        }
+    }
+}
+
+#[test]
+fn tokens_behind_every_window_receive_no_attention() {
+    let shares = shares(&Family::named("mistral-sliding").load(Isa::best()), 1, &[5; 200], 120, 512);
+    assert_eq!(shares.iter().position(|&share| share > 0.0), Some(120 + 1 - 70));
+}
+
+/// Where every layer's window is one token, a token's KV depends only on the token and its position.
+#[test]
+fn moved_keys_turn_as_each_layer_turns_them() {
+    let tokens: Vec<u32> = (0..32).collect();
+    let slide = |layers| json!({"sliding_window": 1, "layer_types": vec!["sliding_attention"; layers]});
+    // A full layer that comes last changes no KV.
+    let gemma = json!({"sliding_window": 1, "num_hidden_layers": 2});
+    for (name, changes) in [("smollm3", slide(3)), ("phi3", slide(2)), ("gpt-oss", slide(2)), ("gemma3", gemma)] {
+        let family = Family::named(name);
+        let model = family.load_as(family.edited(&changes).unwrap(), Isa::best());
+        let mut runner = Runner::new(&model, 1, 96);
+        runner.prefill(&[&tokens[..], &tokens].concat(), 0);
+        let blocks = Blocks { full: &runner.blocks, sliding: &runner.blocks };
+        let spare = [0, 0, 0, 1];
+        let target = Place { blocks: Blocks { full: &spare, sliding: &spare }, position: 32 };
+        runner.backend.relocate(Place { blocks, position: 0 }, target, 32);
+        let memory = runner.backend.memory();
+        for group in [CacheGroup::Full, CacheGroup::Sliding] {
+            let [moved, computed] = [spare[3], runner.blocks[3]].map(|block| {
+                let mut bytes = vec![0; memory.content_bytes(group)];
+                memory.read(group, block, &mut bytes);
+                bytes.as_chunks().0.iter().map(|&bits| half::bf16::from_le_bytes(bits).to_f32()).collect::<Vec<_>>()
+            });
+            let worst = moved.iter().zip(computed).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+            assert!(worst < 0.07, "{name} is off by {worst} in {group:?}");
+        }
+    }
+}
+
 /// With one layer, a token's KV depends only on the token and its position, so a copy must match computing in place.
 #[test]
 fn moved_kv_is_what_would_have_been_computed_there() {
@@ -68,8 +117,8 @@ fn moved_kv_is_what_would_have_been_computed_there() {
         let from = runner.blocks.clone();
         runner.blocks.reverse();
         runner.backend.relocate(
-            Place { blocks: Blocks { full: &from, sliding: &[] }, position: source },
-            Place { blocks: Blocks { full: &runner.blocks, sliding: &[] }, position: target },
+            Place { blocks: Blocks { full: &from, sliding: &from }, position: source },
+            Place { blocks: Blocks { full: &runner.blocks, sliding: &runner.blocks }, position: target },
             37,
         );
         let rest: Vec<u32> = (0..target as u32).chain(target as u32 + 37..60).collect();

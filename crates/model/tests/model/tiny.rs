@@ -116,7 +116,12 @@ impl Tiny {
                 }
                 let attended = q.chunks(DIM).enumerate().flat_map(|(head, q)| {
                     let shared = layer * KV_HEADS + head * KV_HEADS / HEADS;
-                    reference::attention(&reference::rotate(q, position, &frequencies), &keys[shared], &values[shared])
+                    reference::attention(
+                        &reference::rotate(q, position, &frequencies),
+                        &keys[shared],
+                        &values[shared],
+                        None,
+                    )
                 });
                 x = add(x, reference::matmul(&attended.collect::<Vec<_>>(), part("self_attn.o_proj")));
                 let normed = reference::rms_norm(&x, part("post_attention_layernorm"), EPSILON);

@@ -1,5 +1,7 @@
 //! Reading tensors from safetensors files. They are read, not mapped, so loading never holds a second copy.
 
+mod slab;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -11,12 +13,28 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+pub(crate) use self::slab::{Quantization, Slab};
 use crate::error::LoadError;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-pub(crate) struct Checkpoint(HashMap<String, Tensor>);
+/// What multimodal checkpoints put before the names of their decoder's tensors, each with what a decoder that stands
+/// alone has there.
+const PREFIXES: [(&str, &str); 6] = [
+    ("model.text_model.", "model."),
+    ("model.language_model.model.", "model."),
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model."),
+];
+
+pub(crate) struct Checkpoint {
+    tensors: HashMap<String, Tensor>,
+    renames: &'static [(&'static str, &'static str)],
+    quantization: Quantization,
+}
 
 #[derive(Clone)]
 pub(crate) struct Tensor {
@@ -34,21 +52,57 @@ impl Checkpoint {
             let file = Arc::new(file);
             for (name, info) in metadata.tensors() {
                 let offset = data_start + info.data_offsets.0 as u64;
+                let alone = PREFIXES.iter().find_map(|(prefix, own)| Some([own, name.strip_prefix(prefix)?].concat()));
                 tensors.insert(
-                    // A vision model's decoder goes by the names of a decoder that stands alone.
-                    name.replacen("model.text_model.", "model.", 1),
+                    alone.unwrap_or(name),
                     Tensor { file: Arc::clone(&file), offset, dtype: info.dtype, shape: info.shape.clone() },
                 );
             }
         }
-        Ok(Self(tensors))
+        Ok(Self { tensors, renames: &[], quantization: Quantization::None })
+    }
+
+    /// `renames` lists parts of the names that will be asked for, each with what may be stored in its place.
+    pub(crate) fn stored_as(
+        self,
+        renames: &'static [(&'static str, &'static str)],
+        quantization: Quantization,
+    ) -> Self {
+        Self { renames, quantization, ..self }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
     }
 
     /// The float tensor of this name, which must have this shape.
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, LoadError> {
-        let tensor = self.0.get(name).ok_or_else(|| LoadError::Mismatch(format!("{name} is missing")))?;
-        if !matches!(tensor.dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
-            return Err(LoadError::Unsupported(format!("{name} is {}, not BF16, F16 or F32", tensor.dtype)));
+        self.typed(name, shape, &[Dtype::BF16, Dtype::F16, Dtype::F32])
+    }
+
+    /// All the values of such a tensor.
+    pub(crate) fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
+        self.tensor(name, shape)?.read_f32(0, shape.iter().product()).map_err(LoadError::Load)
+    }
+
+    /// The name under which a tensor is stored, or else the likeliest one.
+    fn stored_name(&self, name: &str) -> String {
+        let renames = self.renames.iter().filter(|(part, _)| name.contains(part));
+        let mut names: Vec<_> = renames.map(|(part, stored)| name.replacen(part, stored, 1)).collect();
+        names.push(name.into());
+        names.swap_remove(names.iter().position(|name| self.tensors.contains_key(name)).unwrap_or(0))
+    }
+
+    fn find(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(&self.stored_name(name))
+    }
+
+    fn typed(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<Tensor, LoadError> {
+        let name = self.stored_name(name);
+        let tensor = self.tensors.get(&name).ok_or_else(|| LoadError::Mismatch(format!("{name} is missing")))?;
+        if !dtypes.contains(&tensor.dtype) {
+            let known: Vec<_> = dtypes.iter().map(Dtype::to_string).collect();
+            return Err(LoadError::Unsupported(format!("{name} is {}, not {}", tensor.dtype, known.join(" or "))));
         }
         if tensor.shape != shape {
             return Err(LoadError::Mismatch(format!("{name} has shape {:?}, not {shape:?}", tensor.shape)));
@@ -94,7 +148,12 @@ impl Tensor {
         Ok(())
     }
 
-    pub(crate) fn read_f32(&self, first: usize, count: usize) -> io::Result<Vec<f32>> {
+    fn read_bytes(&self, first: usize, count: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; count];
+        self.read_raw(first, &mut bytes).map(|()| bytes)
+    }
+
+    fn read_f32(&self, first: usize, count: usize) -> io::Result<Vec<f32>> {
         match self.dtype {
             Dtype::BF16 => self.read_widened::<bf16>(first, count),
             Dtype::F16 => self.read_widened::<f16>(first, count),
