@@ -32,12 +32,12 @@ mod request;
 mod responses;
 pub mod scrape;
 mod spans;
-mod sse_lines;
+pub mod sse;
 mod tokenize;
 mod tools;
 mod transfer_params;
 mod unsupported;
-mod usage_edit;
+mod usage;
 
 pub use api_type::ApiType;
 pub use body::{BodyBudget, BodyBuffer, BodyTimeout, edited_body, read_body};
@@ -57,8 +57,7 @@ pub use placement::{DATA_PARALLEL_RANK, RANK_HEADER, WORKER_HEADER, conversation
 pub use reply::{Header, Reply, StreamEvent};
 pub use request::{Prompt, REQUEST_ID, Request};
 pub use spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Warm};
-pub use sse_lines::{SseLine, SseLines};
 pub use tokenize::{Detokenize, Tokenize};
 pub use tools::{Function, ToolCall, Tools};
 pub use transfer_params::without_transfer_params;
-pub use usage_edit::Reuse;
+pub use usage::{ReplyObserver, ReportedUsage, Reuse, has_output};

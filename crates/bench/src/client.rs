@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
+use kvloom_api::has_output;
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 use sse_stream::{Sse, SseStream};
@@ -62,6 +63,13 @@ impl Client {
     }
 }
 
+/// One event of a streamed reply.
+pub struct Chunk {
+    pub json: Value,
+    /// Whether it shows a token or the end of a choice, and not only the role, the usage or a ping.
+    pub has_output: bool,
+}
+
 /// The events of a streamed reply.
 pub struct Chunks(BoxStream<'static, Result<Sse, sse_stream::Error>>);
 
@@ -71,18 +79,18 @@ impl Chunks {
     }
 
     /// `None` at `[DONE]`. An end without it, or an error event, is an error.
-    pub async fn next(&mut self) -> anyhow::Result<Option<Value>> {
+    pub async fn next(&mut self) -> anyhow::Result<Option<Chunk>> {
         loop {
             let event = self.0.try_next().await.ok().flatten().context("the reply was cut off")?;
-            let Some(data) = event.data else { continue };
+            let Some(data) = event.data.filter(|data| !data.is_empty()) else { continue };
             if data == "[DONE]" {
                 return Ok(None);
             }
-            let chunk: Value = serde_json::from_str(&data).context("the reply is not JSON")?;
-            if let Some(reason) = chunk["error"]["message"].as_str() {
+            let json: Value = serde_json::from_str(&data).context("the reply is not JSON")?;
+            if let Some(reason) = json["error"]["message"].as_str() {
                 bail!("the reply failed: {reason}");
             }
-            return Ok(Some(chunk));
+            return Ok(Some(Chunk { json, has_output: has_output(data.as_bytes()) }));
         }
     }
 }

@@ -17,4 +17,4 @@ pub mod simulation;
 pub mod speeds;
 pub mod workload;
 
-pub use client::{Chunks, Client};
+pub use client::{Chunk, Chunks, Client};

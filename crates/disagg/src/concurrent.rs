@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum_core::body::Body;
 use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use kvloom_api::Reuse;
+use kvloom_api::{Reuse, sse};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -48,7 +48,7 @@ impl Legs {
             Ok(Err(failure)) = &mut task.0 => return Err(failure.into()),
             reply = decoding => reply?,
         };
-        if reply::is_stream(reply.headers()) {
+        if sse::is_stream(reply.headers()) {
             reply = reply.map(|body| cut_if_stranded(body, progress));
         }
         Ok(reply::on_completion(reply, || task.let_finish()))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum_core::response::Response;
-use kvloom_api::{ApiType, JsonObject, Reuse, SseLines};
+use kvloom_api::{ApiType, JsonObject, ReplyObserver, Reuse, sse};
 
 use crate::reply::{self, Whole};
 use crate::usage::Rewriter;
@@ -72,13 +72,9 @@ impl Answer {
 
     /// Nothing was reused unless the worker says so.
     pub(crate) fn reuse(&self) -> Reuse {
-        let body = self.reply.body();
-        let read = |text| self.api.reuse(&JsonObject::parse(text).ok()?);
-        if reply::is_stream(self.reply.headers()) {
-            SseLines::default().push(body).iter().rev().find_map(|line| read(line.data()?)).unwrap_or_default()
-        } else {
-            read(body.clone()).unwrap_or_default()
-        }
+        let mut observer = ReplyObserver::new(sse::is_stream(self.reply.headers()));
+        observer.observe(self.reply.body());
+        observer.finish().unwrap_or_default().reuse()
     }
 
     /// The decode worker's reply, with the usage that one worker would have reported.

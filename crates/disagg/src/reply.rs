@@ -4,14 +4,11 @@ use axum_core::body::Body;
 use axum_core::response::Response;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use http::HeaderMap;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::CONTENT_LENGTH;
 use http_body_util::{BodyExt, Limited};
-use kvloom_api::{JsonObject, limits};
+use kvloom_api::{JsonObject, limits, sse};
 
 use crate::{Call, Failure, Link, SendError};
-
-pub(crate) const EVENT_STREAM: &str = "text/event-stream";
 
 pub(crate) type Whole = http::Response<Bytes>;
 
@@ -27,10 +24,6 @@ pub(crate) async fn whole(reply: Response) -> Result<Whole, SendError> {
 
 pub(crate) fn decoded_object(reply: &Whole) -> Result<JsonObject, Failure> {
     JsonObject::parse(reply.body().clone()).map_err(|error| Failure::DecodeMalformed(error.to_string()))
-}
-
-pub(crate) fn is_stream(headers: &HeaderMap) -> bool {
-    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes()))
 }
 
 /// `reply` with another body, whose length may differ.
@@ -54,7 +47,7 @@ pub(crate) fn on_completion(reply: Response, completed: impl FnOnce() + Send + '
     if !reply.status().is_success() {
         return reply;
     }
-    if !is_stream(reply.headers()) {
+    if !sse::is_stream(reply.headers()) {
         completed();
         return reply;
     }

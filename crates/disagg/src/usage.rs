@@ -6,8 +6,9 @@ use axum_core::body::Body;
 use axum_core::response::Response;
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Shared};
-use futures_util::{FutureExt, StreamExt, stream};
-use kvloom_api::{ApiType, JsonObject, Reuse, SseLine, SseLines};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use kvloom_api::sse::{self, Splitter};
+use kvloom_api::{ApiType, JsonObject, ReportedUsage, Reuse};
 
 use crate::{Failure, reply};
 
@@ -32,42 +33,42 @@ impl Rewriter {
         if !reply.status().is_success() {
             return Ok(reply);
         }
-        if reply::is_stream(reply.headers()) {
+        if sse::is_stream(reply.headers()) {
             return Ok(reply::map_body(reply, |body| self.events(body)));
         }
         let reply = reply::whole(reply).await.map_err(Failure::decode)?;
-        let rewritten = self.json(reply.body().clone()).await;
+        let rewritten = match has_usage(reply.body()) {
+            true => with_reuse(self.api, reply.body().clone(), self.reuse.await),
+            false => None,
+        };
         Ok(reply::map_body(reply, |body| rewritten.unwrap_or(body).into()))
     }
 
     fn events(self, body: Body) -> Body {
-        let mut lines = SseLines::default();
+        let mut splitter = Splitter::default();
         let chunks = body.into_data_stream().map(Some).chain(stream::iter([None]));
         let batches = chunks.map(move |chunk| match chunk {
-            Some(chunk) => chunk.map(|chunk| lines.push(&chunk)),
-            None => Ok(lines.finish().into_iter().collect()),
+            Some(chunk) => chunk.map(|chunk| splitter.push_lenient(chunk)),
+            None => Ok(splitter.finish()),
         });
-        Body::from_stream(batches.then(move |batch| self.clone().lines(batch)))
+        Body::from_stream(batches.and_then(move |batch| self.clone().batch(batch).map(Ok)))
     }
 
-    async fn lines(self, lines: Result<Vec<SseLine>, axum_core::Error>) -> Result<Vec<u8>, axum_core::Error> {
-        let mut bytes = Vec::new();
-        for mut line in lines? {
-            if let Some(data) = line.data()
-                && let Some(rewritten) = self.json(data).await
-            {
-                line = line.with_data(&rewritten);
-            }
-            bytes.extend_from_slice(&line.0);
+    async fn batch(self, batch: Bytes) -> Bytes {
+        if !sse::data(&batch).any(has_usage) {
+            return batch;
         }
-        Ok(bytes)
+        let reuse = self.reuse.await;
+        sse::edit_data(&batch, |data| has_usage(&data).then(|| with_reuse(self.api, data, reuse))?)
     }
+}
 
-    /// `None` if there is no usage to rewrite.
-    async fn json(&self, text: Bytes) -> Option<Bytes> {
-        let mut reply = JsonObject::parse(text).ok()?;
-        self.api.reuse(&reply)?;
-        self.api.set_reuse(&mut reply, self.reuse.clone().await);
-        Some(reply.to_bytes())
-    }
+fn has_usage(reply: &[u8]) -> bool {
+    ReportedUsage::read(reply).is_some()
+}
+
+fn with_reuse(api: ApiType, reply: Bytes, reuse: Reuse) -> Option<Bytes> {
+    let mut reply = JsonObject::parse(reply).ok()?;
+    api.set_reuse(&mut reply, reuse);
+    Some(reply.to_bytes())
 }

@@ -12,37 +12,21 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
-use kvloom_api::ApiType;
+use kvloom_api::{ReplyObserver, ReportedUsage, sse};
 use kvloom_net::upstream::SendError;
-use kvloom_route::Ending;
-use memchr::memmem;
+use kvloom_route::{Ending, Usage};
 
 use crate::ticket::Ticket;
-use crate::usage::{last_repaired, last_usage};
-
-/// How far from a reply's end its usage is looked for.
-const TAIL_BYTES: usize = 2048;
 
 /// How a reply shows that its prompt has been computed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FirstToken {
-    InStream(ApiType),
+    /// The client asked for a stream.
+    InStream,
     /// The reply has only the one token.
     WithReply,
+    /// The reply comes when its last token has been generated.
     Unseen,
-}
-
-impl FirstToken {
-    /// The text to wait for. Two of the APIs open their streams before the prompt is computed.
-    fn sign(self) -> Option<&'static str> {
-        match self {
-            Self::InStream(ApiType::Chat | ApiType::Completions | ApiType::Generate) => Some("data:"),
-            Self::InStream(ApiType::Responses) => Some("response.output_item"),
-            Self::InStream(ApiType::Messages) => Some("content_block"),
-            Self::WithReply => Some(""),
-            Self::Unseen => None,
-        }
-    }
 }
 
 /// In the extensions of a good reply. Whoever reads its events may find that the worker has failed after all.
@@ -70,17 +54,14 @@ pub async fn watch(
         }
         return Ok(Response::from_parts(head, rest));
     }
-    let mut body = WatchedBody { first: None, rest, ticket, tail: Tail::new(first_token), blame: Blame::default() };
-    if let FirstToken::InStream(_) = first_token {
+    let observer = ReplyObserver::new(first_token == FirstToken::InStream || sse::is_stream(&head.headers));
+    let mut body = WatchedBody { first: None, rest, ticket, observer, first_token, blame: Blame::default() };
+    if first_token == FirstToken::InStream {
         head.extensions.insert(body.blame.clone());
     }
     let first = body.frame().await.transpose().map_err(|error| SendError::Failed(error.to_string()))?;
     body.first = first.and_then(|frame| frame.into_data().ok());
     Ok(Response::from_parts(head, Body::new(body)))
-}
-
-fn is_error(data: &[u8]) -> bool {
-    data.trim_ascii_start().starts_with(br#"{"error""#)
 }
 
 /// 501 refuses a feature, as every worker would.
@@ -93,39 +74,17 @@ struct WatchedBody {
     first: Option<Bytes>,
     rest: Body,
     ticket: Ticket,
-    tail: Tail,
+    observer: ReplyObserver,
+    first_token: FirstToken,
     blame: Blame,
 }
 
-/// The end of what a reply has said so far.
-pub struct Tail {
-    text: Vec<u8>,
-    /// The text that will show the first token, until it has.
-    awaited: Option<&'static str>,
-}
-
-impl Tail {
-    pub fn new(first_token: FirstToken) -> Self {
-        Self { text: Vec::new(), awaited: first_token.sign() }
-    }
-
-    /// Returns whether `data` shows the first token.
-    pub fn look_at(&mut self, data: &[u8]) -> bool {
-        let skipped = if self.awaited.is_some() { 0 } else { data.len().saturating_sub(TAIL_BYTES) };
-        self.text.extend_from_slice(&data[skipped..]);
-        let has = |text: &str| memmem::find(&self.text, text.as_bytes());
-        let is_token = |sign: &mut &str| has(sign).is_some_and(|at| !is_error(&self.text[at + sign.len()..]));
-        let is_first = self.awaited.take_if(is_token).is_some();
-        if self.text.len() > 2 * TAIL_BYTES {
-            self.text.drain(..self.text.len() - TAIL_BYTES);
-        }
-        is_first
-    }
-
-    /// `None` until the reply has shown that its prompt was computed.
-    pub fn ending(&self) -> Option<Ending> {
-        (self.awaited.is_none() && !self.text.is_empty()).then(|| Ending::Served(last_usage(&self.text)))
-    }
+/// What the router learns from a worker's usage. Repaired tokens of spans are no sign that the cache lacked anything,
+/// so they count as cached.
+pub fn served(usage: ReportedUsage) -> Ending {
+    let cached = usage.cached_tokens.map(|cached| cached.saturating_add(usage.recomputed_tokens.unwrap_or(0)));
+    let output = usage.completion_tokens.unwrap_or(0);
+    Ending::Served(usage.prompt_tokens.map(|prompt| Usage { prompt, cached, output }))
 }
 
 impl http_body::Body for WatchedBody {
@@ -138,8 +97,10 @@ impl http_body::Body for WatchedBody {
         }
         let frame = ready!(Pin::new(&mut self.rest).poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) if self.tail.look_at(frame.data_ref().map_or(&[], |data| data)) => {
-                self.ticket.first_token()
+            Some(Ok(frame)) if let Some(chunk) = frame.data_ref() => {
+                if self.observer.observe(chunk) && self.first_token != FirstToken::Unseen {
+                    self.ticket.first_token();
+                }
             }
             Some(Err(_)) => self.blame.lay(),
             Some(Ok(_)) | None => {}
@@ -161,9 +122,9 @@ impl Drop for WatchedBody {
     fn drop(&mut self) {
         if self.blame.0.load(Relaxed) {
             self.ticket.set_ending(Ending::Failed);
-        } else if let Some(ending) = self.tail.ending() {
-            self.ticket.set_ending(ending);
-            self.ticket.repaired(last_repaired(&self.tail.text));
+        } else if let Some(usage) = self.observer.finish() {
+            self.ticket.set_ending(served(usage));
+            self.ticket.repaired(usage.recomputed_tokens.unwrap_or(0));
         }
     }
 }

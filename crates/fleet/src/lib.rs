@@ -12,7 +12,6 @@ pub mod prompt;
 pub mod scrape;
 mod spans;
 pub mod ticket;
-mod usage;
 
 pub use fleet::WorkerSpec;
 pub use kube::{Cluster, Election, KubeError};

@@ -84,7 +84,7 @@ impl Chat<'_> {
         let began = Instant::now();
         let mut chunks = self.client.stream(ApiType::Chat.path(), &body).await?;
         let (mut reply, mut usage) = (String::new(), Value::Null);
-        while let Some(mut chunk) = chunks.next().await? {
+        while let Some(mut chunk) = chunks.next().await?.map(|chunk| chunk.json) {
             let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
             print(text)?;
             reply += text;

@@ -34,10 +34,6 @@ pub fn control<'a>(headers: &'a HeaderMap, names: [&str; 2]) -> Option<&'a str> 
     values.map(str::trim).find(|value| !value.is_empty())
 }
 
-pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
-}
-
 /// Removes the headers that describe one connection rather than the message (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let lists = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());

@@ -243,7 +243,7 @@ impl Exchange<'_> {
     /// Gives back what the request has taken.
     fn end(&mut self) {
         let (placed, tracked) = (self.placed.take(), self.tracked.take());
-        if let Some(((mut placed, tracked), relay)) = placed.zip(tracked).zip(self.relay.as_ref()) {
+        if let Some(((mut placed, tracked), relay)) = placed.zip(tracked).zip(self.relay.as_mut()) {
             placed.claim.ending = relay.ending();
             tracked.answered(relay, placed.claim.ending);
         }

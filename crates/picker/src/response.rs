@@ -2,9 +2,8 @@
 
 use bytes::{Bytes, BytesMut};
 use http::StatusCode;
-use http::header::CONTENT_TYPE;
-use kvloom_api::ApiType;
-use kvloom_fleet::body::{FirstToken, Tail, is_workers_fault};
+use kvloom_api::{ApiType, ReplyObserver, sse};
+use kvloom_fleet::body::{is_workers_fault, served};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_route::Ending;
 
@@ -18,27 +17,25 @@ pub(crate) struct Relay {
     pub bytes: usize,
     pub restorer: Option<Restorer>,
     is_streamed: bool,
-    tail: Tail,
+    shows_first_token: bool,
+    observer: ReplyObserver,
     held: BytesMut,
 }
 
 impl Relay {
     /// `api` and `is_streamed` are the request's.
     pub(crate) fn new(head: &Head, api: Option<ApiType>, is_streamed: bool, restorer: Option<Restorer>) -> Self {
-        let kind = head.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         let status = head.status.unwrap_or(StatusCode::OK);
-        let first_token = match api.filter(|_| is_streamed && status.is_success()) {
-            Some(api) => FirstToken::InStream(api),
-            None => FirstToken::Unseen,
-        };
-        let is_streamed = is_streamed || kind.contains("text/event-stream");
-        Self { status, bytes: 0, restorer, is_streamed, tail: Tail::new(first_token), held: BytesMut::new() }
+        let shows_first_token = api.is_some() && is_streamed && status.is_success();
+        let is_streamed = is_streamed || sse::is_stream(&head.headers);
+        let observer = ReplyObserver::new(is_streamed);
+        Self { status, bytes: 0, restorer, is_streamed, shows_first_token, observer, held: BytesMut::new() }
     }
 
     /// Returns whether the chunk shows the first token.
-    pub(crate) fn look_at(&mut self, chunk: &[u8]) -> bool {
+    pub(crate) fn look_at(&mut self, chunk: &Bytes) -> bool {
         self.bytes += chunk.len();
-        self.tail.look_at(chunk)
+        self.observer.observe(chunk) && self.shows_first_token
     }
 
     /// What to pass on now.
@@ -50,10 +47,10 @@ impl Relay {
         Some(self.restorer.as_mut().map_or_else(|| chunk.clone(), |restorer| restorer.push(&chunk, is_last)))
     }
 
-    pub(crate) fn ending(&self) -> Ending {
+    pub(crate) fn ending(&mut self) -> Ending {
         match self.status {
             status if is_workers_fault(status) => Ending::Failed,
-            status if status.is_success() => self.tail.ending().unwrap_or(Ending::Served(None)),
+            status if status.is_success() => self.observer.finish().map_or(Ending::Served(None), served),
             _ => Ending::Abandoned,
         }
     }

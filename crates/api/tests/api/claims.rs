@@ -4,7 +4,8 @@ use bytes::Bytes;
 use kvloom_api::kv_events::Batch;
 use kvloom_api::outline::Outline;
 use kvloom_api::scrape::Scrape;
-use kvloom_api::{ApiType, JsonObject, Reuse, SseLines};
+use kvloom_api::sse::{self, Splitter};
+use kvloom_api::{ApiType, JsonObject, ReplyObserver, ReportedUsage, Reuse};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
@@ -38,25 +39,44 @@ fn outline(text: &[u8]) {
     assert_eq!(skeleton.map(|value| outline.restore(value)), whole.map(RawValue::get));
 }
 
-/// The lines do not depend on the chunks, and a rewritten usage is JSON with no more cached tokens than were set.
+/// The events, and what is learned from a reply, do not depend on the chunks. A rewritten usage is JSON with no more
+/// cached tokens than were set.
 fn stream_rewriter(stream: &[u8]) {
-    let lines = |size| {
-        let mut cutter = SseLines::default();
-        let lines: Vec<_> = stream.chunks(size).flat_map(|chunk| cutter.push(&Bytes::copy_from_slice(chunk))).collect();
-        lines.into_iter().chain(cutter.finish())
-    };
-    let [whole, cut] =
-        [usize::MAX, 1 + stream.len() % 7].map(|size| lines(size).map(|line| line.0).collect::<Vec<_>>());
-    assert_eq!((&whole, &whole.concat()[..]), (&cut, stream));
-    for line in lines(usize::MAX) {
-        let Some(data) = line.data() else { continue };
-        assert_eq!(line.with_data(&data).0, line.0);
+    let chunks = |size| stream.chunks(size).map(Bytes::copy_from_slice);
+    let sizes = [usize::MAX, 1 + stream.len() % 7];
+    let [whole, cut] = sizes.map(|size| {
+        let mut splitter = Splitter::default();
+        let mut batches: Vec<_> = chunks(size).map(|chunk| splitter.push(chunk).unwrap()).collect();
+        batches.push(splitter.finish());
+        assert_eq!(batches.concat(), stream);
+        assert_eq!(batches.iter().flat_map(|batch| sse::events(batch)).collect::<Vec<_>>().concat(), stream);
+        batches.iter().flat_map(|batch| sse::data(batch)).map(Bytes::copy_from_slice).collect::<Vec<_>>()
+    });
+    assert_eq!(whole, cut);
+    assert_eq!(sse::edit_data(&Bytes::copy_from_slice(stream), Some), stream);
+    for is_stream in [true, false] {
+        let [whole, cut] = sizes.map(|size| {
+            let mut observer = ReplyObserver::new(is_stream);
+            chunks(size).for_each(|chunk| _ = observer.observe(&chunk));
+            observer.finish()
+        });
+        assert_eq!(whole, cut);
+    }
+    for data in whole.into_iter().filter(|data| ReportedUsage::read(data).is_some()) {
         let Ok(event) = JsonObject::parse(data) else { continue };
-        for api in ApiType::ALL.into_iter().filter(|api| api.reuse(&event).is_some()) {
-            let mut event = event.clone();
-            api.set_reuse(&mut event, Reuse { cached_tokens: 5, recomputed_tokens: Some(1), written_tokens: Some(2) });
-            let reuse = api.reuse(&JsonObject::parse(event.to_bytes()).unwrap()).unwrap();
-            assert!(reuse.cached_tokens <= 5 || api == ApiType::Messages);
+        for api in ApiType::ALL {
+            let mut edited = event.clone();
+            api.set_reuse(&mut edited, Reuse { cached_tokens: 5, recomputed_tokens: Some(1), written_tokens: Some(2) });
+            let edited = JsonObject::parse(edited.to_bytes()).unwrap();
+            let details = match api {
+                ApiType::Chat | ApiType::Completions | ApiType::Generate => "prompt_tokens_details",
+                ApiType::Responses => "input_tokens_details",
+                ApiType::Messages => continue,
+            };
+            let enveloped = || edited.object("response").filter(|_| api == ApiType::Responses)?.object("usage");
+            if let Some(usage) = edited.object("usage").or_else(enveloped) {
+                assert!(usage.object(details).unwrap().get::<u64>("cached_tokens").unwrap() <= 5);
+            }
         }
     }
 }

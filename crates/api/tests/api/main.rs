@@ -3,6 +3,7 @@ mod conversations;
 mod errors;
 mod kv_events;
 mod mutations;
+mod observing;
 mod placement;
 mod replies;
 mod requests;

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::text;
 use crate::workload::Passage;
-use crate::{Chunks, Client};
+use crate::{Chunk, Chunks, Client};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -75,15 +75,8 @@ impl Answer {
         let worker = response.headers().get(WORKER_HEADER);
         self.worker = worker.map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned());
         let (mut chunks, mut usage) = (Chunks::of(response), Value::Null);
-        while let Some(mut chunk) = chunks.next().await? {
-            let choice = &chunk["choices"][0];
-            // Some servers name the role before they have computed anything.
-            let delta = &choice["delta"];
-            let says = |field: &str| delta[field].as_str().is_some_and(|text| !text.is_empty());
-            let is_opening = says("role") && !["content", "reasoning", "reasoning_content"].into_iter().any(says);
-            if choice.is_object() && (!is_opening || choice["finish_reason"].is_string()) {
-                self.times.push(Instant::now());
-            }
+        while let Some(Chunk { json: mut chunk, has_output }) = chunks.next().await? {
+            self.times.extend(has_output.then(Instant::now));
             if chunk["usage"].is_object() {
                 usage = chunk["usage"].take();
             }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::Client;
+use crate::{Chunk, Client};
 
 #[derive(Default)]
 pub(super) struct Reply {
@@ -32,8 +32,8 @@ impl Reply {
     pub(super) async fn fetch(client: &Client, path: &str, body: &Value) -> anyhow::Result<Reply> {
         let (began, mut reply) = (Instant::now(), Reply::default());
         let mut chunks = client.stream(path, body).await?;
-        while let Some(chunk) = chunks.next().await? {
-            if reply.steps.is_empty() {
+        while let Some(Chunk { json: chunk, has_output }) = chunks.next().await? {
+            if has_output && reply.first_token.is_zero() {
                 reply.first_token = began.elapsed();
             }
             let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);

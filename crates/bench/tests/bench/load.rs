@@ -1,9 +1,12 @@
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
+use axum::body::Body;
 use axum::http::StatusCode;
 use axum::routing::post;
+use futures_util::{StreamExt, stream};
 use kvloom_bench::Client;
 use kvloom_bench::load::{self, Api, Sender};
 use kvloom_bench::workload::{Kind, Synthetic};
@@ -71,4 +74,39 @@ async fn turns_extend_their_conversation_and_only_a_seed_repeats_the_text() {
     assert!(messages(3) == messages(7) && messages(3) != messages(11));
     let spans: Vec<_> = messages(12)[0]["content"].as_array().unwrap().iter().map(|part| &part["span"]).collect();
     assert_eq!(spans, [true, true, true, false]);
+}
+
+/// The first token of one request to a server that sends `opening`, then a token once `pause` has passed.
+async fn first_token_after(opening: Vec<String>, pause: Duration) -> Duration {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let client = Client::new(format!("http://{}", listener.local_addr().unwrap()), None).unwrap();
+    let handler = async move || {
+        let rest = stream::once(tokio::time::sleep(pause)).map(|()| REPLY.to_owned());
+        Body::from_stream(stream::iter(opening).chain(rest).map(Ok::<_, Infallible>))
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(post(handler))).into_future());
+    let (began, mut chunks) = (Instant::now(), client.stream("/", &Value::Null).await.unwrap());
+    while !chunks.next().await.unwrap().unwrap().has_output {}
+    began.elapsed()
+}
+
+#[tokio::test]
+async fn what_opens_a_stream_is_no_token() {
+    let opening = [
+        ": ping",
+        "data:",
+        r#"data: {"choices":[]}"#,
+        r#"data: {"choices":[{"delta":{"role":"assistant","content":""}}]}"#,
+        r#"data: {"choices":[{"delta":{}}]}"#,
+    ];
+    let pause = Duration::from_millis(200);
+    assert!(first_token_after(opening.map(|event| format!("{event}\n\n")).into(), pause).await >= pause);
+}
+
+#[tokio::test]
+async fn a_long_event_is_read_in_linear_time() {
+    // In pieces so small that searching or copying what came before at each would take many minutes.
+    let filler = std::iter::repeat_n("a".repeat(1 << 10), 32 << 10);
+    let event = [r#"data: {"id":""#.to_owned()].into_iter().chain(filler).chain(["\"}\n\n".to_owned()]);
+    assert!(first_token_after(event.collect(), Duration::ZERO).await < Duration::from_secs(60));
 }

@@ -11,7 +11,7 @@ use axum_core::response::Response;
 use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
-use kvloom_api::{ApiError, JsonObject};
+use kvloom_api::{ApiError, JsonObject, sse};
 
 pub(crate) use self::plan::speaks;
 use self::plan::{Piece, Plan};
@@ -45,7 +45,7 @@ async fn run(call: Call, mut plan: Plan, decoder: Arc<dyn Link>) -> Result<Respo
     plan.add(&mut piece);
     if call.asks_for("stream") {
         let mut reply = reply::map_body(head, |_| events(plan, &piece, decoder));
-        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(reply::EVENT_STREAM));
+        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(sse::CONTENT_TYPE));
         reply.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         return Ok(reply);
     }

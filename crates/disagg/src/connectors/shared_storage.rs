@@ -3,7 +3,8 @@
 use axum_core::body::Body;
 use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt};
-use kvloom_api::{ApiType, SseLines};
+use kvloom_api::sse::{self, Splitter};
+use kvloom_api::{ApiType, has_output};
 use serde_json::Value;
 
 use crate::prefill::Legs;
@@ -14,9 +15,6 @@ pub(crate) const THRESHOLD: &str = "cache_hit_threshold";
 const GAVE_UP: &str = "cache_threshold";
 /// A worker that gives up says so within this many events.
 const PEEKED_EVENTS: usize = 3;
-/// Where an event shows that the worker is generating.
-const OUTPUT: [&str; 5] =
-    ["/choices/0/delta/content", "/choices/0/text", "/choices/0/token_ids", "/delta/text", "/delta"];
 
 pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
     if call.body.contains(THRESHOLD)
@@ -35,7 +33,7 @@ async fn try_decode_first(call: &Call, decoder: &dyn Link) -> Result<Option<Resp
     if !reply.status().is_success() {
         return Ok(Some(reply));
     }
-    if reply::is_stream(reply.headers()) {
+    if sse::is_stream(reply.headers()) {
         let (head, body) = reply.into_parts();
         return Ok(peek(call.api, body).await?.map(|body| Response::from_parts(head, body)));
     }
@@ -48,21 +46,21 @@ async fn try_decode_first(call: &Call, decoder: &dyn Link) -> Result<Option<Resp
 /// Reads no further than the first output, so that a real answer is not held up.
 async fn peek(api: ApiType, body: Body) -> Result<Option<Body>, Failure> {
     let mut chunks = body.into_data_stream().fuse();
-    let (mut read, mut lines, mut events) = (Vec::new(), SseLines::default(), 0);
+    let (mut read, mut splitter, mut events) = (Vec::new(), Splitter::default(), 0);
     'peeking: loop {
         let chunk = chunks.try_next().await.map_err(|error| Failure::DecodeBroken(error.to_string()))?;
         let batch = match &chunk {
-            Some(chunk) => lines.push(chunk),
-            None => lines.finish().into_iter().collect(),
+            Some(chunk) => splitter.push_lenient(chunk.clone()),
+            None => splitter.finish(),
         };
         read.extend(chunk);
-        for data in batch.iter().filter_map(|line| line.data()) {
-            let event = serde_json::from_slice(&data).unwrap_or_default();
+        for data in sse::data(&batch) {
+            let event = serde_json::from_slice(data).unwrap_or_default();
             if gave_up(api, &event) {
                 return Ok(None);
             }
             events += 1;
-            if events == PEEKED_EVENTS || has_output(&event) {
+            if events == PEEKED_EVENTS || has_output(data) {
                 break 'peeking;
             }
         }
@@ -81,12 +79,4 @@ fn gave_up(api: ApiType, reply: &Value) -> bool {
     };
     let places = own_places.iter().chain(&["/choices/0/finish_reason"]);
     places.filter_map(|place| reply.pointer(place)).any(|reason| reason == GAVE_UP)
-}
-
-fn has_output(event: &Value) -> bool {
-    OUTPUT.iter().filter_map(|place| event.pointer(place)).any(|output| match output {
-        Value::String(text) => !text.is_empty(),
-        Value::Array(tokens) => !tokens.is_empty(),
-        _ => false,
-    })
 }

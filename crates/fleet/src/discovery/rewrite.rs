@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use kvloom_api::{JsonObject, NotAnObject, SseLines};
+use kvloom_api::sse::Splitter;
+use kvloom_api::{JsonObject, NotAnObject};
 use memchr::memmem;
 use serde::Deserialize;
 use serde_json::Value;
@@ -71,10 +72,10 @@ pub fn with_model(body: Bytes, model: &str) -> Result<Bytes, NotAnObject> {
     Ok(object.to_bytes())
 }
 
-/// Puts the client's name for the model back in a reply, streamed or not. It works on whole lines.
+/// Puts the client's name for the model back in a reply, streamed or not. It works on whole events.
 #[derive(Debug)]
 pub struct Restorer {
-    lines: SseLines,
+    splitter: Splitter,
     /// As JSON strings.
     target: String,
     original: String,
@@ -83,26 +84,25 @@ pub struct Restorer {
 impl Restorer {
     pub fn new(original: &str, target: &str) -> Self {
         let [original, target] = [original, target].map(|name| Value::from(name).to_string());
-        Self { lines: SseLines::default(), target, original }
+        Self { splitter: Splitter::default(), target, original }
     }
 
     pub fn push(&mut self, chunk: &Bytes, is_last: bool) -> Bytes {
-        let mut lines = self.lines.push(chunk);
-        lines.extend(is_last.then(|| self.lines.finish()).flatten());
-        let mut restored = Vec::with_capacity(chunk.len());
-        for line in lines {
-            let (line, mut copied) = (&line.0[..], 0);
-            for start in memmem::find_iter(line, &self.target) {
-                // Within a string these quotes would be escaped, so generated text cannot pass for the key.
-                let key = line[..start].trim_ascii_end().strip_suffix(b":").map(<[u8]>::trim_ascii_end);
-                if key.is_some_and(|key| key.ends_with(br#""model""#)) {
-                    restored.extend_from_slice(&line[copied..start]);
-                    restored.extend_from_slice(self.original.as_bytes());
-                    copied = start + self.target.len();
-                }
-            }
-            restored.extend_from_slice(&line[copied..]);
+        let mut text = self.splitter.push_lenient(chunk.clone());
+        if is_last {
+            text = [text, self.splitter.finish()].concat().into();
         }
+        let (mut restored, mut copied) = (Vec::with_capacity(text.len()), 0);
+        for start in memmem::find_iter(&text, &self.target) {
+            // Within a string these quotes would be escaped, so generated text cannot pass for the key.
+            let key = text[..start].trim_ascii_end().strip_suffix(b":").map(<[u8]>::trim_ascii_end);
+            if key.is_some_and(|key| key.ends_with(br#""model""#)) {
+                restored.extend_from_slice(&text[copied..start]);
+                restored.extend_from_slice(self.original.as_bytes());
+                copied = start + self.target.len();
+            }
+        }
+        restored.extend_from_slice(&text[copied..]);
         restored.into()
     }
 }

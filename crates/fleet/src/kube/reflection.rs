@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use kvloom_api::SseLines;
 use kvloom_route::profiles::Labels;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -140,12 +139,17 @@ impl<T: Default + DeserializeOwned> Reflector<T> {
         let request =
             request.query(&[("watch", "true"), ("allowWatchBookmarks", "true"), ("resourceVersion", version)]);
         let request = request.query(&[("timeoutSeconds", WATCH_TIME.as_secs())]).timeout(WATCH_TIME + CALL_TIMEOUT);
-        let (mut response, mut lines) = (send(request).await?, SseLines::default());
+        let (mut response, mut lines) = (send(request).await?, Vec::new());
         while let Some(chunk) = response.chunk().await? {
-            for line in lines.push(&chunk) {
+            for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+                lines.extend_from_slice(piece);
+                if !piece.ends_with(b"\n") {
+                    continue;
+                }
+                let line = std::mem::take(&mut lines);
                 let unreadable =
                     |error: serde_json::Error| KubeError::Transport(format!("an event is malformed: {error}"));
-                let event: Event = serde_json::from_slice(&line.0).map_err(unreadable)?;
+                let event: Event = serde_json::from_slice(&line).map_err(unreadable)?;
                 if event.r#type == "ERROR" {
                     return Err(KubeError::Refused(StatusCode::GONE, event.object.to_string()));
                 }

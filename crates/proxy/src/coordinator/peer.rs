@@ -6,9 +6,8 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, StatusCode};
-use kvloom_api::STAGE_HEADER;
+use kvloom_api::{STAGE_HEADER, sse};
 use kvloom_disagg::{Address, Link, SendError};
-use kvloom_net::headers::is_event_stream;
 use kvloom_net::lifeline::Lifeline;
 use kvloom_net::{Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream};
 
@@ -59,7 +58,7 @@ impl Link for Peer {
                 return Err(SendError::Failed(format!("its status is {}", reply.status())));
             }
             let mut silence = self.stall_timeout.duration();
-            if !is_event_stream(reply.headers()) {
+            if !sse::is_stream(reply.headers()) {
                 silence = silence.min(self.timeout.duration());
             }
             Lifeline::new()

@@ -70,7 +70,8 @@ impl Gateway {
         if call.api.is_some() {
             ticket.begin_visit(call.demand.tenant);
         }
-        let first_token = call.api.filter(|_| call.demand.streamed).map_or(FirstToken::Unseen, FirstToken::InStream);
+        let first_token =
+            if call.api.is_some() && call.demand.streamed { FirstToken::InStream } else { FirstToken::Unseen };
         if ticket.placement.split {
             // Boxed, so that requests that are not split do not carry its state.
             match Box::pin(self.split(call, &mut ticket)).await {

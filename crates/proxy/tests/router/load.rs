@@ -3,6 +3,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::join_all;
 use http_body_util::BodyExt;
 use kvloom_proxy::GatewayConfig;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -32,7 +33,7 @@ async fn hanging_up_mid_stream_cancels_the_request() {
     for transport in TRANSPORTS {
         let fleet = Fleet::with(transport, 1, GatewayConfig::default()).await;
         let mut response = fleet.router.post("/v1/completions?stall-stream", BODY).await;
-        assert_eq!(response.frame().await.unwrap().unwrap().into_data().unwrap(), CHUNKS[0]);
+        assert_eq!(response.frame().await.unwrap().unwrap().into_data().unwrap(), TOKEN);
         assert_eq!(load(&fleet), [1, 0]);
 
         drop(response);
@@ -54,4 +55,35 @@ async fn open_streams_count_across_health_checks() {
     eventually("many checks have passed", || fleet.workers[0].health_checks.load(Relaxed) > 5).await;
     assert_eq!(load(&fleet)[0], 10);
     assert_eq!([fleet.worker_for(COMPLETIONS, BODY).await, fleet.worker_for(CHAT, "{}").await], [1, 1]);
+}
+
+#[tokio::test]
+async fn a_prompt_counts_as_load_until_a_real_token_comes() {
+    let role = r#"{"choices":[{"delta":{"role":"assistant","content":""}}]}"#;
+    for (path, opening, token) in [
+        (CHAT, role, r#"{"choices":[{"delta":{"content":"a"}}]}"#),
+        ("/v1/messages", r#"{"type":"content_block_start"}"#, r#"{"type":"content_block_delta"}"#),
+        ("/v1/responses", r#"{"type":"response.output_item.added"}"#, r#"{"type":"response.output_text.delta"}"#),
+    ] {
+        let body = r#"{"messages":[{"role":"user","content":"hello there"}],"input":"hello there","stream":true}"#;
+        for (event, is_prefilling) in [(opening, true), (token, false)] {
+            let fleet = Fleet::new(1).await;
+            fleet.workers[0].scripts.lock().unwrap().push_back(vec![format!("data: {event}\n\n"), STALL.into()]);
+            let mut response = fleet.router.post(path, body).await;
+            response.frame().await.unwrap().unwrap();
+            assert_eq!(load(&fleet)[1] > 0, is_prefilling, "{event}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn usage_before_long_instructions_is_learned() {
+    let fleet = Fleet::new(1).await;
+    let usage = json!({"input_tokens": 1000, "input_tokens_details": {"cached_tokens": 0}, "output_tokens": 1});
+    let response = json!({"usage": usage, "instructions": "Be brief. ".repeat(5000)});
+    let event = format!("data: {}\n\n", json!({"type": "response.completed", "response": response}));
+    fleet.workers[0].scripts.lock().unwrap().push_back(vec![event]);
+    let body = json!({"input": "word ".repeat(1000), "stream": true}).to_string();
+    body_of(fleet.router.post("/v1/responses", body).await).await;
+    eventually("the miss is confirmed", || fleet.series("cache_misses_total{reason=\"new\"}") == 1).await;
 }

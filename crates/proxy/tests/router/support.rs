@@ -32,7 +32,10 @@ pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const COMPLETIONS: &str = "/v1/completions";
 /// What a worker streams, cut in the middle of a line and of a character.
 pub(crate) const CHUNKS: [&[u8]; 3] = [b"data: {\"a\":\"\xed", b"\x95\x9c\"}\r\n\r\nda", b"ta: [DONE]\n\n"];
+/// The one token of a stream that then stalls.
+pub(crate) const TOKEN: &[u8] = b"data: {\"choices\":[{\"text\":\"a\"}]}\n\n";
 pub(crate) const DEATH: &str = "death";
+pub(crate) const STALL: &str = "stall";
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) async fn eventually(what: &str, holds: impl Fn() -> bool) {
@@ -106,7 +109,8 @@ pub(crate) struct Worker {
     /// With 0, `/health` never answers.
     pub health_status: AtomicU16,
     pub health_checks: AtomicU16,
-    /// Streams for the next requests. The connection is cut at a chunk that is [`DEATH`].
+    /// Streams for the next requests. The connection is cut at a chunk that is [`DEATH`], and stays silent from
+    /// one that is [`STALL`].
     pub scripts: Mutex<VecDeque<Vec<String>>>,
     pub metrics: Mutex<String>,
     /// The body of its `/v1/models`.
@@ -156,6 +160,9 @@ async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Re
         let chunks = stream::iter(script).then(async |chunk| {
             // Lets the server flush what came before.
             tokio::task::yield_now().await;
+            if chunk == STALL {
+                std::future::pending::<()>().await;
+            }
             if chunk == DEATH { Err(DEATH) } else { Ok(chunk) }
         });
         return ([("content-type", "text/event-stream")], Body::from_stream(chunks)).into_response();
@@ -169,7 +176,8 @@ async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Re
         "stream" => Body::from_stream(chunks).into_response(),
         "stall" => stall(worker.stalled.clone()).await.into_response(),
         "stall-stream" => {
-            Body::from_stream(chunks.take(1).chain(stream::once(stall(worker.stalled.clone())))).into_response()
+            Body::from_stream(stream::iter([Ok(TOKEN)]).chain(stream::once(stall(worker.stalled.clone()))))
+                .into_response()
         }
         "trickle" => {
             let tick = async |()| tokio::time::sleep(Duration::from_millis(5)).await;

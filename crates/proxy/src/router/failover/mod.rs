@@ -15,11 +15,11 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::stream;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
-use kvloom_api::{ApiError, ApiType, JsonObject};
+use kvloom_api::{ApiError, ApiType, JsonObject, sse};
 use kvloom_route::EndpointId;
 
 use self::continuation::{Continuation, heeds_our_seed, is_determined};
-use self::events::{Events, data, edit_data};
+use self::events::{Events, data};
 use self::transcript::Transcript;
 use super::call::Call;
 use super::forward::Answerer;
@@ -39,9 +39,7 @@ pub(super) fn protect(gateway: &Gateway, call: Call, mut response: Response) -> 
 
 fn is_event_stream(response: &Response) -> bool {
     let headers = response.headers();
-    kvloom_net::headers::is_event_stream(headers)
-        && response.status().is_success()
-        && !headers.contains_key(CONTENT_ENCODING)
+    sse::is_stream(headers) && response.status().is_success() && !headers.contains_key(CONTENT_ENCODING)
 }
 
 struct Relay {
@@ -85,8 +83,8 @@ impl Relay {
 
     /// Notes the events of `batch`, up to one by which the worker says that it has failed.
     fn pass(&mut self, batch: Bytes) -> Result<Bytes, String> {
-        let (mut passed, mut edited) = (0, Vec::new());
-        for event in events::split(&batch) {
+        let mut passed = 0;
+        for event in sse::events(&batch) {
             if let Err(failure) = self.transcript.note(data(event)) {
                 if passed == 0 {
                     return Err(failure);
@@ -95,11 +93,14 @@ impl Relay {
                 break;
             }
             passed += event.len();
-            if let Some(carried) = self.resumed {
-                edited.extend(edit_data(event, |data| self.transcript.adopt(data, carried)));
-            }
         }
-        Ok(if self.resumed.is_some() { edited.into() } else { batch.slice(..passed) })
+        let passed = batch.slice(..passed);
+        let Some(carried) = self.resumed else { return Ok(passed) };
+        Ok(sse::edit_data(&passed, |data| {
+            let mut event = JsonObject::parse(data).ok()?;
+            self.transcript.adopt(&mut event, carried);
+            Some(event.to_bytes())
+        }))
     }
 
     async fn resume(&mut self) -> bool {

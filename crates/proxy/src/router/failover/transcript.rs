@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use kvloom_api::outline::Raw;
-use kvloom_api::{ApiError, ApiType, JsonObject};
+use kvloom_api::{ApiError, ApiType, JsonObject, ReportedUsage};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -207,7 +207,7 @@ impl Transcript {
                 usage.set("completion_tokens", output.saturating_add(carried));
             }
         });
-        self.api.reuse(event).inspect(|&reuse| self.api.set_reuse(event, reuse));
+        ReportedUsage::read(&event.to_bytes()).inspect(|usage| self.api.set_reuse(event, usage.reuse()));
     }
 
     /// The events by which this API's clients learn that a stream has failed.

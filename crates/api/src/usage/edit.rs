@@ -1,5 +1,6 @@
-//! Where each API's replies say how much of the prompt was reused, for a proxy that knows better than the worker.
+//! Rewrites how much of the prompt a reply says was reused, for a proxy that knows better than the worker.
 
+use super::reported::{ReportedUsage, Reuse};
 use crate::{ApiType, JsonObject};
 
 const USAGE: &str = "usage";
@@ -14,33 +15,7 @@ const INPUT: &str = "input_tokens";
 const CACHE_READ: &str = "cache_read_input_tokens";
 const CACHE_CREATION: &str = "cache_creation_input_tokens";
 
-/// What a worker saved on a prompt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reuse {
-    pub cached_tokens: u64,
-    /// Span tokens that were repaired, from a worker that counts them.
-    pub recomputed_tokens: Option<u64>,
-    /// Tokens that were newly cached, likewise.
-    pub written_tokens: Option<u64>,
-}
-
 impl ApiType {
-    /// Reads a reply or a stream event. `None` if it has no usage; a usage that names no cached tokens has none.
-    pub fn reuse(self, reply: &JsonObject) -> Option<Reuse> {
-        let usage = reply.object(USAGE).or_else(|| reply.object(self.event_envelope()?)?.object(USAGE))?;
-        let details = usage.object(PROMPT_DETAILS).unwrap_or_default();
-        let (own, written_tokens) = match self {
-            ApiType::Chat | ApiType::Completions | ApiType::Generate => (None, details.get(CREATED)),
-            ApiType::Responses => {
-                let details = usage.object(INPUT_DETAILS).unwrap_or_default();
-                (details.get(CACHED), details.get(WRITTEN))
-            }
-            ApiType::Messages => (usage.get(CACHE_READ), usage.get(CACHE_CREATION)),
-        };
-        let cached_tokens = own.or_else(|| details.get(CACHED)).unwrap_or(0);
-        Some(Reuse { cached_tokens, recomputed_tokens: details.get(RECOMPUTED), written_tokens })
-    }
-
     /// Writes `reuse` into the usage of a reply or a stream event, though never more tokens than the prompt has.
     pub fn set_reuse(self, reply: &mut JsonObject, reuse: Reuse) {
         let set = |holder: &mut JsonObject| holder.edit_existing(USAGE, |usage| self.set_in_usage(usage, reuse));
@@ -60,7 +35,7 @@ impl ApiType {
     }
 
     fn set_in_usage(self, usage: &mut JsonObject, reuse: Reuse) {
-        let prompt_tokens = self.prompt_tokens(usage);
+        let prompt_tokens = ReportedUsage::from_object(&usage.to_bytes()).prompt_tokens;
         let cached = reuse.cached_tokens.min(prompt_tokens.unwrap_or(u64::MAX));
         let set_counts = |details: &mut JsonObject, written_name| {
             details.set(CACHED, cached);
@@ -85,17 +60,6 @@ impl ApiType {
                     share_out(usage, prompt_tokens, cached, reuse.written_tokens);
                 }
                 usage.edit_existing(PROMPT_DETAILS, set_details);
-            }
-        }
-    }
-
-    fn prompt_tokens(self, usage: &JsonObject) -> Option<u64> {
-        match self {
-            ApiType::Chat | ApiType::Completions | ApiType::Generate => usage.get("prompt_tokens"),
-            ApiType::Responses => usage.get(INPUT),
-            ApiType::Messages => {
-                let in_cache = [CACHE_READ, CACHE_CREATION].into_iter().filter_map(|name| usage.get(name));
-                Some(in_cache.fold(usage.get(INPUT)?, u64::saturating_add))
             }
         }
     }

@@ -1,0 +1,71 @@
+//! Finds the `usage` member of a JSON object that passes by in chunks, without keeping the object.
+
+use memchr::{memchr2, memchr3};
+
+use super::reported::ReportedUsage;
+
+const KEY: &[u8] = br#"usage""#;
+/// A longer `usage` is not read.
+const USAGE_BYTES: usize = 64 << 10;
+
+/// Only the outermost object's member counts: a reply may repeat a client's tools and metadata, which can have any keys.
+#[derive(Debug, Default)]
+pub(super) struct UsageMember {
+    /// How many objects are open.
+    depth: usize,
+    in_string: bool,
+    /// Whether the next byte follows a backslash in a string.
+    is_escaped: bool,
+    /// What the latest string lacks of being [`KEY`], or `None` if it is another string.
+    key_rest: Option<&'static [u8]>,
+    /// The text of the member's value so far, while that is open.
+    value: Option<Vec<u8>>,
+}
+
+impl UsageMember {
+    /// Returns the usage, if `chunk` completes it.
+    pub(super) fn push(&mut self, mut chunk: &[u8]) -> Option<ReportedUsage> {
+        let mut usage = None;
+        while !chunk.is_empty() {
+            let is_escaped = std::mem::take(&mut self.is_escaped);
+            let mark = match (is_escaped, self.in_string) {
+                (true, _) => Some(0),
+                (false, true) => memchr2(b'"', b'\\', chunk),
+                (false, false) => memchr3(b'"', b'{', b'}', chunk),
+            };
+            let piece;
+            (piece, chunk) = chunk.split_at(mark.map_or(chunk.len(), |mark| mark + 1));
+            self.keep(piece);
+            match piece[piece.len() - 1] {
+                _ if is_escaped => {}
+                b'\\' if self.in_string => self.is_escaped = true,
+                b'"' if self.in_string => self.in_string = false,
+                _ if self.in_string => {}
+                b'"' => (self.in_string, self.key_rest) = (true, (self.depth == 1).then_some(KEY)),
+                b'{' => {
+                    self.depth += 1;
+                    if self.key_rest.take().is_some_and(<[u8]>::is_empty) {
+                        self.value = Some(b"{".into());
+                    }
+                }
+                b'}' => {
+                    self.depth = self.depth.saturating_sub(1);
+                    let value = self.value.take_if(|_| self.depth == 1);
+                    usage = value.map(|value| ReportedUsage::from_object(&value)).or(usage);
+                }
+                _ => {}
+            }
+        }
+        usage
+    }
+
+    fn keep(&mut self, piece: &[u8]) {
+        if self.in_string {
+            self.key_rest = self.key_rest.and_then(|rest| rest.strip_prefix(piece));
+        }
+        self.value.take_if(|value| value.len() + piece.len() > USAGE_BYTES);
+        if let Some(value) = &mut self.value {
+            value.extend_from_slice(piece);
+        }
+    }
+}
