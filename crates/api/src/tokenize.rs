@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::json::Object;
+use crate::reply::to_json;
 use crate::request::model;
 use crate::{ApiError, Media, Prompt, chat, limits, unsupported};
 
@@ -41,9 +42,10 @@ impl Tokenize {
         })
     }
 
-    pub fn reply(tokens: &[u32], spellings: Option<&[String]>, max_model_len: usize) -> String {
-        json!({"count": tokens.len(), "max_model_len": max_model_len, "tokens": tokens, "token_strs": spellings})
-            .to_string()
+    /// Written straight from its arguments: a tree of millions of values would take many times the text's size.
+    pub fn reply(tokens: &[u32], spellings: Option<impl serde::Serialize>, max_model_len: usize) -> String {
+        let (count, tokens, spellings) = (tokens.len(), to_json(&tokens), to_json(&spellings));
+        format!(r#"{{"count":{count},"max_model_len":{max_model_len},"tokens":{tokens},"token_strs":{spellings}}}"#)
     }
 }
 

@@ -46,6 +46,8 @@ pub enum PromptError {
     CutSpan,
     #[error("The schema or grammar cannot be used: {0}")]
     Grammar(String),
+    #[error("The grammars of other requests take all the memory that grammars may have. Try again later.")]
+    GrammarsFull,
     #[error("The text cannot be tokenized: {0}")]
     Tokenize(String),
     #[error("The tokens cannot be turned into text: {0}")]

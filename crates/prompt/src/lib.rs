@@ -8,7 +8,6 @@ mod dialect;
 mod error;
 mod files;
 mod format;
-mod gbnf;
 mod grammar;
 mod hub;
 mod marks;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
-use kvloom_api::{ApiError, Candidate, Finish, Options, Output, PromptInfo, Scored, Usage};
+use kvloom_api::{ApiError, Candidate, Finish, Output, PromptInfo, Scored, Usage};
 use kvloom_engine::{Event, Generation, Logprobs};
 use kvloom_prompt::{Detokenizer, PromptFormat, Sorter, StopMatcher, StopStrings};
 
 use crate::metrics::{Outcome, Timeline};
-use crate::plan::PlannedPrompt;
+use crate::plan::{Plan, PlannedPrompt};
+use crate::structure::Fault;
 
 /// How a request's tokens become text. Its choices share this.
 pub(crate) struct TextRules {
@@ -20,10 +21,12 @@ pub(crate) struct TextRules {
     ignore_eos: bool,
     min_tokens: usize,
     skip_special_tokens: bool,
+    grammar_fault: Fault,
 }
 
 impl TextRules {
-    pub(crate) fn new(prompts: Arc<PromptFormat>, options: &Options) -> TextRules {
+    pub(crate) fn new(prompts: Arc<PromptFormat>, plan: &Plan) -> TextRules {
+        let options = &plan.request.options;
         TextRules {
             prompts,
             stop_strings: StopStrings::new(&options.stop.strings, options.stop.include_in_output),
@@ -31,6 +34,7 @@ impl TextRules {
             ignore_eos: options.stop.ignore_eos,
             min_tokens: options.min_tokens,
             skip_special_tokens: options.skip_special_tokens,
+            grammar_fault: plan.constraint.as_ref().map(|guided| guided.fault()).unwrap_or_default(),
         }
     }
 
@@ -101,9 +105,11 @@ impl Choice {
             }
             Event::Token { id, logprobs, finish } => Some(Ok(self.on_token(id, logprobs, finish))),
             Event::Failed(reason) => {
-                tracing::error!(?reason, "a generation failed");
                 self.end(Outcome::Error);
-                Some(Err(ApiError::internal(format!("Generation failed: {reason}."))))
+                Some(Err(self.rules.grammar_fault.get().cloned().unwrap_or_else(|| {
+                    tracing::error!(?reason, "a generation failed");
+                    ApiError::internal(format!("Generation failed: {reason}."))
+                })))
             }
         }
     }

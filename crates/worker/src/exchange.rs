@@ -9,10 +9,8 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use kvloom_api::{ApiError, Header, Media, REQUEST_ID, read_body};
 
+use crate::lanes::Work;
 use crate::{State, images, structure, unix_time};
-
-/// Work up to about a millisecond stays on the async thread, where it costs no hand-over.
-const INLINE_BODY_BYTES: usize = 2048;
 
 /// A request's `X-Request-Id`.
 #[derive(Clone)]
@@ -47,7 +45,7 @@ pub(crate) async fn digest<T: Send + 'static>(
     body: Bytes,
     work: impl FnOnce(&State, &[u8]) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    bounded(state, body.len() > INLINE_BODY_BYTES, move |state| work(state, &body)).await
+    bounded(state, Work { body_bytes: body.len(), is_slow: false }, move |state| work(state, &body)).await
 }
 
 /// What is parsed from a body that may name images.
@@ -84,22 +82,22 @@ pub(crate) async fn digest_with_media<P: HasMedia, T: Send + 'static>(
     parse: impl FnOnce(&[u8]) -> Result<P, ApiError> + Send + 'static,
     work: impl FnOnce(&State, P) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let long = body.len() > INLINE_BODY_BYTES;
+    let body_bytes = body.len();
     // The clone keeps the body counted against the budget while what was parsed from it waits its turn.
     let mut parsed = digest(state.clone(), body.clone(), |_, body| parse(body)).await?;
     let (media, param) = parsed.media();
     images::download(&state, media, param).await?;
-    let large = long || !media.images.is_empty() || parsed.has_grammar();
-    bounded(state, large, |state| work(state, parsed)).await
+    let is_slow = !media.images.is_empty() || parsed.has_grammar();
+    bounded(state, Work { body_bytes, is_slow }, |state| work(state, parsed)).await
 }
 
 async fn bounded<T: Send + 'static>(
     state: Arc<State>,
-    large: bool,
+    size: Work,
     work: impl FnOnce(&State) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let permit = if large { state.tokenizing.clone().acquire_owned().await.ok() } else { None };
-    run(large, move || {
+    let permit = size.wait_for_turn().await;
+    run(permit.is_some(), move || {
         let _permit = permit;
         work(&state)
     })

@@ -46,7 +46,7 @@ impl Job {
         });
         let generations = state.engine.submit(requests.collect());
         let generations = generations.map_err(|error| refusal(error, plan.request.prompt_param))?;
-        let rules = Arc::new(TextRules::new(state.prompts.clone(), options));
+        let rules = Arc::new(TextRules::new(state.prompts.clone(), &plan));
         let (mut choices, mut exports) = (SelectAll::new(), Vec::new());
         for (slot, mut generation) in plan.slots().zip(generations) {
             let tokens = slot.prompt.info.token_ids.len();

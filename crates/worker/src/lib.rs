@@ -12,6 +12,7 @@ mod generate;
 mod images;
 mod inference;
 mod kv;
+mod lanes;
 mod metrics;
 mod plan;
 mod ranks;
@@ -28,7 +29,6 @@ use kvloom_api::AutoSpans;
 use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
 use kvloom_route::AffinityConfig;
-use tokio::sync::Semaphore;
 
 pub use events::{EventError, EventOptions, publish_events};
 pub use images::{TileMismatch, Vision};
@@ -87,8 +87,6 @@ struct State {
     /// The page that `/metrics` serves, which other workers of the process may share.
     page: Metrics,
     metrics: Arc<WorkerMetrics>,
-    /// Bounds the memory of tokenizing, which is many times the size of the text.
-    tokenizing: Arc<Semaphore>,
     started: u64,
 }
 
@@ -101,18 +99,16 @@ impl Worker {
         metrics: &Metrics,
         first: usize,
     ) -> Worker {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // The ranks share one encoder, which is counted among the first one's metrics.
         let mut encoder = options.vision.as_ref().map(|vision| vision.encoder.clone());
         if let (Some(channel), Some(encoder)) = (&options.channel, &encoder) {
             channel.add_encoder(encoder.clone());
         }
-        let (tokenizing, started) = (Arc::new(Semaphore::new(cores + 1)), unix_time());
+        let started = unix_time();
         let states = engines.iter().zip(first..).map(|(engine, index)| {
             Arc::new(State {
                 metrics: metrics.add_worker(engine.clone(), encoder.take(), options.model_name(), index),
                 page: metrics.clone(),
-                tokenizing: tokenizing.clone(),
                 started,
                 engine: engine.clone(),
                 prompts: prompts.clone(),

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
-use kvloom_engine::Constraint;
 use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
 use crate::images::{self, PlannedImage};
+use crate::structure::Guided;
 use crate::{State, structure};
 
 /// A request that is ready for the engine.
@@ -16,7 +16,7 @@ pub(crate) struct Plan {
     pub(crate) prompts: Vec<PlannedPrompt>,
     /// Its prompts have moved to `prompts`.
     pub(crate) request: Request,
-    pub(crate) constraint: Option<Arc<dyn Constraint>>,
+    pub(crate) constraint: Option<Arc<Guided>>,
 }
 
 pub(crate) struct PlannedPrompt {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use axum::extract::{Request, State as With};
 use axum::response::Response;
 use kvloom_api::{ApiError, ApiType, Detokenize, Features, Prompt, Render, Tokenize, Tokenized, count_tokens, limits};
+use kvloom_prompt::Tokenizer;
+use serde::{Serialize, Serializer};
 
 use crate::State;
 use crate::exchange::{self, GivenId, HasMedia, json_response};
@@ -35,11 +37,19 @@ pub(crate) async fn tokenize(With(state): With<Arc<State>>, request: Request) ->
     answer(state, request, Tokenize::parse, |state, request| {
         let spelled = request.spelled;
         let ids = tokens(state, request)?;
-        let spell = |&id| state.prompts.tokenizer().spelling(id);
-        let spellings: Option<Vec<_>> = spelled.then(|| ids.iter().map(spell).collect());
-        Ok(Tokenize::reply(&ids, spellings.as_deref(), state.engine.info().max_model_len))
+        let spellings = spelled.then(|| Spellings(state.prompts.tokenizer(), &ids));
+        Ok(Tokenize::reply(&ids, spellings, state.engine.info().max_model_len))
     })
     .await
+}
+
+/// Serializes as a list of strings, without holding them all.
+struct Spellings<'a>(&'a Tokenizer, &'a [u32]);
+
+impl Serialize for Spellings<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.1.iter().map(|&id| self.0.spelling(id)))
+    }
 }
 
 pub(crate) async fn count(With(state): With<Arc<State>>, request: Request) -> Response {

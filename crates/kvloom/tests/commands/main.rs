@@ -5,6 +5,7 @@ mod chat;
 mod compare;
 mod descriptors;
 mod images;
+mod limits;
 mod measuring;
 mod precise;
 mod publishing;

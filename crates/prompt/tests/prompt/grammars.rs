@@ -63,3 +63,33 @@ fn an_unusable_grammar_is_refused_with_its_cause() {
         assert!(message.contains(cause) && message.len() < 400, "{message}");
     }
 }
+
+fn optional_strings(count: usize) -> serde_json::Value {
+    let properties: serde_json::Value = (0..count).map(|n| (format!("p{n}"), json!({"type": "string"}))).collect();
+    json!({"type": "object", "properties": properties})
+}
+
+#[test]
+fn a_wide_object_works_up_to_the_limit_and_is_refused_past_it() {
+    check(Json(optional_strings(600)), &[r#"{"p0": "a", "p7": "", "p599": "b"}"#], &[r#"{"p7": 1}"#]);
+    check(Json(optional_strings(5000)), &[r#"{"p1": "a", "p4999": "b"}"#], &[]);
+    let mut counted = optional_strings(300);
+    counted["minProperties"] = 1.into();
+    let in_rules = Rules(format!("start: %json {}", optional_strings(5001)));
+    for grammar in [Json(optional_strings(5001)), Json(counted), in_rules] {
+        let message = SMOL.compile(&grammar).err().unwrap().to_string();
+        assert!(message.contains("may name at most"), "{message}");
+    }
+}
+
+#[test]
+fn large_grammars_fill_only_their_share_of_memory_and_give_it_back() {
+    let format = PromptFormat::load(&crate::FILES).unwrap();
+    let mut rng = fastrand::Rng::with_seed(0);
+    let large = Choice((0..900).map(|_| (0..1000).map(|_| rng.alphanumeric()).collect()).collect());
+    let held: Vec<_> = (0..200).map_while(|_| format.compile(&large).ok()).collect();
+    assert!(!held.is_empty() && matches!(format.compile(&large), Err(kvloom_prompt::PromptError::GrammarsFull)));
+    assert!(fits(&format, &Regex("a+".into()), "aa"));
+    drop(held);
+    assert!(format.compile(&large).is_ok());
+}

@@ -1,6 +1,7 @@
 mod files;
 mod grammars;
 mod hub;
+mod long_texts;
 mod stops;
 mod templates;
 mod text;

@@ -34,3 +34,12 @@ async fn a_bad_or_enormous_schema_gets_400() {
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_grammar_that_fails_part_way_is_the_clients_fault() {
+    // The model's vocabulary has no token for the third character.
+    let fields = |max_tokens| json!({"guided_regex": r"[ab][cd]\x04", "max_tokens": max_tokens});
+    assert_eq!(SHARED.post(COMPLETIONS, fields(1)).await.status(), 200);
+    let error = json_of(SHARED.post(COMPLETIONS, fields(8)).await).await["error"].take();
+    assert!(error["code"] == 400 && error["param"] == "guided_regex", "{error}");
+}

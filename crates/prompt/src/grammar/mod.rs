@@ -1,20 +1,38 @@
 //! Grammars over a model's tokens. The one module that knows llguidance.
 
+mod gbnf;
+mod guide;
+mod memory;
+mod width;
+
 use std::sync::Arc;
+use std::thread;
 
 use kvloom_api::Grammar;
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+pub use self::guide::Guide;
+use self::memory::Pool;
 use crate::error::one_line;
-use crate::{PromptError, Tokenizer, gbnf};
+use crate::{PromptError, Tokenizer};
 
 /// The most characters of the library's message that reach a client. It may quote the grammar.
 const MESSAGE_CHARS: usize = 300;
 
-pub(crate) struct Compiler(ParserFactory);
+/// The library recurses once for each property of an object.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
+/// Limits on Earley items, at one place in the text and in computing one mask. Each property that may come next makes
+/// about four at that place.
+const ITEMS_IN_ROW: usize = 8 * width::MAX_PROPERTIES;
+const ITEMS_IN_MASK: usize = 500_000;
+
+pub(crate) struct Compiler {
+    factory: ParserFactory,
+    pool: Arc<Pool>,
+}
 
 impl Compiler {
     /// Indexes the whole vocabulary, which takes a moment.
@@ -28,11 +46,13 @@ impl Compiler {
         let info = TokRxInfo::new(tokenizer.token_count(), *ends.first().ok_or("the model has no end token")?);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &words).with_eos_tokens(&ends)));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Compiler(factory))
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row, limits.step_max_items) = (false, ITEMS_IN_ROW, ITEMS_IN_MASK);
+        Ok(Compiler { factory, pool: Arc::default() })
     }
 
     pub(crate) fn compile(&self, grammar: &Grammar) -> Result<Guide, PromptError> {
+        width::check(grammar).map_err(PromptError::Grammar)?;
         let grammar = match grammar {
             Grammar::Json(schema) => TopLevelGrammar::from_json_schema(with_layout(schema.clone(), false)),
             Grammar::Regex(regex) => TopLevelGrammar::from_regex(regex),
@@ -42,10 +62,16 @@ impl Compiler {
             }
             Grammar::Rules(rules) => TopLevelGrammar::from_lark(gbnf::to_lark(rules).unwrap_or_else(|| rules.clone())),
         };
-        let mut matcher = Matcher::new(self.0.create_parser(grammar));
-        // A grammar that nothing fits fails only here.
-        matcher.compute_mask_or_eos().map_err(|error| PromptError::Grammar(brief(error)))?;
-        Ok(Guide(matcher))
+        let create = || self.factory.create_parser(grammar).map_err(brief);
+        let parser = thread::scope(|scope| {
+            let compiling = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, create);
+            compiling
+                .map_err(|_| PromptError::GrammarsFull)?
+                .join()
+                .unwrap_or_else(|_| Err("it is not valid".into()))
+                .map_err(PromptError::Grammar)
+        })?;
+        Guide::new(parser, &self.pool)
     }
 }
 
@@ -63,40 +89,4 @@ pub(crate) fn with_layout(mut schema: Value, lenient: bool) -> Value {
 
 fn brief(error: impl std::fmt::Display) -> String {
     one_line(error).chars().take(MESSAGE_CHARS).collect()
-}
-
-/// Where one reply stands in its grammar.
-pub struct Guide(Matcher);
-
-impl Guide {
-    /// For another reply. The two share no lock.
-    pub fn fork(&self) -> Guide {
-        Guide(self.0.deep_clone())
-    }
-
-    /// Whether only an end token can follow.
-    pub fn is_complete(&self) -> bool {
-        self.0.is_stopped()
-    }
-
-    /// Rules out the tokens that cannot come next. Fails if the grammar takes too much work at this point.
-    pub fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        let mask = self.0.compute_mask_or_eos().map_err(brief)?;
-        let words = mask.as_slice().iter().copied().chain(std::iter::repeat(0));
-        for (logits, word) in logits.chunks_mut(u32::BITS as usize).zip(words) {
-            match word {
-                u32::MAX => {}
-                0 => logits.fill(f32::NEG_INFINITY),
-                _ => {
-                    (0..).zip(logits).filter(|(bit, _)| word >> bit & 1 == 0).for_each(|(_, x)| *x = f32::NEG_INFINITY)
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A failure shows in the next [`Self::restrict`].
-    pub fn accept(&mut self, token: u32) {
-        _ = self.0.consume_token(token);
-    }
 }

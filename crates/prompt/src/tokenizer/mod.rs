@@ -1,12 +1,14 @@
 //! The one module that knows the tokenizer library.
 
+mod windows;
+
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use kvloom_api::MarkedText;
-use tokenizers::DecoderWrapper;
+use tokenizers::{DecoderWrapper, Encoding, Token};
 
 use crate::files::read_text;
 use crate::{Detokenizer, FileError, PromptError};
@@ -49,9 +51,22 @@ impl Tokenizer {
         Ok(Tokenizer { inner, pieces, unassigned: Piece::default(), longest_piece })
     }
 
+    /// Takes a few megabytes beyond the ids, however long the text is.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, PromptError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens);
-        Ok(encoding.map_err(|error| PromptError::Tokenize(error.to_string()))?.get_ids().to_vec())
+        self.try_encode(text, add_special_tokens).map_err(|error| PromptError::Tokenize(error.to_string()))
+    }
+
+    fn try_encode(&self, text: &str, add_special_tokens: bool) -> tokenizers::Result<Vec<u32>> {
+        if text.len() <= windows::WINDOW_BYTES {
+            return Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec());
+        }
+        const TEXT: u32 = u32::MAX;
+        let stand_in = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+        let mut ids = Vec::new();
+        for &id in self.inner.post_process(stand_in, None, add_special_tokens)?.get_ids() {
+            if id == TEXT { windows::encode(&self.inner, text, &mut ids)? } else { ids.push(id) }
+        }
+        Ok(ids)
     }
 
     /// Also gives the tokens of each span that has any. A span is tokenized alone, so that its tokens do not depend on
