@@ -1,28 +1,81 @@
-//! Files of JSON values, one after another.
+//! Files of JSON records: one after another, or in an array.
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+use serde_json::{Number, Value};
 
-/// Passes each value through `convert`. An error names the file, and the line on which the value starts.
+/// Passes each record through `convert`. An error names the file, and the line on which the record starts.
 pub(crate) fn read<T: DeserializeOwned, U>(
     path: &Path,
+    optional_keys: &[&str],
     convert: impl Fn(T) -> anyhow::Result<U>,
 ) -> anyhow::Result<Vec<U>> {
     let read = || {
-        let file = std::fs::read(path)?;
-        let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-        let (mut values, mut converted) = (serde_json::Deserializer::from_slice(text).into_iter(), Vec::new());
+        let file = std::fs::read_to_string(path)?;
+        let text = file.trim_start_matches('\u{feff}');
+        // Of a slice of `text`.
+        let line =
+            |part: &str| format!("line {}", text[..part.as_ptr().addr() - text.as_ptr().addr()].split('\n').count());
+        let (mut values, mut converted) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
         while let (previous_end, Some(value)) = (values.byte_offset(), values.next()) {
-            let line = || {
-                let start = text.len() - text[previous_end..].trim_ascii_start().len();
-                format!("line {}", text[..start].split(|&byte| byte == b'\n').count())
-            };
-            converted.push(value.map_err(anyhow::Error::from).and_then(&convert).with_context(line)?);
+            let value: &RawValue = value.with_context(|| line(text[previous_end..].trim_start()))?;
+            let records = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![value] };
+            for record in records.into_iter().map(RawValue::get) {
+                converted.push(parse(record, optional_keys).and_then(&convert).with_context(|| line(record))?);
+            }
         }
         ensure!(!converted.is_empty(), "it is empty");
         Ok(converted)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// An error names the key. A record may have keys of its own, such as an id, but none that is meant for one of
+/// `optional_keys`, which would then count as absent.
+pub(crate) fn parse<T: DeserializeOwned>(record: &str, optional_keys: &[&str]) -> anyhow::Result<T> {
+    let (mut json, mut unknown) = (serde_json::Deserializer::from_str(record), Vec::new());
+    let mut note = |key: serde_ignored::Path| unknown.push(key.to_string());
+    let parsed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut note));
+    let parsed = parsed.map_err(|error| {
+        // The library's position counts from the record's start, not the file's.
+        let message = error.inner().to_string();
+        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+        if error.path().iter().next().is_none() { anyhow!("{cause}") } else { anyhow!("`{}`: {cause}", error.path()) }
+    })?;
+    for key in &unknown {
+        if let Some(meant) = optional_keys.iter().find(|known| resembles(key, known))
+            && serde_json::from_str::<Value>(record)?.get(meant).is_none()
+        {
+            bail!("`{key}` looks like a misspelling of `{meant}`");
+        }
+    }
+    Ok(parsed)
+}
+
+fn resembles(key: &str, known: &str) -> bool {
+    let key = key.to_lowercase();
+    key.contains(known.trim_end_matches('s')) || strsim::osa_distance(&key, known) <= 2
+}
+
+/// An integer, which may be written as `1200.0` or `1.2e3`, as data frames and spreadsheets write them.
+#[derive(Clone)]
+pub(crate) struct Whole<T>(pub(crate) T);
+
+impl<'de, T: TryFrom<u64>> Deserialize<'de> for Whole<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        whole(deserializer).map(Whole)
+    }
+}
+
+pub(crate) fn whole<'de, D: Deserializer<'de>, T: TryFrom<u64>>(deserializer: D) -> Result<T, D::Error> {
+    /// Above this, a float has lost digits.
+    const MAX_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let number = Number::deserialize(deserializer)?;
+    let float = number.as_f64().filter(|float| float.fract() == 0.0 && (0.0..=MAX_EXACT).contains(float));
+    let integer = number.as_u64().or(float.map(|float| float as u64)).and_then(|integer| integer.try_into().ok());
+    integer.ok_or_else(|| D::Error::custom(format!("{number} is not a whole number within its range")))
 }

@@ -12,7 +12,7 @@ use kvloom_api::scrape::MAX_CACHE_TOKENS;
 use kvloom_route::{Seconds, Tokens};
 use serde::{Deserialize, Serialize};
 
-use crate::json_lines;
+use crate::json_lines::{self, whole};
 
 /// Of the calibration file.
 pub(crate) const VERSION: u32 = 1;
@@ -21,6 +21,7 @@ const MAX_SECONDS: Seconds = 3600.0;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Speeds {
+    #[serde(deserialize_with = "whole")]
     pub version: u32,
     /// Where the figures come from.
     pub source: String,
@@ -33,21 +34,29 @@ pub struct Speeds {
     pub decode_pair_s: Seconds,
     /// To move one token's KV to another worker.
     pub transfer_token_s: Seconds,
+    #[serde(deserialize_with = "whole")]
     pub cache_tokens: Tokens,
     /// In one step.
+    #[serde(deserialize_with = "whole")]
     pub max_batch_tokens: Tokens,
+    #[serde(deserialize_with = "whole")]
     pub max_sequences: usize,
     /// What the chat template adds to each message, and before a conversation that has no system message.
+    #[serde(deserialize_with = "whole")]
     pub message_tokens: u16,
+    #[serde(deserialize_with = "whole")]
     pub preamble_tokens: u16,
 }
 
 impl Speeds {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let mut all = json_lines::read(path, |file: serde_json::Value| {
+        let mut all = json_lines::read(path, &[], |file: serde_json::Value| {
             let version = &file["version"];
-            ensure!(*version == VERSION, "this release reads calibrations of version {VERSION}, not {version}");
-            Self::deserialize(file)?.checked()
+            ensure!(
+                version.as_f64() == Some(VERSION.into()),
+                "`version`: this release reads calibrations of version {VERSION}, not {version}"
+            );
+            json_lines::parse::<Self>(&file.to_string(), &[])?.checked()
         })?;
         all.pop().filter(|_| all.is_empty()).with_context(|| format!("{} holds several calibrations", path.display()))
     }

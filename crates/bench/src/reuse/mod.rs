@@ -5,7 +5,7 @@ mod report;
 
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use kvloom_api::{ApiType, ReusePolicy, Warm, limits};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -27,7 +27,13 @@ pub struct Case {
 
 impl Case {
     pub fn read_all(path: &Path) -> anyhow::Result<Vec<Case>> {
-        json_lines::read(path, Ok)
+        json_lines::read(path, &["system", "answers"], |case: Case| {
+            ensure!(
+                case.answers.iter().all(|answer| !answer.trim().is_empty()),
+                "`answers` has an empty answer, which every reply would match"
+            );
+            Ok(case)
+        })
     }
 
     fn spans(&self) -> Vec<String> {

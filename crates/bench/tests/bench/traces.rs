@@ -12,10 +12,32 @@ fn a_trace_as_people_save_it_gives_the_clean_result() {
 }
 
 #[test]
+fn an_array_and_decimal_points_read_like_lines_of_integers() {
+    let rows: Vec<_> = (0..20).map(|number| row(number, &[0, 1 + number % 3], 9)).collect();
+    let (speeds, array) = (speeds(), format!("[\n{}\n]", rows.join(",\n")));
+    let clean = fleet(2, &speeds).simulate(&trace(&rows), 0);
+    for text in [array.replace("1024", "1024.0").replace("[0,", "[0.0,"), array.replace(": 9,", ": 9e0,")] {
+        assert_eq!(fleet(2, &speeds).simulate(&read(&text).unwrap(), 0), clean);
+    }
+    let message = format!("{:#}", read(&array.replace(": 3000", ": -3")).unwrap_err());
+    assert!(message.contains(": line 5: `timestamp`"), "{message}");
+}
+
+#[test]
+fn rows_without_ids_share_nothing() {
+    let bare = |time| format!(r#"{{"timestamp": {time}000, "input_length": 1024, "output_length": 9}}"#);
+    let (speeds, rows) = (speeds(), Vec::from_iter((1..20).map(bare)));
+    let distinct: Vec<_> = (1..20).map(|time| row(time, &[2 * time, 2 * time + 1], 9)).collect();
+    assert_eq!(fleet(1, &speeds).simulate(&trace(&rows), 0), fleet(1, &speeds).simulate(&trace(&distinct), 0));
+}
+
+#[test]
 fn a_bad_row_is_refused_with_its_line() {
     let good = row(1, &[1], 1);
     for (bad, cause) in [
         (good.replace("512", "513"), "need 2 `hash_ids`"),
+        (good.replace("512", "511.5"), "`input_length`: 511.5 is not a whole number"),
+        (good.replace("hash_ids", "hashIds"), "misspelling of `hash_ids`"),
         (good.replace("1000", "-1"), "`timestamp`"),
         (good.replace("output_length", "output"), "`output_length`"),
         (good.replace("512", "0"), "`input_length`"),
@@ -40,8 +62,15 @@ fn a_calibration_of_the_first_format_is_read_and_a_bad_one_is_named() {
         Speeds::read(file.path()).map_err(|error| format!("{error:#}"))
     };
     assert_eq!(read(format!("\u{feff}{first}\r\n")), Ok(speeds()));
-    for (from, to, cause) in [(": 1,", ": 2,", "not 2"), ("0.01", "-1", "`step_s`"), ("512", "0", "`max_batch_tokens`")]
-    {
+    assert_eq!(read(first.replace("100000", "1e5")), Ok(speeds()));
+    for (from, to, cause) in [
+        (": 1,", ": 2,", "not 2"),
+        ("0.01", "-1", "`step_s`"),
+        ("0.01", "\"fast\"", "`step_s`"),
+        ("512", "0", "`max_batch_tokens`"),
+        ("64", "6.4", "`max_sequences`"),
+        ("\"\"", "7", "`source`"),
+    ] {
         assert!(read(first.replace(from, to)).unwrap_err().contains(cause));
     }
 }

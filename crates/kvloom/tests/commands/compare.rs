@@ -22,5 +22,15 @@ fn policies_are_compared_with_exact_and_a_bad_case_is_named_by_its_line() {
     assert!(none["mean_kl"].as_f64() > Some(0.0) && none["repaired_share"] == 0.0, "{none}");
 
     let message = failure(compare(format!("{}\n\n{{\"documents\": []}}\n", case(["Rome"]))));
-    assert!(message.contains("`question` at line 3"), "{message}");
+    assert!(message.contains("line 3: missing field `question`"), "{message}");
+    for (from, to, cause) in [
+        ("answers", "answer", "`answer` looks like a misspelling of `answers`"),
+        ("answers", "Gold_Answers", "`Gold_Answers` looks like"),
+        ("{", r#"{"sytem": "Be brief.", "#, "`sytem` looks like"),
+        ("Rome\"]", "\"]", "empty answer"),
+        ("Rome\"]", "Rome\", \" \"]", "empty answer"),
+    ] {
+        let message = failure(compare(case(["Rome"]).to_string().replace(from, to)));
+        assert!(message.contains("line 1: ") && message.contains(cause), "{message}");
+    }
 }
