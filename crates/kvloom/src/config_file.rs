@@ -1,20 +1,20 @@
 //! `--config`: a YAML file whose keys are a command's flags. It is turned into those flags, so there is one parser.
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction};
-use serde_json::{Map, Value};
+use serde_json::Value;
+
+use crate::yaml::{self, Setting};
 
 const ID: &str = "config_file";
-const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub(crate) struct ConfigFlag {
-    /// A YAML file of these same settings, such as `policy: lmetric`. A flag wins over it
+    /// A YAML file of these same settings, such as `port: 8001`. A flag wins over it
     #[arg(id = ID, long = "config", value_name = "FILE")]
     _file: Option<PathBuf>,
 }
@@ -22,17 +22,19 @@ pub(crate) struct ConfigFlag {
 /// The process's arguments, with the settings of its config file that neither they nor the environment give.
 pub(crate) fn arguments(program: clap::Command) -> anyhow::Result<Vec<OsString>> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    let Ok(matches) = program.clone().try_get_matches_from(&arguments) else { return Ok(arguments) };
+    // The file may hold what a flag requires. Other faults show when the whole is parsed.
+    let Ok(matches) = program.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
+        return Ok(arguments);
+    };
     let Some((name, given)) = matches.subcommand() else { return Ok(arguments) };
     let Ok(Some(path)) = given.try_get_one::<PathBuf>(ID) else { return Ok(arguments) };
     let command = program.find_subcommand(name).context("the command is unknown")?;
     let mut add_settings = || {
-        for (key, value) in read(path)? {
-            let setting = command.get_arguments().find(|setting| is_named(setting, &key.replace('_', "-")));
-            let setting = setting.with_context(|| format!("`{key}` is not a setting of `kvloom {name}`"))?;
-            if given.value_source(setting.get_id().as_str()).is_none_or(|source| source == ValueSource::DefaultValue) {
+        for setting in yaml::settings(&yaml::read_text(path)?)? {
+            let (flag, words) = translate(command, &setting)?;
+            if given.value_source(flag.get_id().as_str()).is_none_or(|source| source == ValueSource::DefaultValue) {
                 // Straight after the command's name, where no flag can take a positional value for its own.
-                arguments.splice(2..2, flags(setting, value).with_context(|| format!("`{key}`"))?);
+                arguments.splice(2..2, words.into_iter().map(OsString::from));
             }
         }
         anyhow::Ok(())
@@ -41,36 +43,42 @@ pub(crate) fn arguments(program: clap::Command) -> anyhow::Result<Vec<OsString>>
     Ok(arguments)
 }
 
-pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
-    ensure!(text.len() as u64 <= MAX_BYTES, "it is larger than {MAX_BYTES} bytes");
-    Ok(text)
+pub(crate) fn is_taken_by(command: &clap::Command) -> bool {
+    command.get_arguments().any(|flag| flag.get_id() == ID)
 }
 
-fn read(path: &Path) -> anyhow::Result<Map<String, Value>> {
-    let text = read_text(path)?;
-    // A snippet of the file could show a key.
-    let settings =
-        serde_saphyr::from_str::<Option<_>>(&text).map_err(|error| anyhow::anyhow!("{}", error.without_snippet()))?;
-    Ok(settings.unwrap_or_default())
+pub(crate) fn find_flag<'a>(command: &'a clap::Command, key: &str) -> Option<&'a Arg> {
+    let name = key.replace('_', "-");
+    command.get_arguments().filter(|flag| flag.get_id() != ID).find(|flag| {
+        let own = flag.get_long().unwrap_or(flag.get_id().as_str());
+        own == name || flag.get_all_aliases().is_some_and(|aliases| aliases.contains(&name.as_str()))
+    })
 }
 
-fn is_named(setting: &Arg, name: &str) -> bool {
-    let own = setting.get_long().unwrap_or(setting.get_id().as_str());
-    setting.get_id() != ID && (own == name || setting.get_all_aliases().is_some_and(|aliases| aliases.contains(&name)))
-}
-
-fn flags(setting: &Arg, value: Value) -> anyhow::Result<Vec<OsString>> {
-    let flag = setting.get_long().map(|long| format!("--{long}"));
-    let values = match (setting.get_action(), value) {
-        (_, Value::Null) | (ArgAction::SetTrue, Value::Bool(false)) => Vec::new(),
-        (ArgAction::SetTrue, Value::Bool(true)) => return Ok(flag.into_iter().map(Into::into).collect()),
-        (ArgAction::Append, Value::Array(values)) => values,
-        (_, Value::Array(_)) => bail!("takes one value, not a list"),
-        (_, value) => vec![value],
+/// The flag that `setting` names, and the arguments that say the same.
+pub(crate) fn translate<'a>(command: &'a clap::Command, setting: &Setting) -> anyhow::Result<(&'a Arg, Vec<String>)> {
+    let Setting { key, value, texts } = setting;
+    let flag = find_flag(command, key);
+    let flag = flag.with_context(|| format!("`{key}` is not a setting of `kvloom {}`", command.get_name()))?;
+    ensure!(!is_empty(flag, setting), "`{key}` is empty: give it a value, or remove it");
+    let long = flag.get_long().map(|long| format!("--{long}"));
+    let words = match (flag.get_action(), value) {
+        (ArgAction::SetTrue, Value::Bool(is_on)) => long.into_iter().filter(|_| *is_on).collect(),
+        (ArgAction::SetTrue, _) => bail!("`{key}` takes true or false"),
+        (ArgAction::Set, Value::Array(_)) => bail!("`{key}` takes one value, not a list"),
+        _ => {
+            let prefix = long.map(|long| long + "=").unwrap_or_default();
+            texts.iter().map(|text| format!("{prefix}{text}")).collect()
+        }
     };
-    let prefix = flag.map(|flag| flag + "=").unwrap_or_default();
-    let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    Ok(values.into_iter().map(|value| format!("{prefix}{}", text(value)).into()).collect())
+    Ok((flag, words))
+}
+
+/// Two empty values mean something: `""` for a flag that may stand alone, and `[]` for a list of workers.
+fn is_empty(flag: &Arg, Setting { value, texts, .. }: &Setting) -> bool {
+    match value {
+        Value::String(_) if flag.get_num_args().is_some_and(|count| count.min_values() == 0) => false,
+        Value::Array(urls) if urls.is_empty() => flag.get_value_names().is_none_or(|names| names[0] != "URL"),
+        _ => texts.iter().any(|text| text.trim().is_empty()),
+    }
 }

@@ -7,8 +7,8 @@ use kvloom_net::{ServerTls, Timeouts, serve_with};
 use kvloom_proxy::coordinator::Coordinator;
 use kvloom_proxy::coordinator::config::Config;
 
-use crate::config_file::read_text;
 use crate::listen::{bind, stop_signal};
+use crate::yaml::{read_text, refuse_blanks};
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -26,9 +26,15 @@ pub(crate) struct Command {
     port: Option<u16>,
 }
 
-/// The file's settings, under the environment's.
-pub(crate) fn load(path: &Path) -> anyhow::Result<Config> {
-    let parsed = read_text(path).and_then(|text| Ok(Config::parse(&text, |name| std::env::var(name).ok())?));
+/// A file's settings, under the environment's, and the places of the keys that mean nothing.
+pub(crate) fn parse(text: &str) -> anyhow::Result<(Config, Vec<String>)> {
+    let parsed = Config::parse(text, |name| std::env::var(name).ok())?;
+    refuse_blanks(text, &["server", "pipeline", "params"])?;
+    Ok(parsed)
+}
+
+fn load(path: &Path) -> anyhow::Result<Config> {
+    let parsed = read_text(path).and_then(|text| parse(&text));
     let (config, ignored) = parsed.with_context(|| format!("cannot use {}", path.display()))?;
     ignored.iter().for_each(|place| tracing::warn!("ignoring {place:?} in {}: it is no setting", path.display()));
     Ok(config)

@@ -12,6 +12,7 @@ use kvloom_route::AffinityConfig;
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
 
+use crate::config_file::ConfigFlag;
 use crate::images::{ImageFlags, Sight};
 use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
@@ -23,6 +24,8 @@ pub(crate) struct Command {
     /// A key that clients, routers among them, must show. Repeat it for more
     #[arg(long, value_name = "KEY", env = "KVLOOM_ENGINE_API_KEY", hide_env_values = true)]
     api_key: Vec<ApiKey>,
+    #[command(flatten)]
+    config: ConfigFlag,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]

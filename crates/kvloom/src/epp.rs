@@ -15,11 +15,11 @@ use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
 use kvloom_picker::{Picker, PickerOptions};
 use tokio::sync::watch;
 
-use crate::config_file::read_text;
 use crate::go_flags::{LoggingFlags, go_style};
 use crate::listen::{bind, stop_signal};
 use crate::pool::{Found, PoolFlags, pod_name};
 use crate::values::time_limit;
+use crate::yaml::read_text;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_args = go_style)]

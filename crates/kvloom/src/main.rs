@@ -29,6 +29,7 @@ mod speculation;
 mod subscribe;
 mod values;
 mod workload;
+mod yaml;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -58,7 +59,7 @@ enum Command {
     /// Tell Envoy where each request goes: a drop-in for llm-d's endpoint picker
     #[command(after_help = examples::EPP)]
     Epp(Box<epp::Command>),
-    /// Check a picker's, a sidecar's or a coordinator's config file, and print what it comes to
+    /// Check the config file of any command, and print what it comes to
     #[command(after_help = examples::CHECK)]
     Check(check::Command),
     /// Talk to a running server from the terminal
@@ -87,7 +88,7 @@ impl Command {
             Self::Sidecar(flags) => sidecar::run(*flags).await,
             Self::Coordinator(command) => command.run().await,
             Self::Epp(command) => command.run().await,
-            Self::Check(command) => command.run(),
+            Self::Check(command) => command.run(&Self::command()),
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
             Self::Bench(command) => command.run().await,

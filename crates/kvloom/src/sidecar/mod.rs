@@ -28,7 +28,7 @@ pub(crate) fn check(text: &str) -> anyhow::Result<String> {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
-    let read = |path: &String| std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
+    let read = |path: &String| crate::yaml::read_text(path.as_ref()).with_context(|| format!("cannot read {path}"));
     let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
     let Settings { mut sidecar, host, serving, client_timeout, metrics, allowlist } =
         Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;

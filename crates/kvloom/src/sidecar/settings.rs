@@ -43,8 +43,10 @@ impl Settings {
         env: impl Fn(&str) -> Option<String>,
     ) -> anyhow::Result<Self> {
         let env = Env(&env);
-        let yaml = serde_saphyr::from_str::<Option<Options>>(file.or(flags.configuration.as_deref()).unwrap_or(""));
+        let text = file.or(flags.configuration.as_deref()).unwrap_or("");
+        let yaml = serde_saphyr::from_str::<Option<Options>>(text);
         let yaml = yaml.map_err(|error| anyhow::anyhow!("bad configuration: {}", error.without_snippet()))?;
+        crate::yaml::refuse_blanks(text, &[]).context("bad configuration")?;
         let options = flags.options.over(yaml.unwrap_or_default());
         if options.tracing == Some(true) {
             tracing::warn!("--tracing exports no spans; trace headers are passed on to the workers");

@@ -3,6 +3,7 @@
 mod access;
 mod chat;
 mod compare;
+mod config_files;
 mod descriptors;
 mod images;
 mod limits;
@@ -10,6 +11,7 @@ mod measuring;
 mod precise;
 mod publishing;
 mod ranks;
+mod released;
 mod routing;
 mod serving;
 mod sidecar;
