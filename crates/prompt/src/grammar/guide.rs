@@ -14,6 +14,8 @@ use crate::PromptError;
 /// starts with some, and each token earns more, far above what an ordinary schema spends.
 const STARTING_WORK: u64 = 100_000_000;
 const WORK_PER_TOKEN: u64 = 20_000;
+/// A new item is compared with all in its row, and this many comparisons cost as much as making it.
+const COMPARISONS_PER_ITEM: usize = 64;
 const ITEM_BYTES: usize = 8;
 /// What a compiled grammar takes, as a multiple of what its lexer reports at the start. The library keeps three copies
 /// of the lexer's expressions, and the rules beside them.
@@ -27,14 +29,14 @@ struct Budget {
     other_bytes: usize,
     reservation: Reservation,
     work_allowed: u64,
-    items_made: u64,
+    parser_work: u64,
 }
 
 impl Budget {
     fn check(&mut self) -> Result<(), PromptError> {
         let lexer = self.lexer.lexer_stats();
         self.reservation.resize(lexer.num_bytes + self.other_bytes)?;
-        if self.items_made + lexer.total_fuel_spent as u64 > self.work_allowed {
+        if self.parser_work + lexer.total_fuel_spent as u64 > self.work_allowed {
             return Err(PromptError::Grammar("it takes too much work for each token".into()));
         }
         Ok(())
@@ -56,7 +58,7 @@ impl Guide {
             lexer: parser.parser.clone(),
             reservation: Reservation::new(pool),
             work_allowed: STARTING_WORK,
-            items_made: 0,
+            parser_work: 0,
         };
         let mut guide = Guide { matcher: Matcher::new(Ok(parser)), budget: Arc::new(budget.into()), item_bytes: 0 };
         // A grammar that nothing fits fails only here.
@@ -99,11 +101,12 @@ impl Guide {
         let mask = self.matcher.compute_mask_or_eos().map_err(|error| PromptError::Grammar(brief(error)))?;
         let step = self.matcher.last_step_stats().cloned().unwrap_or_default();
         // Of the rows that a mask tries, the token that is chosen keeps about one.
-        let kept_bytes = ITEM_BYTES * step.all_items / step.rows.max(1);
+        let row_items = step.all_items / step.rows.max(1);
+        let kept_bytes = ITEM_BYTES * row_items;
         self.item_bytes += kept_bytes;
         let mut budget = self.budget();
         budget.other_bytes += kept_bytes;
-        budget.items_made += step.all_items as u64;
+        budget.parser_work += (step.all_items * (1 + row_items / COMPARISONS_PER_ITEM)) as u64;
         budget.work_allowed += WORK_PER_TOKEN;
         budget.check().map(|()| mask)
     }

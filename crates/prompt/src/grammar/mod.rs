@@ -24,10 +24,8 @@ const MESSAGE_CHARS: usize = 300;
 
 /// The library recurses once for each property of an object.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
-/// Limits on Earley items, at one place in the text and in computing one mask. Each property that may come next makes
-/// about four at that place.
-const ITEMS_IN_ROW: usize = 8 * width::MAX_PROPERTIES;
-const ITEMS_IN_MASK: usize = 500_000;
+/// Earley items at one place in the text. Each property that may come next makes about four.
+const ITEMS_IN_ROW: usize = 10_000;
 
 pub(crate) struct Compiler {
     factory: ParserFactory,
@@ -47,7 +45,7 @@ impl Compiler {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &words).with_eos_tokens(&ends)));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
         let limits = factory.quiet().limits_mut();
-        (limits.verbose_errors, limits.max_items_in_row, limits.step_max_items) = (false, ITEMS_IN_ROW, ITEMS_IN_MASK);
+        (limits.verbose_errors, limits.max_items_in_row) = (false, ITEMS_IN_ROW);
         Ok(Compiler { factory, pool: Arc::default() })
     }
 

@@ -7,7 +7,7 @@ use kvloom_api::Grammar;
 use serde_json::Value;
 
 /// Different names in one schema. They are counted over the whole, since `allOf` can join objects.
-pub(super) const MAX_PROPERTIES: usize = 5000;
+const MAX_PROPERTIES: usize = 5000;
 /// In an object with `minProperties` or `maxProperties`.
 const MAX_COUNTED_PROPERTIES: usize = 256;
 

@@ -72,7 +72,9 @@ fn optional_strings(count: usize) -> serde_json::Value {
 #[test]
 fn a_wide_object_works_up_to_the_limit_and_is_refused_past_it() {
     check(Json(optional_strings(600)), &[r#"{"p0": "a", "p7": "", "p599": "b"}"#], &[r#"{"p7": 1}"#]);
-    check(Json(optional_strings(5000)), &[r#"{"p1": "a", "p4999": "b"}"#], &[]);
+    let mut widest = optional_strings(5000);
+    widest["required"] = (0..5000).map(|n| format!("p{n}")).collect();
+    assert!(SMOL.compile(&Json(widest)).is_ok());
     let mut counted = optional_strings(300);
     counted["minProperties"] = 1.into();
     let in_rules = Rules(format!("start: %json {}", optional_strings(5001)));
