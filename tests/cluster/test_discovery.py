@@ -2,7 +2,9 @@
 
 import json
 import signal
+import sys
 
+import yaml
 from programs import eventually, fetch, free_port
 from stand_in import StandIn
 
@@ -92,6 +94,21 @@ def test_a_selector_needs_no_pool(install):
     flags = ["--endpoint-selector=tier in (b,c)", f"--endpoint-target-ports={workers[0].server_port}"]
     router = release.start("route", "--port=0", "--pool-namespace=select", *flags, env=release.acting_as("epp"))
     eventually(lambda: reached(router.url) == {HOSTS[1]})
+
+
+def test_a_kubeconfig_may_sign_in_by_a_plugin(install, cluster):
+    release, _, add_pod = with_workers(install, "plugin")
+    add_pod(0)
+    version = "client.authentication.k8s.io/v1"
+    token = release.kubectl("create", "token", "plugin-epp").strip()
+    credential = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}})
+    plugin = {"apiVersion": version, "command": sys.executable, "args": ["-c", f"print({credential!r})"]}
+    path = cluster.kubeconfig("plugin", "unused")
+    config = yaml.safe_load(path.read_text())
+    config["users"][0]["user"] = {"exec": {**plugin, "interactiveMode": "Never"}}
+    path.write_text(yaml.safe_dump(config), encoding="utf-8-sig", newline="\r\n")
+    router = release.start("route", "--port=0", "--pool-name=plugin/plugin", f"--kubeconfig={path}")
+    eventually(lambda: reached(router.url) == {HOSTS[0]})
 
 
 def test_a_follower_takes_over_from_a_leader_that_stops_or_dies(install):

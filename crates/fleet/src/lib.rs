@@ -13,5 +13,5 @@ pub mod scrape;
 mod spans;
 pub mod ticket;
 
+pub use self::kube::{Cluster, Election, KubeError};
 pub use fleet::WorkerSpec;
-pub use kube::{Cluster, Election, KubeError};

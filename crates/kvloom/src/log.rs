@@ -10,7 +10,9 @@ type Reload = Box<dyn Fn(EnvFilter) + Send + Sync>;
 static RELOAD: OnceLock<Reload> = OnceLock::new();
 
 fn filter(level: &str) -> EnvFilter {
-    EnvFilter::try_from_env("KVLOOM_LOG").unwrap_or_else(|_| EnvFilter::new(format!("warn,kvloom={level}")))
+    // The Kubernetes client would log every failed try, where discovery logs each new cause once.
+    let usual = || format!("warn,kvloom={level},kube_client::client::builder=off");
+    EnvFilter::try_from_env("KVLOOM_LOG").unwrap_or_else(|_| EnvFilter::new(usual()))
 }
 
 pub(crate) fn start() {

@@ -2,12 +2,14 @@
 
 use std::future::pending;
 
+use kube::ResourceExt;
+use kube::api::ListParams;
 use tokio::sync::watch;
 
-use super::objects::{POOL_GROUP, Pod, PolicySpec, PoolSpec, Specified};
+use super::objects::{self, Custom, POOL_GROUP, Pod, PolicySpec, PoolSpec};
 use super::rewrite::Rewrites;
 use super::{Pool, PoolWatch, publish};
-use crate::kube::{Cluster, Object, Query, Reflection};
+use crate::kube::{Cluster, Query, Reflection};
 
 /// In order of preference.
 const POLICY_GROUPS: [&str; 2] = ["llm-d.ai", "inference.networking.x-k8s.io"];
@@ -28,14 +30,14 @@ pub enum Selection {
     Pods { selector: String, ports: Vec<u16> },
 }
 
-type Policies = Reflection<Specified<PolicySpec>>;
+type Policies = Reflection<Custom<PolicySpec>>;
 /// The pods' selector, if it selects any, and their ports.
 type Wanted = (Option<String>, Vec<u16>);
 
 struct Follower {
     cluster: Cluster,
     query: PoolQuery,
-    pool: Option<Reflection<Specified<PoolSpec>>>,
+    pool: Option<Reflection<Custom<PoolSpec>>>,
     /// With the selector that they were asked for by.
     pods: Option<(String, Reflection<Pod>)>,
     objectives: Option<Policies>,
@@ -48,18 +50,17 @@ struct NotSynced;
 pub fn watch_cluster(cluster: &Cluster, query: PoolQuery) -> PoolWatch {
     let (mut pool, mut objectives, mut rewrites) = (None, None, None);
     if let Selection::Pool { name, group } = &query.selection {
-        let path = |group: &str, kind: &str| {
-            let version = if group == POOL_GROUP { "v1" } else { "v1alpha2" };
-            format!("/apis/{group}/{version}/namespaces/{}/{kind}", query.namespace)
+        let query_of = |groups: &[&str], plural, selectors, optional| {
+            let version = |group| if group == POOL_GROUP { "v1" } else { "v1alpha2" };
+            let kinds = groups.iter().map(|&group| (format!("{group}/{}", version(group)), plural)).collect();
+            Query { namespace: query.namespace.clone(), kinds, selectors, optional }
         };
-        let paths = vec![path(group.as_deref().unwrap_or(POOL_GROUP), "inferencepools")];
-        let selectors = vec![("fieldSelector", format!("metadata.name={name}"))];
-        pool = Some(Reflection::start(cluster, Query { paths, selectors, optional: false }));
-        let policies = |kind| {
-            let paths = POLICY_GROUPS.map(|group| path(group, kind)).into();
-            query
-                .with_policies
-                .then(|| Reflection::start(cluster, Query { paths, selectors: Vec::new(), optional: true }))
+        let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+        let group = group.as_deref().unwrap_or(POOL_GROUP);
+        pool = Some(Reflection::start(cluster, query_of(&[group], "inferencepools", by_name, false)));
+        let policies = |plural| {
+            let policies = query_of(&POLICY_GROUPS, plural, ListParams::default(), true);
+            query.with_policies.then(|| Reflection::start(cluster, policies))
         };
         (objectives, rewrites) = (policies("inferenceobjectives"), policies("inferencemodelrewrites"));
     }
@@ -82,7 +83,7 @@ pub fn watch_cluster(cluster: &Cluster, query: PoolQuery) -> PoolWatch {
     receiver
 }
 
-async fn changed<T: Default>(reflection: Option<&mut Reflection<T>>) {
+async fn changed<T>(reflection: Option<&mut Reflection<T>>) {
     match reflection {
         Some(reflection) => reflection.objects.changed().await.expect("its task runs until it is dropped"),
         None => pending().await,
@@ -97,22 +98,22 @@ impl Follower {
         };
         if self.pods.as_ref().map(|(asked, _)| asked) != selector.as_ref() {
             self.pods = selector.map(|selector| {
-                let paths = vec![format!("/api/v1/namespaces/{}/pods", self.query.namespace)];
-                let query = Query { paths, selectors: vec![("labelSelector", selector.clone())], optional: false };
+                let (namespace, kinds) = (self.query.namespace.clone(), vec![("v1".to_owned(), "pods")]);
+                let query =
+                    Query { namespace, kinds, selectors: ListParams::default().labels(&selector), optional: false };
                 (selector, Reflection::start(&self.cluster, query))
             });
         }
         let mut pool = Pool::default();
         if let Some((_, pods)) = &self.pods {
             for pod in pods.objects.borrow().as_ref().ok_or(NotSynced)?.values() {
-                pool.endpoints.extend(pod.endpoints(&self.query.namespace, &ports));
-                pool.hosts.extend(pod.hosts());
+                pool.endpoints.extend(objects::endpoints(pod, &self.query.namespace, &ports));
+                pool.hosts.extend(objects::hosts(pod));
             }
         }
-        let priority =
-            |one: &Object<Specified<PolicySpec>>| (one.metadata.name.clone(), one.content.spec.priority.unwrap_or(0));
+        let priority = |name, spec: &PolicySpec| (name, spec.priority.unwrap_or(0));
         pool.objectives = self.policies(self.objectives.as_ref(), priority)?.into_iter().collect();
-        let rules = self.policies(self.rewrites.as_ref(), |one| one.content.spec.rules.clone())?;
+        let rules = self.policies(self.rewrites.as_ref(), |_, spec| spec.rules.clone())?;
         pool.rewrites = Rewrites::new(rules.into_iter().flatten());
         Ok(Some(pool))
     }
@@ -124,8 +125,9 @@ impl Follower {
             (Selection::Pool { name, .. }, pools) => {
                 let pools = pools.as_ref().ok_or(NotSynced)?.objects.borrow();
                 let pool = pools.as_ref().ok_or(NotSynced)?.get(name);
-                let pool =
-                    pool.filter(|pool| pool.metadata.deletion_timestamp.is_none()).map(|pool| &pool.content.spec);
+                let pool = pool
+                    .filter(|pool| pool.metadata.deletion_timestamp.is_none())
+                    .map(|pool| pool.spec.clone().unwrap_or_default());
                 if pool.is_none() {
                     tracing::warn!("there is no InferencePool {}/{name}", self.query.namespace);
                 }
@@ -138,13 +140,14 @@ impl Follower {
     fn policies<T>(
         &self,
         all: Option<&Policies>,
-        read: impl Fn(&Object<Specified<PolicySpec>>) -> T,
+        read: impl Fn(String, &PolicySpec) -> T,
     ) -> Result<Vec<T>, NotSynced> {
         let (Some(all), Selection::Pool { name, group }) = (all, &self.query.selection) else { return Ok(Vec::new()) };
         let (all, group) = (all.objects.borrow(), group.as_deref().unwrap_or(POOL_GROUP));
         let mut own: Vec<_> = all.as_ref().ok_or(NotSynced)?.values().collect();
-        own.retain(|one| one.content.spec.is_for(group, name) && one.metadata.deletion_timestamp.is_none());
-        own.sort_by_key(|one| &one.metadata.creation_timestamp);
-        Ok(own.into_iter().map(read).collect())
+        own.retain(|one| one.metadata.deletion_timestamp.is_none());
+        own.sort_by_key(|one| one.creation_timestamp());
+        let specs = own.into_iter().filter_map(|one| Some((one.name_any(), one.spec.as_ref()?)));
+        Ok(specs.filter(|(_, spec)| spec.is_for(group, name)).map(|(name, spec)| read(name, spec)).collect())
     }
 }

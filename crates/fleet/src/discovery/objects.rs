@@ -1,23 +1,22 @@
 //! The parts of Kubernetes' objects that discovery reads.
 
+use kube::ResourceExt;
+use kube::core::{NotUsed, Object};
 use kvloom_route::profiles::Labels;
 use serde::Deserialize;
 
 use super::Endpoint;
 use super::rewrite::Rule;
-use crate::kube::Object;
 
 pub(super) const POOL_GROUP: &str = "inference.networking.k8s.io";
 const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Specified<T: Default> {
-    pub spec: T,
-}
+/// A custom resource, which may lack its `spec`.
+pub(super) type Custom<Spec> = Object<Option<Spec>, NotUsed>;
+pub(super) type Pod = Object<NotUsed, PodStatus>;
 
 /// Of either version of InferencePool.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct PoolSpec {
     selector: Selector,
@@ -25,7 +24,7 @@ pub(super) struct PoolSpec {
     target_port_number: Option<u16>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Selector {
     match_labels: Labels,
@@ -34,7 +33,7 @@ struct Selector {
     labels: Labels,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct Port {
     number: u16,
 }
@@ -52,7 +51,7 @@ impl PoolSpec {
 }
 
 /// Of an InferenceObjective or an InferenceModelRewrite.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct PolicySpec {
     pool_ref: PoolRef,
@@ -60,7 +59,7 @@ pub(super) struct PolicySpec {
     pub rules: Vec<Rule>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct PoolRef {
     group: Option<String>,
@@ -73,15 +72,9 @@ impl PolicySpec {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Pod {
-    status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct PodStatus {
+pub(super) struct PodStatus {
     #[serde(rename = "podIP")]
     address: String,
     #[serde(rename = "hostIP")]
@@ -90,40 +83,35 @@ struct PodStatus {
     conditions: Vec<Condition>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct Condition {
     r#type: String,
     status: String,
 }
 
-impl Object<Pod> {
-    /// The address of a pod that has ended may be another's by now.
-    pub(super) fn hosts(&self) -> impl Iterator<Item = String> {
-        let has_ended = ["Succeeded", "Failed"].contains(&self.content.status.phase.as_str());
-        let hosts = [&self.metadata.name, &self.content.status.address].into_iter();
-        hosts.filter(move |host| !has_ended && !host.is_empty()).cloned()
-    }
+/// A pod's name and address. It has none once it has ended, since the address may be another's by then.
+pub(super) fn hosts(pod: &Pod) -> Vec<String> {
+    let status = pod.status.clone().unwrap_or_default();
+    let has_ended = ["Succeeded", "Failed"].contains(&status.phase.as_str());
+    [pod.name_any(), status.address].into_iter().filter(|host| !has_ended && !host.is_empty()).collect()
+}
 
-    /// None unless it is ready.
-    pub(super) fn endpoints(&self, namespace: &str, ports: &[u16]) -> Vec<Endpoint> {
-        let (metadata, status) = (&self.metadata, &self.content.status);
-        let is_ready =
-            status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True");
-        let Some(address) = status.address.parse().ok().filter(|_| is_ready && metadata.deletion_timestamp.is_none())
-        else {
-            return Vec::new();
-        };
-        let active = ACTIVE_PORTS.iter().find_map(|key| metadata.annotations.get(*key));
-        let is_active =
-            |port| active.is_none_or(|list| list.split(',').any(|listed| listed.trim().parse() == Ok(port)));
-        let endpoint = |(rank, &port)| Endpoint {
-            name: format!("{namespace}/{}-rank-{rank}", metadata.name),
-            pod: metadata.name.clone(),
-            address: std::net::SocketAddr::new(address, port),
-            rank,
-            labels: metadata.labels.clone(),
-            node: status.node.parse().ok(),
-        };
-        ports.iter().enumerate().filter(|&(_, &port)| is_active(port)).map(endpoint).collect()
-    }
+/// A pod's active ports. It has none unless it is ready.
+pub(super) fn endpoints(pod: &Pod, namespace: &str, ports: &[u16]) -> Vec<Endpoint> {
+    let Some(status) = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none()) else {
+        return Vec::new();
+    };
+    let is_ready = status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True");
+    let Some(address) = status.address.parse().ok().filter(|_| is_ready) else { return Vec::new() };
+    let active = ACTIVE_PORTS.iter().find_map(|key| pod.annotations().get(*key));
+    let is_active = |port| active.is_none_or(|list| list.split(',').any(|listed| listed.trim().parse() == Ok(port)));
+    let endpoint = |(rank, &port)| Endpoint {
+        name: format!("{namespace}/{}-rank-{rank}", pod.name_any()),
+        pod: pod.name_any(),
+        address: std::net::SocketAddr::new(address, port),
+        rank,
+        labels: pod.labels().clone(),
+        node: status.node.parse().ok(),
+    };
+    ports.iter().enumerate().filter(|&(_, &port)| is_active(port)).map(endpoint).collect()
 }

@@ -1,4 +1,5 @@
 mod events;
+mod kubernetes;
 mod tokens;
 
 use std::time::Duration;
