@@ -40,7 +40,7 @@ mod unsupported;
 mod usage;
 
 pub use api_type::ApiType;
-pub use body::{BodyBudget, BodyBuffer, BodyTimeout, edited_body, read_body};
+pub use body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edited_body, read_body};
 pub use connection::LocalAddress;
 pub use conversation::Conversation;
 pub use edit::{JsonObject, NotAnObject};

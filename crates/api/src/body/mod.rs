@@ -2,6 +2,7 @@
 
 mod budget;
 mod encoding;
+mod storage;
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
-pub use self::budget::{BodyBudget, BodyBuffer, edited_body};
+pub use self::budget::{BodyBudget, BodyBuffer, Reservation, edited_body};
 use crate::ApiError;
 
 const MAX_PAUSE: Duration = Duration::from_secs(60);

@@ -20,3 +20,4 @@ mod split;
 mod start_up;
 mod support;
 mod transfer;
+mod uploads;
