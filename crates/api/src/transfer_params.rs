@@ -1,12 +1,14 @@
-//! Removes a client's `kv_transfer_params` and `ec_transfer_params`. With them, a client could have a worker dial any
-//! host, or pin its blocks.
+//! Removes a client's transfer parameters: vLLM's `kv_transfer_params` and `ec_transfer_params`, and SGLang's
+//! `bootstrap_host`, `bootstrap_port` and `bootstrap_room`. With them, a client could have a worker dial any host, or
+//! pin its blocks.
 
 use bytes::Bytes;
 use memchr::memmem;
 
 use crate::{ApiError, EC_TRANSFER_PARAMS, JsonObject, NotAnObject, edited_body};
 
-const NAMES: [&str; 2] = ["kv_transfer_params", EC_TRANSFER_PARAMS];
+const NAMES: [&str; 5] =
+    ["kv_transfer_params", EC_TRANSFER_PARAMS, "bootstrap_host", "bootstrap_port", "bootstrap_room"];
 /// The objects in which workers look for them, besides the body itself.
 const HOLDERS: [&str; 3] = ["vllm_xargs", "sampling_params", "extra_args"];
 /// As in `sampling_params.extra_args`.
@@ -22,10 +24,13 @@ pub fn without_transfer_params(body: &Bytes) -> Result<Option<Bytes>, ApiError> 
     Ok(stripped?.map(|stripped| edited_body(body, stripped)))
 }
 
-/// Whether the text has the end of their names, or the JSON escape of a letter or an underscore.
+/// Whether the text has one of their names, or the end of one, or the JSON escape of a letter or an underscore.
 fn may_name_them(text: &[u8]) -> bool {
     let is_letter = |at: usize| matches!(text[at + 4..], [b'5'..=b'7', last, ..] if last.is_ascii_hexdigit());
-    memmem::find(text, b"_transfer_params").is_some() || memmem::find_iter(text, br"\u00").any(is_letter)
+    let is_name = |at: usize| NAMES.iter().any(|name| text[at..].starts_with(name.as_bytes()));
+    memmem::find(text, b"_transfer_params").is_some()
+        || memmem::find_iter(text, b"bootstrap_").any(is_name)
+        || memmem::find_iter(text, br"\u00").any(is_letter)
 }
 
 fn strip(text: &Bytes, depth: usize) -> Result<Option<Bytes>, NotAnObject> {
