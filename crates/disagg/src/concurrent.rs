@@ -12,11 +12,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::prefill::Legs;
-use crate::usage::Rewriter;
+use crate::usage::UsageRewriter;
 use crate::{Failure, Link, PrefillFailure, Prefiller, Retries, reply};
 
 /// How long a usage waits for the prefill worker's figure. Real workers answer before decoding ends.
-const USAGE_PATIENCE: Duration = Duration::from_millis(250);
+const USAGE_TIMEOUT: Duration = Duration::from_millis(250);
 /// A stream that is silent this long after its prefill leg failed is waiting for KV that cannot come.
 const STALL: Duration = Duration::from_secs(2);
 /// How long a prefill leg may go on after the client has had its whole reply.
@@ -29,19 +29,20 @@ enum Progress {
     Failed,
 }
 
-/// Dropping it cancels the leg.
+/// A prefill leg that runs in the background. Dropping it cancels the leg.
 struct PrefillTask(JoinHandle<Result<(), PrefillFailure>>);
 
 impl Legs {
-    /// The reply is held until its first byte, so that an earlier failure of the prefill leg can take its place.
-    pub(crate) async fn at_once(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
+    /// Sends both legs together. The reply is held until its first byte, so that an earlier failure of the prefill leg
+    /// can take its place.
+    pub(crate) async fn concurrently(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
         let (report, progress) = watch::channel(Progress::Running);
         let mut task = PrefillTask(tokio::spawn(async move {
             let outcome = prefiller.run(self.prefill, Retries::default()).await;
             report.send_replace(outcome.as_ref().map_or(Progress::Failed, |answer| Progress::Answered(answer.reuse())));
             outcome.map(drop)
         }));
-        let rewriter = Rewriter::awaiting(self.decode.api, reuse(progress.clone()));
+        let rewriter = UsageRewriter::awaiting(self.decode.api, reuse(progress.clone()));
         let decoding = async { rewriter.apply(begun(reply::decode(decoder, &self.decode).await?).await?).await };
         let mut reply = tokio::select! {
             biased;
@@ -70,7 +71,7 @@ impl Drop for PrefillTask {
 }
 
 async fn reuse(mut progress: watch::Receiver<Progress>) -> Reuse {
-    _ = timeout(USAGE_PATIENCE, progress.wait_for(|&progress| progress != Progress::Running)).await;
+    _ = timeout(USAGE_TIMEOUT, progress.wait_for(|&progress| progress != Progress::Running)).await;
     match *progress.borrow() {
         Progress::Answered(reuse) => reuse,
         Progress::Running | Progress::Failed => Reuse::default(),
@@ -85,7 +86,7 @@ async fn begun(reply: Response) -> Result<Response, Failure> {
     Ok(Response::from_parts(head, reply::rejoin(first.into_iter().collect(), chunks)))
 }
 
-/// Some APIs send their first events without waiting for KV either.
+/// Breaks off a stream that stays silent after its prefill leg has failed. Some APIs open a stream before KV has come.
 fn cut_if_stranded(body: Body, progress: watch::Receiver<Progress>) -> Body {
     let start = (body.into_data_stream(), progress);
     Body::from_stream(stream::try_unfold(start, async |(mut chunks, mut progress)| {

@@ -1,9 +1,11 @@
+//! Which connectors a proxy speaks, and their settings.
+
 use std::fmt;
 use std::num::NonZeroU64;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{EcConnector, MoriioConfig, P2pPorts};
+use crate::{Call, EcConnector, MoriioConfig, P2pPorts, Retries};
 
 /// How KV gets from the prefill worker to the decode worker. It must match the workers' own configuration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +30,19 @@ impl Connector {
             Self::Sglang => "sglang",
         }
     }
+
+    /// Whether the request gets the same answer split as whole.
+    pub(crate) fn can_split(self, call: &Call) -> bool {
+        match self {
+            // Their handshakes name one prompt's KV, which the decode worker would take for that of every prompt.
+            Self::NixlV2 | Self::Mooncake | Self::Offloading => {
+                !call.needs_stored_state() && !call.has_several_prompts()
+            }
+            Self::SharedStorage => !call.needs_stored_state(),
+            // An SGLang decode worker cannot prefill.
+            Self::Sglang => true,
+        }
+    }
 }
 
 impl FromStr for Connector {
@@ -45,20 +60,13 @@ impl fmt::Display for Connector {
     }
 }
 
-/// Further tries at the same prefill worker, after a failure that may pass.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Retries {
-    pub most: u32,
-    pub backoff: Duration,
-}
-
-/// The defaults are llm-d's.
+/// The settings of a [`crate::Protocol`]. The defaults are llm-d's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub connector: Connector,
-    /// With none, encoders are not used.
+    /// How embeddings leave an encoder. `None` means that encoders are not used.
     pub ec_connector: Option<EcConnector>,
-    /// For serial `nixlv2`.
+    /// Retries of a `nixlv2` prefill leg that is sent before its decode leg.
     pub retries: Retries,
     /// Makes `nixlv2` speak MoRIIO's write mode.
     pub moriio: Option<MoriioConfig>,
@@ -67,7 +75,7 @@ pub struct Config {
     pub p2p_ports: P2pPorts,
     pub mooncake_bootstrap_port: u16,
     pub sglang_bootstrap_port: u16,
-    /// Asks for a chat answer this many tokens at a time.
+    /// If set, a chat answer is requested in chunks of this many tokens.
     pub decode_chunk: Option<NonZeroU64>,
 }
 
@@ -76,7 +84,7 @@ impl Default for Config {
         Self {
             connector: Connector::default(),
             ec_connector: None,
-            retries: Retries { most: 0, backoff: Duration::from_millis(200) },
+            retries: Retries { max: 0, backoff: Duration::from_millis(200) },
             moriio: None,
             p2p_pull: false,
             p2p_ports: P2pPorts { first: 7777, serving: 0..0 },

@@ -56,10 +56,10 @@ impl fmt::Display for EcConnector {
     }
 }
 
-/// The request for one item.
+/// The request that has an encoder encode one item of media.
 pub struct EncoderLeg {
     pub call: Call,
-    /// Items of one model and salt are the same if these are. Inline audio has none.
+    /// The item's URL or hash. Two items of one request with the same identity are the same. Inline audio has none.
     pub identity: Option<String>,
 }
 
@@ -69,10 +69,10 @@ pub struct Encoded(Map<String, Value>);
 
 /// What to make of two encoders that describe one hash differently.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Rivals {
-    /// Two URLs may lead to one image.
-    LastWins,
-    /// Each hash was asked for once.
+pub enum OnConflict {
+    /// The later answer counts. Two URLs may lead to one image.
+    KeepLast,
+    /// The request fails. This suits a driver that asks for each hash once.
     Fail,
 }
 
@@ -135,19 +135,19 @@ pub fn drop_repeats(legs: &mut Vec<EncoderLeg>) {
 }
 
 impl EcConnector {
-    /// Runs `sends`, each of which takes one leg to an encoder, `at_once` at a time. The first failure drops the rest.
+    /// Runs `sends`, each of which takes one leg to an encoder, `max_parallel` at a time. The first failure drops the rest.
     pub async fn encode(
         self,
         sends: Vec<impl Future<Output = Result<Response, SendError>>>,
-        at_once: usize,
-        rivals: Rivals,
+        max_parallel: usize,
+        on_conflict: OnConflict,
     ) -> Result<Encoded, LegFailure> {
         let asked: Vec<_> = sends.into_iter().enumerate().map(|(index, send)| self.ask(index, send)).collect();
-        let mut answers: Vec<_> = stream::iter(asked).buffer_unordered(at_once).try_collect().await?;
+        let mut answers: Vec<_> = stream::iter(asked).buffer_unordered(max_parallel).try_collect().await?;
         answers.sort_by_key(|&(index, _)| index);
         let mut merged = Map::new();
         for (hash, place) in answers.into_iter().flat_map(|(_, params)| params).filter(|(_, place)| !place.is_null()) {
-            if rivals == Rivals::Fail && merged.get(&hash).is_some_and(|known| *known != place) {
+            if on_conflict == OnConflict::Fail && merged.get(&hash).is_some_and(|known| *known != place) {
                 return Err(LegFailure::Malformed("at odds with another encoder's".into()));
             }
             merged.insert(hash, place);

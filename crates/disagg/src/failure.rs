@@ -5,7 +5,8 @@ use http::{Response, StatusCode};
 
 use crate::SendError;
 
-/// Nothing has gone to the client and no leg is still running, so a driver may try other workers.
+/// Why a split request has no reply. Nothing has gone to the client and no leg is still running, so a driver
+/// may try other workers.
 ///
 /// An error status from the decode worker is no `Failure`: it is the reply.
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +30,7 @@ pub enum PrefillFailure {
     Unreachable(String),
     #[error("failed before it had replied: {0}")]
     Broken(String),
-    /// Its whole reply, whose status is not 2xx.
+    /// The worker's whole reply, whose status is not 2xx.
     #[error("answered {}", .0.status())]
     Refused(Box<Response<Bytes>>),
     #[error("sent a reply that is {0}")]
@@ -52,12 +53,12 @@ impl Failure {
 
 impl PrefillFailure {
     /// Whether the same request to the same worker might succeed.
-    pub(crate) fn may_pass(&self) -> bool {
-        const PASSING: [StatusCode; 3] =
+    pub(crate) fn is_transient(&self) -> bool {
+        const TRANSIENT: [StatusCode; 3] =
             [StatusCode::BAD_GATEWAY, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
         match self {
             Self::Unreachable(_) | Self::Broken(_) => true,
-            Self::Refused(reply) => PASSING.contains(&reply.status()),
+            Self::Refused(reply) => TRANSIENT.contains(&reply.status()),
             Self::Malformed(_) | Self::TimedOut | Self::Bootstrap(_) => false,
         }
     }

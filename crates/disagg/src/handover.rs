@@ -6,13 +6,13 @@ use serde::de::IgnoredAny;
 
 use crate::call::TRANSFER_PARAMS;
 use crate::lease::Lease;
-use crate::prefill::Answer;
-use crate::usage::Rewriter;
+use crate::prefill::PrefillReply;
+use crate::usage::UsageRewriter;
 use crate::{Call, Failure, PrefillFailure, Prefiller, Retries, reply};
 
-/// Dropping it gives back the lease.
+/// The outcome of a prefill leg. Dropping it releases the worker's lease.
 pub(crate) struct Handover {
-    answer: Answer,
+    answer: PrefillReply,
     pub(crate) params: Option<JsonObject>,
     lease: Option<Lease>,
 }
@@ -40,7 +40,7 @@ impl Handover {
 
     /// The decode worker's reply in `api`, as one worker would have written it.
     pub(crate) async fn finish(self, api: ApiType, decoded: Response) -> Result<Response, Failure> {
-        let reply = Rewriter::new(api, self.answer.reuse()).apply(decoded).await?;
+        let reply = UsageRewriter::new(api, self.answer.reuse()).apply(decoded).await?;
         Ok(match self.lease {
             Some(lease) => reply::on_completion(reply, || lease.settle()),
             None => reply,

@@ -7,16 +7,33 @@ use http::Request;
 
 use crate::Address;
 
-/// The way to one worker. Dropping a future, or the body of a response, must cancel the request.
+/// A transport to one worker. Dropping a future, or the body of a response, must cancel the request.
 pub trait Link: Send + Sync {
-    /// Where other workers find this one.
+    /// The address at which other workers reach this worker.
     fn address(&self) -> Address;
 
-    /// The request's URI is a path and a query.
+    /// Sends a request, whose URI is only a path and a query.
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>>;
 
     /// Sends plain HTTP to another port of the worker's host.
     fn send_to_port(&self, port: u16, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>>;
+
+    /// Ends a lease of the worker that answered an earlier request. A link whose requests can each reach another
+    /// worker, as through a gateway, must use the lease's KV port instead of its HTTP request.
+    fn release(&self, lease: LeaseRelease) -> BoxFuture<'_, Result<Response, SendError>> {
+        self.send(lease.request)
+    }
+}
+
+/// The two ways to make a kvloom prefill worker free the blocks that it holds for a decode worker.
+#[derive(Debug)]
+pub struct LeaseRelease {
+    /// A request to the worker's HTTP port.
+    pub request: Request<Bytes>,
+    /// The worker's KV port, as its reply named it.
+    pub kv_address: Option<(String, u16)>,
+    /// A connection to the KV port takes the lease by sending this, and ends the lease by closing.
+    pub kv_opening: Vec<u8>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,25 +1,33 @@
 //! The prefill leg.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum_core::response::Response;
 use kvloom_api::{ApiType, JsonObject, ReplyObserver, Reuse, sse};
 
-use crate::reply::{self, Whole};
-use crate::usage::Rewriter;
-use crate::{Address, Call, Failure, LegFailure, Link, PrefillFailure, Retries};
+use crate::reply::{self, WholeReply};
+use crate::usage::UsageRewriter;
+use crate::{Address, Call, Failure, LegFailure, Link, PrefillFailure};
+
+/// Further tries at the same prefill worker, after a transient failure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retries {
+    pub max: u32,
+    pub backoff: Duration,
+}
 
 /// The worker that is to compute one request's prompt.
 pub struct Prefiller {
-    /// It outlives the leg while a lease may have to be given back.
+    /// The link to the worker. A lease keeps a clone, with which to release its blocks.
     pub(crate) link: Arc<dyn Link>,
     _held: Box<dyn Send>,
 }
 
 /// A prefill worker's 2xx reply.
-pub(crate) struct Answer {
+pub(crate) struct PrefillReply {
     api: ApiType,
-    reply: Whole,
+    reply: WholeReply,
 }
 
 impl Prefiller {
@@ -36,13 +44,13 @@ impl Prefiller {
         self.link.address()
     }
 
-    pub(crate) async fn run(self, call: Call, retries: Retries) -> Result<Answer, PrefillFailure> {
+    pub(crate) async fn run(self, call: Call, retries: Retries) -> Result<PrefillReply, PrefillFailure> {
         let request = call.request();
-        let mut retries_left = retries.most;
+        let mut retries_left = retries.max;
         loop {
             match ask(&*self.link, request.clone()).await {
-                Ok(reply) => return Ok(Answer { api: call.api, reply }),
-                Err(failure) if failure.may_pass() && retries_left > 0 => retries_left -= 1,
+                Ok(reply) => return Ok(PrefillReply { api: call.api, reply }),
+                Err(failure) if failure.is_transient() && retries_left > 0 => retries_left -= 1,
                 Err(failure) => return Err(failure),
             }
             tokio::time::sleep(retries.backoff).await;
@@ -50,27 +58,27 @@ impl Prefiller {
     }
 }
 
-/// The whole reply to a leg that must get 2xx.
-pub async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<Whole, PrefillFailure> {
+/// Sends a request and reads its whole reply. Any status but 2xx is an error.
+pub async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<WholeReply, PrefillFailure> {
     accepted(link.send(request).await?).await
 }
 
-/// The whole of a reply that must be 2xx.
-pub(crate) async fn accepted(reply: Response) -> Result<Whole, LegFailure> {
+/// Reads a whole reply. Any status but 2xx is an error.
+pub(crate) async fn accepted(reply: Response) -> Result<WholeReply, LegFailure> {
     let reply = reply::whole(reply).await?;
     if reply.status().is_success() { Ok(reply) } else { Err(PrefillFailure::Refused(Box::new(reply))) }
 }
 
-pub(crate) fn object(reply: &Whole) -> Result<JsonObject, LegFailure> {
+pub(crate) fn object(reply: &WholeReply) -> Result<JsonObject, LegFailure> {
     JsonObject::parse(reply.body().clone()).map_err(|error| PrefillFailure::Malformed(error.to_string()))
 }
 
-impl Answer {
+impl PrefillReply {
     pub(crate) fn object(&self) -> Result<JsonObject, PrefillFailure> {
         object(&self.reply)
     }
 
-    /// Nothing was reused unless the worker says so.
+    /// What the prefill worker reused of the prompt: nothing, unless its usage says otherwise.
     pub(crate) fn reuse(&self) -> Reuse {
         let mut observer = ReplyObserver::new(sse::is_stream(self.reply.headers()));
         observer.observe(self.reply.body());
@@ -79,7 +87,7 @@ impl Answer {
 
     /// The decode worker's reply, with the usage that one worker would have reported.
     pub(crate) async fn correct(&self, decoded: Response) -> Result<Response, Failure> {
-        Rewriter::new(self.api, self.reuse()).apply(decoded).await
+        UsageRewriter::new(self.api, self.reuse()).apply(decoded).await
     }
 }
 
@@ -90,7 +98,7 @@ pub(crate) struct Legs {
 }
 
 impl Legs {
-    pub(crate) async fn in_turn(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
+    pub(crate) async fn sequentially(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
         let answer = prefiller.run(self.prefill, Retries::default()).await?;
         answer.correct(reply::decode(decoder, &self.decode).await?).await
     }

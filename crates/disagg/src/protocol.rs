@@ -9,11 +9,7 @@ use uuid::Uuid;
 use crate::connectors::mooncake::Mooncake;
 use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};
-use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, Prefiller, Rivals, chunked};
-
-/// An extension of a reply that the decode worker turned out to need no prefill worker for.
-#[derive(Clone, Copy, Debug)]
-pub struct Unsplit;
+use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, OnConflict, Prefiller, chunked};
 
 /// A configured connector, with what it remembers between requests.
 #[derive(Debug)]
@@ -46,7 +42,7 @@ impl Protocol {
         self.config.decode_chunk.is_some() && chunked::speaks(api)
     }
 
-    /// Whether a split of this request would be faithful. If not, [`Self::split`] uses the decode worker alone.
+    /// Whether the request gets the same answer split as whole. If not, [`Self::split`] uses the decode worker alone.
     pub fn can_split(&self, call: &Call) -> bool {
         self.config.connector.can_split(call)
     }
@@ -58,7 +54,7 @@ impl Protocol {
         let id = Uuid::new_v4().to_string();
         let legs = call.encoder_legs(&id).into_iter().zip(encoders.iter().cycle());
         let sends = legs.map(|(leg, encoder)| encoder.send(leg.call.request())).collect();
-        let encoded = connector.encode(sends, limits::IMAGES, Rivals::LastWins).await?;
+        let encoded = connector.encode(sends, limits::IMAGES, OnConflict::KeepLast).await?;
         // The encoders have been paid for, so the decode worker is not to give up on the request.
         let mut call = call.with_encoded(&encoded).with_field(shared_storage::THRESHOLD, 0);
         if splits && self.config.connector == Connector::SharedStorage {
@@ -85,10 +81,10 @@ impl Protocol {
             Connector::SharedStorage => shared_storage::split(call, prefiller, &*decoder).await,
             Connector::Mooncake => self.mooncake.split(call, prefiller, &*decoder).await,
             Connector::Offloading => {
-                offloading::legs(call, config.p2p_ports.peer(&address), source).in_turn(prefiller, &*decoder).await
+                offloading::legs(call, config.p2p_ports.peer(&address), source).sequentially(prefiller, &*decoder).await
             }
             Connector::Sglang => {
-                sglang::legs(call, &address, config.sglang_bootstrap_port).at_once(prefiller, &*decoder).await
+                sglang::legs(call, &address, config.sglang_bootstrap_port).concurrently(prefiller, &*decoder).await
             }
         }
     }
@@ -99,19 +95,5 @@ impl Protocol {
             call = offloading::pulling(call, self.config.p2p_ports.peer(&source));
         }
         chunked::decode(call, decoder, self.config.decode_chunk).await
-    }
-}
-
-impl Connector {
-    pub(crate) fn can_split(self, call: &Call) -> bool {
-        match self {
-            // Their handshakes name one prompt's KV, which the decode worker would take for that of every prompt.
-            Self::NixlV2 | Self::Mooncake | Self::Offloading => {
-                !call.needs_stored_state() && !call.has_several_prompts()
-            }
-            Self::SharedStorage => !call.needs_stored_state(),
-            // Its decode workers cannot prefill.
-            Self::Sglang => true,
-        }
     }
 }

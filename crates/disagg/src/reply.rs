@@ -10,19 +10,19 @@ use kvloom_api::{JsonObject, limits, sse};
 
 use crate::{Call, Failure, Link, SendError};
 
-pub(crate) type Whole = http::Response<Bytes>;
+pub(crate) type WholeReply = http::Response<Bytes>;
 
 pub(crate) async fn decode(decoder: &dyn Link, call: &Call) -> Result<Response, Failure> {
     decoder.send(call.request()).await.map_err(Failure::decode)
 }
 
-pub(crate) async fn whole(reply: Response) -> Result<Whole, SendError> {
+pub(crate) async fn whole(reply: Response) -> Result<WholeReply, SendError> {
     let (head, body) = reply.into_parts();
     let body = Limited::new(body, limits::REPLY_BYTES).collect().await;
-    Ok(Whole::from_parts(head, body.map_err(|error| SendError::Failed(error.to_string()))?.to_bytes()))
+    Ok(WholeReply::from_parts(head, body.map_err(|error| SendError::Failed(error.to_string()))?.to_bytes()))
 }
 
-pub(crate) fn decoded_object(reply: &Whole) -> Result<JsonObject, Failure> {
+pub(crate) fn decoded_object(reply: &WholeReply) -> Result<JsonObject, Failure> {
     JsonObject::parse(reply.body().clone()).map_err(|error| Failure::DecodeMalformed(error.to_string()))
 }
 

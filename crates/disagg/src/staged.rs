@@ -3,29 +3,18 @@
 
 use axum_core::response::Response;
 use kvloom_api::JsonObject;
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::connectors::sglang::{self, Room};
-use crate::connectors::{Role, nixl};
+use crate::connectors::{RemoteStage, nixl};
 use crate::handover::Handover;
 use crate::{Address, Call, Connector, Failure, Link, PrefillFailure, Prefiller, Retries, reply};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub enum StagedConnector {
-    #[serde(rename = "kv-nixl")]
-    Nixl,
-    #[default]
-    #[serde(rename = "kv-shared-storage")]
-    SharedStorage,
-    #[serde(rename = "kv-sglang")]
-    Sglang,
-}
-
+/// A connector for a driver that runs prefill and decode as separate steps.
 #[derive(Clone, Copy, Debug)]
 pub struct Staged<'a> {
-    pub connector: StagedConnector,
-    /// With it, SGLang's legs go at once, as they must for SGLang itself.
+    pub connector: Connector,
+    /// The prefill worker's host. If it is given, SGLang's two legs are sent concurrently, as SGLang itself requires.
     pub sglang_bootstrap_host: Option<&'a str>,
     pub sglang_bootstrap_port: u16,
 }
@@ -40,52 +29,58 @@ enum Outcome {
 }
 
 impl Staged<'_> {
-    /// Whether a split of this request would be faithful.
-    pub fn can_split(self, call: &Call) -> bool {
-        match self.connector {
-            StagedConnector::Nixl => Connector::NixlV2.can_split(call),
-            StagedConnector::SharedStorage => Connector::SharedStorage.can_split(call),
-            StagedConnector::Sglang => Connector::Sglang.can_split(call),
+    /// Whether a connector's handshake can do without the prefill worker's address.
+    pub fn supports(connector: Connector) -> bool {
+        match connector {
+            Connector::NixlV2 | Connector::SharedStorage | Connector::Sglang => true,
+            Connector::Mooncake | Connector::Offloading => false,
         }
     }
 
-    /// `call` may be in another API than the decode leg.
+    /// Whether the request gets the same answer split as whole. Only such a request may go to the other methods.
+    pub fn can_split(self, call: &Call) -> bool {
+        Staged::supports(self.connector) && self.connector.can_split(call)
+    }
+
+    /// Runs the prefill leg. `call` may be in another API than the decode leg will be.
     pub async fn prefill(self, call: Call, prefiller: Prefiller) -> Result<Prefilled, PrefillFailure> {
         let (leg, room) = (call.capped(), Room::new(self.sglang_bootstrap_port));
         let leg = match (self.connector, self.sglang_bootstrap_host) {
-            (StagedConnector::Nixl, _) => leg.with_transfer(nixl::to_prefill(None)),
-            (StagedConnector::SharedStorage, _) => leg.with_transfer(Role::PREFILL),
-            (StagedConnector::Sglang, None) => {
-                let mut params = JsonObject::of(Role::PREFILL);
+            (Connector::NixlV2, _) => leg.with_transfer(nixl::to_prefill(None)),
+            (Connector::SharedStorage, _) => leg.with_transfer(RemoteStage::PREFILL),
+            (Connector::Sglang, None) => {
+                let mut params = JsonObject::of(RemoteStage::PREFILL);
                 params.set("bootstrap_port", self.sglang_bootstrap_port);
                 params.set("bootstrap_room", Uuid::new_v4().to_string());
                 room.enter(leg).with_transfer(params)
             }
-            (StagedConnector::Sglang, Some(host)) => {
+            (Connector::Sglang, Some(host)) => {
                 return Ok(Prefilled(Outcome::Deferred(prefiller, Address { host: host.into(), port: None })));
             }
+            (Connector::Mooncake | Connector::Offloading, _) => unreachable!("these cannot split"),
         };
         Ok(Prefilled(Outcome::Done(Handover::of(prefiller, leg, Retries::default()).await?.into(), room)))
     }
 
-    /// The reply is the decode worker's, whatever its status.
+    /// Runs the decode leg. The reply is the decode worker's, whatever its status.
     pub async fn decode(self, prefilled: Prefilled, call: Call, decoder: &dyn Link) -> Result<Response, Failure> {
         let (mut handover, room) = match prefilled.0 {
             Outcome::Done(handover, room) => (*handover, room),
             Outcome::Deferred(prefiller, host) => {
-                return sglang::legs(call, &host, self.sglang_bootstrap_port).at_once(prefiller, decoder).await;
+                return sglang::legs(call, &host, self.sglang_bootstrap_port).concurrently(prefiller, decoder).await;
             }
         };
         let params = handover.params.get_or_insert_default();
-        params.extend(&JsonObject::of(Role::DECODE));
+        params.extend(&JsonObject::of(RemoteStage::DECODE));
         let leg = match self.connector {
-            StagedConnector::Nixl => handover.pulling(call),
-            StagedConnector::SharedStorage => call.with_transfer(Role::DECODE),
-            StagedConnector::Sglang => {
+            Connector::NixlV2 => handover.pulling(call),
+            Connector::SharedStorage => call.with_transfer(RemoteStage::DECODE),
+            Connector::Sglang => {
                 let mut leg = room.enter(call);
                 leg.body.copy(sglang::HOST, params);
                 leg.with_transfer(&*params)
             }
+            Connector::Mooncake | Connector::Offloading => unreachable!("these cannot split"),
         };
         handover.finish(leg.api, reply::decode(decoder, &leg).await?).await
     }

@@ -13,12 +13,12 @@ use kvloom_api::{ApiType, JsonObject, ReportedUsage, Reuse};
 use crate::{Failure, reply};
 
 #[derive(Clone)]
-pub(crate) struct Rewriter {
+pub(crate) struct UsageRewriter {
     api: ApiType,
     reuse: Shared<BoxFuture<'static, Reuse>>,
 }
 
-impl Rewriter {
+impl UsageRewriter {
     pub(crate) fn new(api: ApiType, reuse: Reuse) -> Self {
         Self::awaiting(api, ready(reuse))
     }

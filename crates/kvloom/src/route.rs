@@ -11,6 +11,8 @@ use kvloom_proxy::{Gateway, GatewayConfig};
 use kvloom_route::{Policy, Role};
 
 use crate::config_file::ConfigFlag;
+use crate::connector_ports::ConnectorPorts;
+use crate::environment::Env;
 use crate::listen::ListenFlags;
 use crate::placement::PlacementFlags;
 use crate::pool::PoolFlags;
@@ -89,6 +91,8 @@ pub(crate) struct RouterFlags {
     /// How embeddings get from an encoder to the next worker: ec-nixl, or ec-shared-storage (also called ec-example)
     #[arg(long, value_name = "NAME", default_value_t)]
     ec_connector: EcConnector,
+    #[command(flatten)]
+    connector_ports: ConnectorPorts,
     /// How many more workers a request may try after one has failed it
     #[arg(long, value_name = "N", default_value_t = GatewayConfig::default().retries)]
     retries: u32,
@@ -131,7 +135,7 @@ impl RouterFlags {
             disagg: kvloom_disagg::Config {
                 connector: self.kv_connector,
                 ec_connector: Some(self.ec_connector),
-                ..Default::default()
+                ..self.connector_ports.config(&Env::PROCESS, 1)?
             },
             auto_spans: None,
             data_parallel_size: self.placement.ranks.data_parallel_size,

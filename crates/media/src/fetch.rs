@@ -98,18 +98,28 @@ impl Fetcher {
     }
 
     pub async fn fetch(&self, url: &str) -> Result<Download, FetchError> {
+        self.fetch_counted(url, |_| Ok(())).await
+    }
+
+    /// As [`Self::fetch`], but `count` is told the length of each chunk before it is kept, and may end the download.
+    pub async fn fetch_counted<E: From<FetchError>>(
+        &self,
+        url: &str,
+        mut count: impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<Download, E> {
         let url = Url::parse(url).map_err(|_| FetchError::NotHttp)?;
         self.rules.check(&url)?;
-        let mut reply = self.client.get(url).send().await?;
+        let mut reply = self.client.get(url).send().await.map_err(FetchError::from)?;
         if !reply.status().is_success() {
-            return Err(FetchError::Status(reply.status()));
+            return Err(FetchError::Status(reply.status()).into());
         }
         let limit = self.rules.max_bytes;
         let within = |bytes: u64| if bytes <= limit { Ok(()) } else { Err(FetchError::TooLarge(limit)) };
         within(reply.content_length().unwrap_or(0))?;
         let mut bytes = Vec::new();
-        while let Some(chunk) = reply.chunk().await? {
+        while let Some(chunk) = reply.chunk().await.map_err(FetchError::from)? {
             within((bytes.len() + chunk.len()) as u64)?;
+            count(chunk.len())?;
             bytes.extend_from_slice(&chunk);
         }
         let media_type =

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use http::request::Parts;
-use kvloom_api::{ApiError, BodyBudget, BodyBuffer, read_body, without_transfer_params};
+use kvloom_api::{ApiError, BodyBudget, BodyBuffer, Reservation, read_body, without_transfer_params};
 
 /// The limits on one proxy's request bodies.
 #[derive(Clone, Debug)]
@@ -36,6 +36,11 @@ impl Intake {
     /// For a body that comes in a protocol's own messages. [`Self::finish`] takes it when it is whole.
     pub fn buffer(&self) -> BodyBuffer {
         BodyBuffer::new(self.max_body_size, &self.budget)
+    }
+
+    /// For bytes that a proxy adds to a body, such as downloaded media.
+    pub fn reservation(&self) -> Reservation {
+        Reservation::new(self.max_body_size, &self.budget)
     }
 
     /// As [`Self::read`], for the body in a [`Self::buffer`].

@@ -1,4 +1,4 @@
-//! What each piece of a chunked decode asks for, and how the pieces add up. No I/O.
+//! What each chunk of a chunked decode asks for, and how the chunks add up. No I/O.
 
 use std::num::NonZeroU64;
 
@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use crate::Call;
 use crate::call::TRANSFER_PARAMS;
 
-/// In the order in which workers heed them.
+/// The fields that limit a reply's length, in the order in which workers heed them.
 const LIMITS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
 
-/// A new request starts these afresh, or reports them for its own piece alone.
+/// The fields that rule out chunking: each chunk's request would start them afresh, or report them for that chunk alone.
 const UNFAITHFUL: [&str; 24] = [
     "tools",
     "functions",
@@ -58,14 +58,14 @@ fn is_faithful(call: &Call) -> bool {
 }
 
 /// One reply of the worker.
-pub(super) struct Piece {
+pub(super) struct Chunk {
     reply: JsonObject,
     choice: JsonObject,
     message: JsonObject,
     text: String,
 }
 
-impl Piece {
+impl Chunk {
     pub(super) fn read(reply: JsonObject) -> Option<Self> {
         let choice = reply.get::<Vec<JsonObject>>("choices")?.into_iter().next()?;
         let message = choice.object("message")?;
@@ -83,31 +83,31 @@ impl Piece {
     }
 }
 
-pub(super) struct Plan {
+pub(super) struct ChunkedDecode {
     call: Call,
     messages: Vec<JsonObject>,
-    chunk: u64,
+    chunk_size: u64,
     budget: Option<u64>,
-    /// It has the answer's id, and the prompt's usage.
+    /// The first chunk's reply, which has the answer's id and the prompt's usage.
     first_reply: Option<JsonObject>,
     text: String,
     tokens: u64,
     is_last: bool,
 }
 
-impl Plan {
+impl ChunkedDecode {
     /// `None` if the request is better sent whole.
-    pub(super) fn new(call: &Call, chunk: NonZeroU64) -> Option<Self> {
+    pub(super) fn new(call: &Call, chunk_size: NonZeroU64) -> Option<Self> {
         let budget = match LIMITS.iter().find(|name| call.body.get::<()>(name).is_none() && call.body.contains(name)) {
             // A limit that is not a count is for the worker to judge.
-            Some(name) => Some(call.body.get(name).filter(|&budget| budget > chunk.get())?),
+            Some(name) => Some(call.body.get(name).filter(|&budget| budget > chunk_size.get())?),
             None => None,
         };
         (speaks(call.api) && is_faithful(call)).then_some(())?;
         Some(Self {
             call: call.clone(),
             messages: call.body.get("messages")?,
-            chunk: chunk.get(),
+            chunk_size: chunk_size.get(),
             budget,
             first_reply: None,
             text: String::new(),
@@ -117,7 +117,7 @@ impl Plan {
     }
 
     pub(super) fn next_call(&self) -> Call {
-        let limit = self.budget.map_or(self.chunk, |budget| self.chunk.min(budget - self.tokens));
+        let limit = self.budget.map_or(self.chunk_size, |budget| self.chunk_size.min(budget - self.tokens));
         LIMITS.iter().fold(self.continuation(), |call, name| call.with_field(name, limit))
     }
 
@@ -127,39 +127,39 @@ impl Plan {
         self.is_last.then(|| self.continuation())
     }
 
-    /// Counts `piece` in. Unless it is the last, it loses its finish reason.
-    pub(super) fn add(&mut self, piece: &mut Piece) {
-        let tokens = piece.reply.object("usage").and_then(|usage| usage.get("completion_tokens"));
-        self.tokens = self.tokens.saturating_add(tokens.unwrap_or(self.chunk));
+    /// Counts `chunk` in. Unless it is the last, it loses its finish reason.
+    pub(super) fn add(&mut self, chunk: &mut Chunk) {
+        let tokens = chunk.reply.object("usage").and_then(|usage| usage.get("completion_tokens"));
+        self.tokens = self.tokens.saturating_add(tokens.unwrap_or(self.chunk_size));
         let is_spent = self.budget.is_some_and(|budget| self.tokens >= budget);
-        // The piece may end inside a character, which the next one then writes whole.
-        let whole_characters = piece.text.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
-        self.is_last |= is_spent || !piece.was_cut() || whole_characters == 0 || tokens == Some(0);
+        // The chunk may end inside a character, which the next one then writes whole.
+        let whole_characters = chunk.text.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
+        self.is_last |= is_spent || !chunk.was_cut() || whole_characters == 0 || tokens == Some(0);
         if !self.is_last {
-            piece.text.truncate(whole_characters);
-            piece.message.set("content", &piece.text);
-            piece.choice.set("finish_reason", ());
+            chunk.text.truncate(whole_characters);
+            chunk.message.set("content", &chunk.text);
+            chunk.choice.set("finish_reason", ());
         }
-        self.text.push_str(&piece.text);
-        self.first_reply.get_or_insert_with(|| piece.reply.clone());
+        self.text.push_str(&chunk.text);
+        self.first_reply.get_or_insert_with(|| chunk.reply.clone());
     }
 
     pub(super) fn is_done(&self) -> bool {
         self.is_last
     }
 
-    pub(super) fn whole_reply(&self, last: Piece) -> JsonObject {
-        let Piece { mut reply, mut choice, .. } = last;
+    pub(super) fn whole_reply(&self, last: Chunk) -> JsonObject {
+        let Chunk { mut reply, mut choice, .. } = last;
         choice.edit("message", |message| message.set("content", &self.text));
         reply.set("choices", [choice]);
         reply.set("usage", self.usage());
         reply
     }
 
-    pub(super) fn event(&self, piece: &Piece) -> JsonObject {
-        let mut choice = piece.choice.clone();
+    pub(super) fn event(&self, chunk: &Chunk) -> JsonObject {
+        let mut choice = chunk.choice.clone();
         choice.remove("message");
-        choice.set("delta", &piece.message);
+        choice.set("delta", &chunk.message);
         choice.edit("delta", |delta| delta.set("role", "assistant"));
         self.event_with(&[choice])
     }

@@ -11,12 +11,12 @@ use serde::Serialize;
 
 /// Tells a vLLM worker which half of the request is done elsewhere.
 #[derive(Serialize)]
-pub(crate) struct Role {
+pub(crate) struct RemoteStage {
     do_remote_decode: bool,
     do_remote_prefill: bool,
 }
 
-impl Role {
+impl RemoteStage {
     pub(crate) const PREFILL: Self = Self { do_remote_decode: true, do_remote_prefill: false };
     pub(crate) const DECODE: Self = Self { do_remote_decode: false, do_remote_prefill: true };
 }

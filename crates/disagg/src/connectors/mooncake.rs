@@ -12,7 +12,7 @@ use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Role;
+use super::RemoteStage;
 use crate::call::RANK;
 use crate::prefill::Legs;
 use crate::{Address, Call, Failure, Link, PrefillFailure, Prefiller, reply};
@@ -40,14 +40,14 @@ struct Engine {
 #[derive(Serialize)]
 struct ToPrefill<'a> {
     #[serde(flatten)]
-    role: Role,
+    role: RemoteStage,
     transfer_id: &'a str,
 }
 
 #[derive(Serialize)]
 struct ToDecode<'a> {
     #[serde(flatten)]
-    role: Role,
+    role: RemoteStage,
     transfer_id: &'a str,
     remote_bootstrap_addr: String,
     remote_engine_id: &'a str,
@@ -67,7 +67,7 @@ impl Mooncake {
         let address = prefiller.address();
         let engines = self.engines(&*prefiller.link).await.map_err(PrefillFailure::Bootstrap)?;
         let legs = legs(call, &engines[fastrand::usize(..engines.len())], &address.with_port(self.bootstrap_port));
-        let outcome = legs.at_once(prefiller, decoder).await;
+        let outcome = legs.concurrently(prefiller, decoder).await;
         if !outcome.as_ref().is_ok_and(|reply| !reply.status().is_server_error()) {
             self.known().pop(&address);
         }
@@ -92,10 +92,11 @@ impl Mooncake {
 
 fn legs(call: Call, engine: &Engine, bootstrap: &Address) -> Legs {
     let transfer_id = &format!("xfer-{}", Uuid::new_v4());
-    let mut prefill = call.capped().with_transfer(ToPrefill { role: Role::PREFILL, transfer_id });
+    let mut prefill = call.capped().with_transfer(ToPrefill { role: RemoteStage::PREFILL, transfer_id });
     prefill.headers.insert(RANK, engine.rank.into());
     let remote_bootstrap_addr = format!("http://{bootstrap}");
-    let to_decode = ToDecode { role: Role::DECODE, transfer_id, remote_bootstrap_addr, remote_engine_id: &engine.id };
+    let to_decode =
+        ToDecode { role: RemoteStage::DECODE, transfer_id, remote_bootstrap_addr, remote_engine_id: &engine.id };
     Legs { prefill, decode: call.with_transfer(to_decode) }
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::Role;
+use super::RemoteStage;
 use crate::call::RANK;
 use crate::{Address, Call, Failure, Link, PrefillFailure, Prefiller, Retries, reply};
 
@@ -22,7 +22,7 @@ pub struct MoriioConfig {
     pub decode_ports: MoriioPorts,
     pub tp_size: NonZeroU32,
     pub dp_size: NonZeroU32,
-    /// Ranks on one host, where they span several.
+    /// The number of ranks on each host, if a worker spans several hosts.
     pub dp_size_local: Option<NonZeroU32>,
     /// Sends both legs at once, and waits this long for the prefill worker.
     pub parallel_wait: Option<Duration>,
@@ -32,8 +32,9 @@ pub struct MoriioConfig {
 pub struct MoriioHosts {
     /// The decode worker, as the prefill worker reaches it.
     pub local: String,
-    /// Empty unless the ranks span several hosts.
+    /// The hosts of the prefill worker's ranks. Empty unless they span several.
     pub prefill: Vec<String>,
+    /// The hosts of the decode worker's ranks. Empty unless they span several.
     pub decode: Vec<String>,
 }
 
@@ -68,9 +69,9 @@ struct Remote<'a> {
 
 /// Stands in for the prefill worker's answer when the decode leg does not wait for it.
 #[derive(Serialize)]
-struct Foreseen<'a> {
+struct PredictedParams<'a> {
     #[serde(flatten)]
-    role: Role,
+    role: RemoteStage,
     remote_engine_id: String,
     /// The decode worker allocates its own.
     remote_block_ids: [u32; 0],
@@ -99,7 +100,7 @@ impl Transfer {
         self.config.parallel_wait
     }
 
-    /// `params` are those of plain `nixlv2`.
+    /// The prefill leg, whose transfer parameters are the plain `nixlv2` ones in `params` with MoRIIO's added.
     pub(crate) fn prefill_leg(&self, call: &Call, mut params: JsonObject) -> Call {
         let config = &self.config;
         params.set("remote_host", &config.hosts.local);
@@ -121,19 +122,19 @@ impl Transfer {
         self.pinned(call, params, named.map_or(self.rank, |rank| rank as u32))
     }
 
-    /// The decode worker's reply counts only once the prefill worker has answered.
-    pub(crate) async fn at_once(
+    /// Sends both legs concurrently. The decode worker's reply counts only once the prefill worker has answered.
+    pub(crate) async fn concurrently(
         &self,
         call: Call,
         params: JsonObject,
         prefiller: Prefiller,
         decoder: &dyn Link,
-        patience: Duration,
+        prefill_timeout: Duration,
     ) -> Result<Response, Failure> {
         let prefill = self.prefill_leg(&call, params);
-        let decode = self.pinned(call, Some(self.foreseen(&prefiller.address())), self.rank);
+        let decode = self.pinned(call, Some(self.predicted_params(&prefiller.address())), self.rank);
         let mut prefill = pin!(async {
-            let answer = timeout(patience, prefiller.run(prefill, Retries::default())).await;
+            let answer = timeout(prefill_timeout, prefiller.run(prefill, Retries::default())).await;
             answer.unwrap_or(Err(PrefillFailure::TimedOut))
         });
         let mut decode = pin!(reply::decode(decoder, &decode));
@@ -149,11 +150,11 @@ impl Transfer {
         answer.correct(reply).await
     }
 
-    fn foreseen(&self, prefiller: &Address) -> JsonObject {
+    fn predicted_params(&self, prefiller: &Address) -> JsonObject {
         let config = &self.config;
         let (remote_host, remote_port) = (&prefiller.host, config.prefill_ports.handshake);
-        let mut params = JsonObject::of(Foreseen {
-            role: Role::DECODE,
+        let mut params = JsonObject::of(PredictedParams {
+            role: RemoteStage::DECODE,
             remote_engine_id: format!("{remote_host}:{remote_port}"),
             remote_block_ids: [],
             remote_host,
@@ -175,7 +176,7 @@ impl Transfer {
         })
     }
 
-    /// A transfer hangs unless the header and the body name the same rank.
+    /// Names `rank` in a leg. A transfer hangs unless the header and the body name the same rank.
     fn pinned(&self, mut call: Call, params: Option<JsonObject>, rank: u32) -> Call {
         if self.config.dp_size.get() > 1 {
             call.headers.insert(RANK, rank.into());
@@ -187,7 +188,7 @@ impl Transfer {
     }
 }
 
-/// The workers compute the same hash.
+/// The data-parallel rank of a request, by the hash of its id that vLLM's workers also compute.
 fn rank_of(request_id: &str, ranks: NonZeroU32) -> u32 {
     let digest = Blake2s256::digest(request_id);
     let head = u64::from_be_bytes(*digest.first_chunk().expect("the digest has 32 bytes"));

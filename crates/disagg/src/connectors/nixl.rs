@@ -8,7 +8,7 @@ use kvloom_api::{JsonObject, REQUEST_ID};
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::Role;
+use super::RemoteStage;
 use super::moriio::Moriio;
 use super::offloading::Peer;
 use crate::handover::Handover;
@@ -18,7 +18,7 @@ use crate::{Call, Config, Failure, Link, Prefiller, chunked};
 #[derive(Serialize)]
 struct ToPrefill {
     #[serde(flatten)]
-    role: Role,
+    role: RemoteStage,
     remote_engine_id: (),
     remote_block_ids: (),
     remote_host: (),
@@ -39,10 +39,10 @@ pub(crate) async fn split(
     let id_header = HeaderValue::from_str(&id).expect("a UUID is printable");
     let write = moriio.map(|moriio| moriio.transfer(&id));
     if let Some(write) = &write
-        && let Some(patience) = write.parallel_wait()
+        && let Some(prefill_timeout) = write.parallel_wait()
     {
         call.headers.insert(REQUEST_ID, id_header);
-        return write.at_once(call, to_prefill(source), prefiller, &*decoder, patience).await;
+        return write.concurrently(call, to_prefill(source), prefiller, &*decoder, prefill_timeout).await;
     }
 
     call.headers.append(REQUEST_ID, id_header);
@@ -60,7 +60,7 @@ pub(crate) async fn split(
 
 pub(crate) fn to_prefill(remote_kv_source: Option<Peer>) -> JsonObject {
     JsonObject::of(ToPrefill {
-        role: Role::PREFILL,
+        role: RemoteStage::PREFILL,
         remote_engine_id: (),
         remote_block_ids: (),
         remote_host: (),

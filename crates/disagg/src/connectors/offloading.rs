@@ -13,7 +13,7 @@ use crate::{Address, Call};
 /// Where the workers' peer-to-peer tiers listen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct P2pPorts {
-    /// That of rank 0. Each further rank has the next.
+    /// The port of rank 0's tier. Rank R has this port + R.
     pub first: u16,
     /// The ports on which a host's ranks serve HTTP. A worker on any other is taken for rank 0.
     pub serving: Range<u32>,

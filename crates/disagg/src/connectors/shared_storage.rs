@@ -8,13 +8,17 @@ use kvloom_api::{ApiType, has_output};
 use serde_json::Value;
 
 use crate::prefill::Legs;
-use crate::{Call, Failure, Link, Prefiller, Unsplit, reply};
+use crate::{Call, Failure, Link, Prefiller, reply};
 
-/// A worker that has less than this share of the prompt cached gives up at once.
+/// The request field that names a share of the prompt. A worker that has less of it cached gives up at once.
 pub(crate) const THRESHOLD: &str = "cache_hit_threshold";
 const GAVE_UP: &str = "cache_threshold";
 /// A worker that gives up says so within this many events.
 const PEEKED_EVENTS: usize = 3;
+
+/// In the extensions of a reply whose decode worker had enough of the prompt cached to need no prefill worker.
+#[derive(Clone, Copy, Debug)]
+pub struct Unsplit;
 
 pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
     if call.body.contains(THRESHOLD)
@@ -24,10 +28,10 @@ pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) 
         return Ok(reply);
     }
     let decode = call.with_field(THRESHOLD, 0);
-    Legs { prefill: decode.capped(), decode }.in_turn(prefiller, decoder).await
+    Legs { prefill: decode.capped(), decode }.sequentially(prefiller, decoder).await
 }
 
-/// `None` if the worker gave up.
+/// Sends the request to the decode worker alone. `None` if that found too little of the prompt cached.
 async fn try_decode_first(call: &Call, decoder: &dyn Link) -> Result<Option<Response>, Failure> {
     let reply = reply::decode(decoder, call).await?;
     if !reply.status().is_success() {

@@ -20,7 +20,7 @@ pub(crate) struct Flags {
     /// Options as YAML, such as '{port: 8000, kv-connector: mooncake}'. A flag overrides them
     #[arg(long, value_name = "YAML", conflicts_with = "configuration_file")]
     pub configuration: Option<String>,
-    /// A file of the same YAML
+    /// A YAML file of options, with the names of the flags as its keys. A flag overrides them
     #[arg(long, value_name = "FILE")]
     pub configuration_file: Option<String>,
     #[command(flatten)]
@@ -46,14 +46,16 @@ pub(crate) struct Options {
     pub model_server_port: Option<u16>,
     #[arg(long, hide = true)]
     pub vllm_port: Option<u16>,
-    /// The decode worker's ranks. Rank R is at both ports plus R [default: 1]
+    /// The number of the decode worker's ranks. Rank R uses --port + R and --model-server-port + R [default: 1]
     #[arg(long, value_name = "N")]
     pub data_parallel_size: Option<u16>,
-    /// nixlv2, shared-storage, mooncake, offloading or sglang [default: nixlv2]
+    /// How KV gets from a prefill worker to the decode worker: nixlv2, shared-storage, mooncake, offloading or sglang
+    /// [default: nixlv2]
     #[arg(long, value_name = "NAME", alias = "connector")]
     #[serde(alias = "connector", deserialize_with = "as_its_flag")]
     pub kv_connector: Option<Connector>,
-    /// ec-nixl, or ec-example (also called ec-shared-storage) [default: encoders are not used]
+    /// How embeddings get from an encoder to the next worker: ec-nixl, or ec-example (also called ec-shared-storage)
+    /// [default: encoders are not used]
     #[arg(long, value_name = "NAME")]
     pub ec_connector: Option<String>,
     /// Pick at random among the prefill workers that a request lists [env: ENABLE_PREFILLER_SAMPLING]
@@ -62,17 +64,20 @@ pub(crate) struct Options {
     /// Further tries at a nixlv2 prefill worker after a 502, 503 or 504 [default: 0]
     #[arg(long, value_name = "N")]
     pub prefill_max_retries: Option<u32>,
-    /// The pause before each of them [default: 200ms]
+    /// The pause before each retry of a prefill worker [default: 200ms]
     #[arg(long, value_name = "DURATION")]
     #[serde(deserialize_with = "as_its_flag")]
     pub prefill_retry_backoff: Option<humantime::Duration>,
-    /// Where mooncake prefill workers list their engines [env: MOONCAKE_BOOTSTRAP_PORT] [default: 8998]
+    /// The port on which mooncake prefill workers list their engines [env: MOONCAKE_BOOTSTRAP_PORT] [default: 8998]
     #[arg(long, value_name = "PORT")]
     pub mooncake_bootstrap_port: Option<u16>,
-    /// Rank 0's port of the workers' peer-to-peer tier [env: P2P_CONNECTOR_PORT] [default: 7777]
+    /// The port of an sglang prefill worker's bootstrap server [env: SGLANG_BOOTSTRAP_PORT] [default: 8998]
+    #[arg(long, value_name = "PORT")]
+    pub sglang_bootstrap_port: Option<u16>,
+    /// Rank 0's port of the workers' peer-to-peer KV tier [env: P2P_CONNECTOR_PORT] [default: 7777]
     #[arg(long, value_name = "PORT")]
     pub p2p_connector_port: Option<u16>,
-    /// Let nixlv2 workers pull cached prefixes over that tier
+    /// Let nixlv2 workers pull cached prefixes from each other's peer-to-peer KV tier
     #[arg(long)]
     pub enable_p2p_pull: Option<bool>,
     /// Ask for chat answers this many tokens at a time [default: 0, all at once]
@@ -87,22 +92,22 @@ pub(crate) struct Options {
     /// The stages to call over HTTPS
     #[arg(long, value_name = "STAGES")]
     pub enable_tls: Option<Vec<Stage>>,
-    /// The stages whose certificates are not checked
+    /// The stages whose workers' TLS certificates are not checked
     #[arg(long, value_name = "STAGES")]
     pub tls_insecure_skip_verify: Option<Vec<Stage>>,
     /// Call only the pods of --inference-pool
     #[arg(long)]
     pub enable_ssrf_protection: Option<bool>,
-    /// For --enable-ssrf-protection [env: INFERENCE_POOL]
+    /// The InferencePool whose pods --enable-ssrf-protection allows [env: INFERENCE_POOL]
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     pub inference_pool: Option<String>,
-    /// For --enable-ssrf-protection: the pool's API group
+    /// The API group of --inference-pool
     #[arg(long, value_name = "GROUP")]
     pub pool_group: Option<String>,
     /// Open connections to keep to each worker [default: 1024]
     #[arg(long, value_name = "N")]
     pub max_idle_conns_per_host: Option<usize>,
-    /// Larger requests get 413 [default: 512MiB]
+    /// The largest request body; a larger one gets 413 [default: 512MiB]
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_its_flag")]
     pub max_body_size: Option<ByteSize>,
@@ -128,15 +133,15 @@ pub(crate) struct Options {
     /// must then be able to reach only the coordinator
     #[arg(long)]
     pub behind_coordinator: Option<bool>,
-    /// Accepted. Trace headers are always passed on, and no spans are exported
+    /// Has no effect. Trace headers are always passed on, and no spans are exported
     #[arg(long)]
     pub tracing: Option<bool>,
-    /// Serve the sidecar's own /metrics here [env: MORIIO_METRICS_ADDR] [default: 0, nowhere]
+    /// Serve the sidecar's own /metrics on this port [env: MORIIO_METRICS_ADDR] [default: 0, nowhere]
     #[arg(long, value_name = "PORT")]
     pub metrics_port: Option<u16>,
 }
 
-/// An empty value says nothing.
+/// Parses a YAML value as its flag would be parsed. An empty one counts as absent.
 fn as_its_flag<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(yaml: D) -> Result<Option<T>, D::Error> {
     let text = Option::<String>::deserialize(yaml)?.filter(|text| !text.is_empty());
     text.map(|text| text.parse().map_err(|error| D::Error::custom(format!("{text:?}: {error}")))).transpose()
@@ -168,19 +173,23 @@ pub(crate) struct MoriioFlags {
     /// The decode worker's address or name, as the prefill worker reaches it [env: POD_IP]
     #[arg(long = "moriio-local-pod-ip", value_name = "HOST")]
     pub local_pod_ip: Option<String>,
-    /// Send both legs at once
+    /// Send the prefill and decode legs concurrently
     #[arg(long = "moriio-parallel-dispatch")]
     pub parallel_dispatch: Option<bool>,
-    /// How long the prefill worker may then take
+    /// How long the prefill worker may take under --moriio-parallel-dispatch
     #[arg(long = "moriio-parallel-decode-wait-timeout", value_name = "DURATION", default_value = "30s")]
     #[arg(value_parser = humantime::parse_duration)]
     pub wait: Duration,
+    /// The decode worker's port for transfer notifications
     #[arg(long = "moriio-decode-notify-port", value_name = "PORT", default_value_t = 61005)]
     pub decode_notify_port: u16,
+    /// The prefill worker's port for transfer notifications
     #[arg(long = "moriio-prefill-notify-port", value_name = "PORT", default_value_t = 61005)]
     pub prefill_notify_port: u16,
+    /// The decode worker's port for the MoRIIO handshake
     #[arg(long = "moriio-decode-handshake-port", value_name = "PORT", default_value_t = 6301)]
     pub decode_handshake_port: u16,
+    /// The prefill worker's port for the MoRIIO handshake
     #[arg(long = "moriio-prefill-handshake-port", value_name = "PORT", default_value_t = 6301)]
     pub prefill_handshake_port: u16,
     /// The workers' tensor-parallel size
@@ -189,7 +198,7 @@ pub(crate) struct MoriioFlags {
     /// The workers' data-parallel size
     #[arg(long = "moriio-dp-size", value_name = "N", default_value = "1")]
     pub dp_size: NonZeroU32,
-    /// Ranks on one host, where they span several
+    /// The number of ranks on each host, if a worker spans several hosts
     #[arg(long = "moriio-dp-size-local", value_name = "N", default_value_t = 0)]
     pub dp_size_local: u32,
     /// The hosts of the prefill worker's ranks

@@ -2,7 +2,6 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -14,6 +13,8 @@ use kvloom_net::{ReplyTimeouts, Timeouts, Trust};
 use kvloom_proxy::{DnsConfig, SidecarConfig};
 
 use super::flags::{Flags, MoriioFlags, Options, Stage};
+use crate::connector_ports::{ConnectorPorts, check_ports};
+use crate::environment::Env;
 use crate::pool::named_pool;
 
 #[derive(Debug)]
@@ -125,6 +126,7 @@ impl Options {
             prefill_max_retries: self.prefill_max_retries.or(yaml.prefill_max_retries),
             prefill_retry_backoff: self.prefill_retry_backoff.or(yaml.prefill_retry_backoff),
             mooncake_bootstrap_port: self.mooncake_bootstrap_port.or(given(yaml.mooncake_bootstrap_port)),
+            sglang_bootstrap_port: self.sglang_bootstrap_port.or(given(yaml.sglang_bootstrap_port)),
             p2p_connector_port: self.p2p_connector_port.or(given(yaml.p2p_connector_port)),
             enable_p2p_pull: self.enable_p2p_pull.or(yaml.enable_p2p_pull),
             decode_chunk_size: self.decode_chunk_size.or(yaml.decode_chunk_size),
@@ -154,24 +156,6 @@ impl Options {
     }
 }
 
-struct Env<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-impl Env<'_> {
-    fn text(&self, name: &str) -> Option<String> {
-        given(self.0(name).map(|text| text.trim().to_owned()))
-    }
-
-    /// A bad value is no error: Kubernetes itself sets `NAME_PORT=tcp://...` for a service called NAME.
-    fn parsed<T: FromStr>(&self, name: &str) -> Option<T> {
-        let text = self.text(name)?;
-        text.parse().inspect_err(|_| tracing::warn!("ignoring {name}={text:?}, which is not a valid number")).ok()
-    }
-
-    fn is_on(&self, name: &str) -> bool {
-        self.text(name).is_some_and(|text| ["1", "t", "true"].contains(&text.to_lowercase().as_str()))
-    }
-}
-
 fn allowlist(options: &Options, env: &Env) -> anyhow::Result<Option<PoolQuery>> {
     let named = given(options.inference_pool.clone().or_else(|| env.text("INFERENCE_POOL")));
     let pool = named
@@ -183,34 +167,25 @@ fn allowlist(options: &Options, env: &Env) -> anyhow::Result<Option<PoolQuery>> 
 }
 
 fn protocol(options: &Options, moriio: MoriioFlags, env: &Env, port: u16, ranks: u16) -> anyhow::Result<Config> {
-    let default = Config::default();
-    let port_of = |flag: Option<u16>, name, default| flag.or_else(|| env.parsed(name)).unwrap_or(default);
+    let Options { mooncake_bootstrap_port, sglang_bootstrap_port, p2p_connector_port, .. } = *options;
+    let default =
+        ConnectorPorts { mooncake_bootstrap_port, sglang_bootstrap_port, p2p_connector_port }.config(env, ranks)?;
     let ec_connector = given(options.ec_connector.clone()).map(|name| name.parse());
     let config = Config {
         connector: options.kv_connector.unwrap_or_default(),
         ec_connector: ec_connector.transpose().map_err(|error| anyhow::anyhow!("--ec-connector: {error}"))?,
         retries: Retries {
-            most: options.prefill_max_retries.unwrap_or(default.retries.most),
+            max: options.prefill_max_retries.unwrap_or(default.retries.max),
             backoff: options.prefill_retry_backoff.map_or(default.retries.backoff, Into::into),
         },
         moriio: write_mode(moriio, env)?,
         p2p_pull: options.enable_p2p_pull == Some(true),
-        p2p_ports: P2pPorts {
-            first: port_of(options.p2p_connector_port, "P2P_CONNECTOR_PORT", default.p2p_ports.first),
-            serving: u32::from(port)..u32::from(port) + u32::from(ranks),
-        },
-        mooncake_bootstrap_port: port_of(
-            options.mooncake_bootstrap_port,
-            "MOONCAKE_BOOTSTRAP_PORT",
-            default.mooncake_bootstrap_port,
-        ),
-        sglang_bootstrap_port: port_of(None, "SGLANG_BOOTSTRAP_PORT", default.sglang_bootstrap_port),
+        p2p_ports: P2pPorts { serving: u32::from(port)..u32::from(port) + u32::from(ranks), ..default.p2p_ports },
         decode_chunk: options.decode_chunk_size.and_then(NonZeroU64::new),
+        ..default
     };
-    check_ports("--p2p-connector-port", config.p2p_ports.first, ranks)?;
-    check_ports("--mooncake-bootstrap-port", config.mooncake_bootstrap_port, 1)?;
-    let Retries { most, backoff } = config.retries;
-    ensure!(most == 0 || !backoff.is_zero(), "--prefill-retry-backoff must be positive if there are retries");
+    let Retries { max, backoff } = config.retries;
+    ensure!(max == 0 || !backoff.is_zero(), "--prefill-retry-backoff must be positive if there are retries");
     for (flag, is_on) in [("--enable-p2p-pull", config.p2p_pull), ("--moriio-write-mode", config.moriio.is_some())] {
         ensure!(!is_on || config.connector == Connector::NixlV2, "{flag} requires --kv-connector=nixlv2");
     }
@@ -246,12 +221,6 @@ fn write_mode(mut flags: MoriioFlags, env: &Env) -> anyhow::Result<Option<Moriio
         dp_size_local: NonZeroU32::new(per_host),
         parallel_wait: is_parallel.then_some(flags.wait),
     }))
-}
-
-fn check_ports(flag: &str, first: u16, ranks: u16) -> anyhow::Result<()> {
-    let last = u16::MAX - (ranks - 1);
-    ensure!((1..=last).contains(&first), "{flag} must be from 1 to {last}, not {first}");
-    Ok(())
 }
 
 /// `[HOST]:PORT`.

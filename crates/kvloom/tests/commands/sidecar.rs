@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use axum::Json;
-use axum::routing::post;
+use axum::routing::{get, post};
 use kvloom_net::{Timeouts, serve};
 use reqwest::Client;
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ fn sidecar(flags: &[&str]) -> Command {
 async fn echo() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
-    let app = axum::Router::new().route(CHAT, post(async |body: Json<Value>| body));
+    let app = axum::Router::new().route(CHAT, post(async |body: Json<Value>| body)).route("/health", get(async || ()));
     tokio::spawn(serve(listener, app, Timeouts::default(), std::future::pending()));
     port
 }
@@ -85,5 +85,29 @@ fn a_bad_setting_is_named() {
     for (flags, named) in cases {
         let message = failure(sidecar(flags).output().unwrap());
         assert!(message.contains(named), "{flags:?}: {message}");
+    }
+}
+
+// The workers must answer while this thread waits for a router to start.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_router_takes_the_sidecars_names_for_the_connectors_ports() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let engines = axum::Router::new().fallback(async || Json(json!({"0": {"engine_id": "a"}})));
+    tokio::spawn(serve(listener, engines, Timeouts::default(), std::future::pending()));
+    let [decode, prefill] = [echo().await, echo().await].map(|port| format!("http://127.0.0.1:{port}"));
+    let (address, number) = (json!(format!("http://127.0.0.1:{port}")), json!(port));
+    for (connector, name, field, expected) in [
+        ("sglang", "sglang-bootstrap-port", "/bootstrap_port", &number),
+        ("mooncake", "mooncake-bootstrap-port", "/kv_transfer_params/remote_bootstrap_addr", &address),
+        ("offloading", "p2p-connector-port", "/kv_transfer_params/remote_prefiller/remote_port", &number),
+    ] {
+        let (flag, variable) = (format!("--{name}={port}"), name.replace('-', "_").to_uppercase());
+        for (flag, value) in [(Some(&flag), "tcp://a-service".to_owned()), (None, port.to_string())] {
+            let mut command = kvloom(&["route", &decode, "--prefill", &prefill, "--min-split-tokens=0", "--port=0"]);
+            let router = Server::spawn(command.args(["--kv-connector", connector]).args(flag).env(&variable, value));
+            let body = json!({"messages": [{"role": "user", "content": "hello"}], "bootstrap_port": 1});
+            assert_eq!(router.reply(CHAT, &body).await.pointer(field), Some(expected), "{connector}");
+        }
     }
 }

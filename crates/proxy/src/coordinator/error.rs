@@ -12,8 +12,8 @@ use serde_json::Value;
 const CAUSE_HEADER: &str = "x-kvloom-cause";
 const MAX_CAUSE_BYTES: usize = 512;
 
-/// Each text is the cause.
-pub(super) enum Fault {
+/// An error that the coordinator answers with. A variant's text is its cause.
+pub(super) enum ErrorReply {
     InvalidJson,
     TooLarge,
     BadRequest(String),
@@ -27,7 +27,7 @@ pub(super) enum Fault {
     DecodeLost(String),
 }
 
-impl Fault {
+impl ErrorReply {
     pub(super) fn of_leg(step: &'static str, failure: LegFailure) -> Self {
         let LegFailure::Refused(reply) = &failure else { return Self::Internal(format!("{step} {failure}")) };
         if reply.status().is_client_error() {
@@ -71,7 +71,7 @@ fn with_cause(mut response: Response, cause: &str) -> Response {
     response
 }
 
-impl From<ApiError> for Fault {
+impl From<ApiError> for ErrorReply {
     fn from(error: ApiError) -> Self {
         match error.status() {
             StatusCode::PAYLOAD_TOO_LARGE => Self::TooLarge,
@@ -81,7 +81,7 @@ impl From<ApiError> for Fault {
     }
 }
 
-impl From<Failure> for Fault {
+impl From<Failure> for ErrorReply {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Prefill(failure) => Self::of_leg("prefill", failure),

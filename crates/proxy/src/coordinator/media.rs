@@ -3,40 +3,51 @@
 use std::collections::{BTreeSet, HashMap};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use kvloom_api::{ApiError, Reservation};
 use kvloom_disagg::Call;
 use kvloom_media::inline::{DataUrl, is_data_url, to_base64};
 use kvloom_media::{Download, FetchError, FetchRules, Fetcher, Reach};
+use kvloom_net::intake::Intake;
 
 use super::config::{MediaParams, mebibytes, unless_zero};
-use super::error::Fault;
+use super::error::ErrorReply;
 
-pub(super) struct Inliner {
+pub(super) struct MediaInliner {
     fetcher: Fetcher,
-    at_once: usize,
+    intake: Intake,
+    max_parallel: usize,
     max_entries: usize,
-    /// For the downloads of one request, counted each time that they are inlined.
+    /// The most bytes that one request may download. An item counts once for each part that names it.
     max_bytes: usize,
 }
 
-impl Inliner {
-    pub(super) fn new(params: &MediaParams, max_bytes: usize) -> Result<Self, FetchError> {
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+enum DownloadError {
+    Fetch(#[from] FetchError),
+    OverBudget(#[from] ApiError),
+}
+
+impl MediaInliner {
+    pub(super) fn new(params: &MediaParams, max_bytes: usize, intake: Intake) -> Result<Self, FetchError> {
         let fetcher = Fetcher::new(FetchRules {
             timeout: params.download_timeout.get(),
             max_bytes: mebibytes(params.max_download_size) as u64,
             domains: params.allowed_domains.clone(),
             reach: Reach { private: params.allow_private_networks, loopback: params.allow_loopback },
         })?;
-        let (at_once, max_entries) =
+        let (max_parallel, max_entries) =
             (params.max_concurrent_downloads.get(), unless_zero(params.max_multimodal_entries));
-        Ok(Self { fetcher, at_once, max_entries, max_bytes })
+        Ok(Self { fetcher, intake, max_parallel, max_entries, max_bytes })
     }
 
-    /// The first failure ends the other downloads.
-    pub(super) async fn inline(&self, call: &mut Call) -> Result<(), Fault> {
+    /// Writes each linked item into the request. The first failure ends the other downloads. The items count against
+    /// the total of request bodies until the returned reservations are dropped.
+    pub(super) async fn inline(&self, call: &mut Call) -> Result<Vec<Reservation>, ErrorReply> {
         let mut parts = call.api.media_parts(&call.body);
         if parts.len() > self.max_entries {
             let (count, limit) = (parts.len(), self.max_entries);
-            return Err(Fault::BadRequest(format!("{count} items of media are above the limit of {limit}")));
+            return Err(ErrorReply::BadRequest(format!("{count} items of media are above the limit of {limit}")));
         }
         let (mut users, mut urls) = (HashMap::<_, Vec<_>>::new(), BTreeSet::new());
         for (index, part) in parts.iter().enumerate() {
@@ -53,26 +64,31 @@ impl Inliner {
             }
         }
         let downloads: Vec<_> = urls.iter().map(|(index, url)| self.download(*index, url)).collect();
-        let (mut downloads, mut total) = (stream::iter(downloads).buffer_unordered(self.at_once), 0_usize);
-        while let Some((url, Download { media_type, bytes })) = downloads.try_next().await? {
+        let (mut downloads, mut total) = (stream::iter(downloads).buffer_unordered(self.max_parallel), 0_usize);
+        let mut reservations = Vec::new();
+        while let Some((url, Download { media_type, bytes }, mut reservation)) = downloads.try_next().await? {
             total = total.saturating_add(bytes.len().saturating_mul(users[url].len()));
             if total > self.max_bytes {
                 return Err(refusal(users[url][0], "the downloads together are above max_request_body_size"));
             }
             let base64 = to_base64(&bytes);
+            reservation.grow(base64.len() * users[url].len() - bytes.len())?;
+            reservations.push(reservation);
             users[url].iter().for_each(|&index| parts[index].inline(&media_type, &base64));
         }
         if !users.is_empty() {
             call.api.put_media_parts(&mut call.body, &parts);
         }
-        Ok(())
+        Ok(reservations)
     }
 
-    async fn download<'a>(&self, index: usize, url: &'a str) -> Result<(&'a str, Download), Fault> {
-        match self.fetcher.fetch(url).await {
-            Ok(download) => Ok((url, download)),
-            Err(error) if error.is_refusal() => Err(refusal(index, error)),
-            Err(error) => Err(Fault::Internal(format!("item {} cannot be fetched: {error}", index + 1))),
+    async fn download<'a>(&self, index: usize, url: &'a str) -> Result<(&'a str, Download, Reservation), ErrorReply> {
+        let mut reservation = self.intake.reservation();
+        match self.fetcher.fetch_counted(url, |bytes| Ok(reservation.grow(bytes)?)).await {
+            Ok(download) => Ok((url, download, reservation)),
+            Err(DownloadError::OverBudget(error)) => Err(error.into()),
+            Err(DownloadError::Fetch(error)) if error.is_refusal() => Err(refusal(index, error)),
+            Err(error) => Err(ErrorReply::Internal(format!("item {} cannot be fetched: {error}", index + 1))),
         }
     }
 }
@@ -84,6 +100,6 @@ fn check_inline(url: &str, is_image: bool) -> Result<(), String> {
     }
 }
 
-fn refusal(index: usize, cause: impl std::fmt::Display) -> Fault {
-    Fault::BadRequest(format!("item {} cannot be used: {cause}", index + 1))
+fn refusal(index: usize, cause: impl std::fmt::Display) -> ErrorReply {
+    ErrorReply::BadRequest(format!("item {} cannot be used: {cause}", index + 1))
 }

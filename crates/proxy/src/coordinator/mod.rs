@@ -16,7 +16,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request};
-use kvloom_api::{ApiType, ENCODE_STAGE, REQUEST_ID, STAGE_HEADER, limits};
+use kvloom_api::{ApiType, REQUEST_ID, STAGE_HEADER, limits};
 use kvloom_disagg::Call;
 use kvloom_media::FetchError;
 use kvloom_net::intake::{Intake, Sender};
@@ -24,11 +24,11 @@ use kvloom_net::{TlsRootsError, headers};
 use uuid::Uuid;
 
 use self::config::{Config, Step, mebibytes};
-use self::error::Fault;
-use self::media::Inliner;
-use self::peer::Peer;
+use self::error::ErrorReply;
+use self::media::MediaInliner;
+use self::peer::Gateway;
 use self::render::Renderer;
-use self::run::{Rules, Run};
+use self::run::{LegSettings, PipelineRun, ReadyStep};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -43,40 +43,28 @@ pub enum StartError {
 pub struct Coordinator {
     config: Config,
     intake: Intake,
-    stages: Vec<Stage>,
-    encoders: Peer,
-    prefillers: Arc<Peer>,
-    decoders: Peer,
-}
-
-/// A step, with what it needs to run.
-enum Stage {
-    Inline(Inliner),
-    Render(Renderer),
-    TryDecode,
-    Encode(Rules),
-    Prefill(Rules),
-    Decode(Rules),
+    stages: Vec<ReadyStep>,
+    gateway: Gateway,
 }
 
 impl Coordinator {
     pub fn new(config: Config) -> Result<Self, StartError> {
+        let intake = Intake::new(config.server.max_body_bytes(), mebibytes(config.server.max_total_body_size));
         let stage = |step: &Step| {
-            let rules = |params| Rules::new(&config.pipeline, params);
+            let settings = |params| LegSettings::new(&config.pipeline, params);
             Ok(match step {
-                Step::ReplaceMediaUrls(params) => Stage::Inline(Inliner::new(params, config.server.max_body_bytes())?),
-                Step::Render(params) => Stage::Render(Renderer::new(params)?),
-                Step::ConditionalDecode(_) => Stage::TryDecode,
-                Step::Encode(params) => Stage::Encode(rules(params)),
-                Step::Prefill(params) => Stage::Prefill(rules(params)),
-                Step::Decode(params) => Stage::Decode(rules(params)),
+                Step::ReplaceMediaUrls(params) => {
+                    ReadyStep::Inline(MediaInliner::new(params, config.server.max_body_bytes(), intake.clone())?)
+                }
+                Step::Render(params) => ReadyStep::Render(Renderer::new(params)?),
+                Step::ConditionalDecode(_) => ReadyStep::TryDecode,
+                Step::Encode(params) => ReadyStep::Encode(settings(params)),
+                Step::Prefill(params) => ReadyStep::Prefill(settings(params)),
+                Step::Decode(params) => ReadyStep::Decode(settings(params)),
             })
         };
         let stages = config.pipeline.steps.iter().map(stage).collect::<Result<_, StartError>>()?;
-        let gateway = Peer::new(&config.gateway)?;
-        let (encoders, prefillers) = (gateway.for_stage(ENCODE_STAGE), Arc::new(gateway.for_stage("prefill")));
-        let intake = Intake::new(config.server.max_body_bytes(), mebibytes(config.server.max_total_body_size));
-        Ok(Self { intake, stages, encoders, prefillers, decoders: gateway.for_stage("decode").relaying(), config })
+        Ok(Self { intake, stages, gateway: Gateway::new(&config.gateway)?, config })
     }
 
     pub fn into_app(self) -> axum::Router {
@@ -87,29 +75,30 @@ impl Coordinator {
         app.with_state(Arc::new(self))
     }
 
-    async fn run(&self, api: ApiType, request: Request<Body>) -> Result<Response, Fault> {
+    async fn run(&self, api: ApiType, request: Request<Body>) -> Result<Response, ErrorReply> {
         let (server, (mut head, body)) = (&self.config.server, request.into_parts());
         let body = server.read_timeout.limit(self.intake.read(&mut head, body, Sender::Client)).await;
-        let body = body.ok_or_else(|| Fault::BadRequest("the body did not arrive within read_timeout".into()))??;
+        let body =
+            body.ok_or_else(|| ErrorReply::BadRequest("the body did not arrive within read_timeout".into()))??;
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         // The clone keeps the body counted against the budget while steps make edited copies of it.
-        let call = Call::new(api, Request::from_parts(head, body.clone())).map_err(|_| Fault::InvalidJson)?;
+        let call = Call::new(api, Request::from_parts(head, body.clone())).map_err(|_| ErrorReply::InvalidJson)?;
         let timeout = server.write_timeout.get().filter(|_| !call.asks_for("stream"));
-        let answer = Run::new(self, call).through(&self.stages);
+        let answer = PipelineRun::new(&self.gateway, &self.config.pipeline, call).through(&self.stages);
         let Some(timeout) = timeout else { return answer.await };
         let answered = tokio::time::timeout(timeout, async { read_whole(answer.await?).await }).await;
-        answered.map_err(|_| Fault::Internal("there was no answer within write_timeout".into()))?
+        answered.map_err(|_| ErrorReply::Internal("there was no answer within write_timeout".into()))?
     }
 }
 
-/// Until the client has been sent anything, a failure can still be given a status.
-async fn read_whole(reply: Response) -> Result<Response, Fault> {
+/// Reads all of a reply before the client is sent any, so that a failure can still be given a status.
+async fn read_whole(reply: Response) -> Result<Response, ErrorReply> {
     let (head, body) = reply.into_parts();
-    let body = to_bytes(body, limits::REPLY_BYTES).await.map_err(|error| Fault::DecodeLost(error.to_string()))?;
+    let body = to_bytes(body, limits::REPLY_BYTES).await.map_err(|error| ErrorReply::DecodeLost(error.to_string()))?;
     Ok(Response::from_parts(head, body.into()))
 }
 
-/// The server drops this future when the client hangs up, which cancels every leg.
+/// Answers one request. The server drops this future when the client hangs up, which cancels every leg.
 async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Body>) -> Response {
     let mut request = headers::for_worker(request);
     let id = prepare_headers(request.headers_mut());

@@ -1,48 +1,61 @@
-//! The way to the gateway, or to the render service.
+//! The link to the gateway, or to the render service.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::response::Response;
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, StatusCode};
-use kvloom_api::{STAGE_HEADER, sse};
-use kvloom_disagg::{Address, Link, SendError};
+use kvloom_api::{ENCODE_STAGE, STAGE_HEADER, sse};
+use kvloom_disagg::{Address, LeaseRelease, Link, SendError};
 use kvloom_net::lifeline::Lifeline;
 use kvloom_net::{Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use super::config::{Remote, Timeout};
 
+/// The gateway, with a link for each stage.
+pub(super) struct Gateway {
+    pub encoders: ServiceLink,
+    pub prefillers: Arc<ServiceLink>,
+    pub decoders: ServiceLink,
+}
+
+impl Gateway {
+    pub(super) fn new(remote: &Remote) -> Result<Self, TlsRootsError> {
+        let gateway = ServiceLink::new(remote)?;
+        let stage = |stage| ServiceLink { stage: Some(stage), ..gateway.clone() };
+        let decoders = ServiceLink { relays: true, ..stage("decode") };
+        Ok(Self { encoders: stage(ENCODE_STAGE), prefillers: Arc::new(stage("prefill")), decoders })
+    }
+}
+
 #[derive(Clone)]
-pub(super) struct Peer {
+pub(super) struct ServiceLink {
     upstream: Arc<Upstream>,
-    /// Until a reply's headers, and for a silence in a reply that is not streamed.
+    /// The longest wait for a reply's headers, and the longest silence in a reply that is not streamed.
     timeout: Timeout,
-    /// For a silence in a streamed reply.
+    /// The longest silence in a streamed reply.
     stall_timeout: Timeout,
+    /// The `EPP-Profile` header of each request.
     stage: Option<&'static str>,
-    /// Whether a 2xx other than 200 is an answer.
+    /// Whether a 2xx status other than 200 is passed on. If not, it is a failure.
     relays: bool,
 }
 
-impl Peer {
+impl ServiceLink {
     pub(super) fn new(remote: &Remote) -> Result<Self, TlsRootsError> {
         let trust = if remote.address.is_https() { Trust::SystemRoots } else { Trust::Nobody };
         let dialer = Dialer::idling(trust, remote.max_idle_conns_per_host, remote.idle_conn_timeout.get())?;
         let upstream = Arc::new(dialer.upstream(remote.address.clone()).with_timeouts(ReplyTimeouts::NONE));
         Ok(Self { upstream, timeout: remote.timeout, stall_timeout: remote.stall_timeout, stage: None, relays: false })
     }
-
-    pub(super) fn for_stage(&self, stage: &'static str) -> Self {
-        Self { stage: Some(stage), ..self.clone() }
-    }
-
-    pub(super) fn relaying(self) -> Self {
-        Self { relays: true, ..self }
-    }
 }
 
-impl Link for Peer {
+impl Link for ServiceLink {
     fn address(&self) -> Address {
         self.upstream.address()
     }
@@ -69,5 +82,17 @@ impl Link for Peer {
 
     fn send_to_port(&self, port: u16, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
         self.upstream.send_to_port(port, request)
+    }
+
+    /// The gateway would give an HTTP request to any worker, so this goes straight to the lease's KV port.
+    fn release(&self, lease: LeaseRelease) -> BoxFuture<'_, Result<Response, SendError>> {
+        let release = async move {
+            let address = lease.kv_address.ok_or_else(|| io::Error::other("the lease names no KV port"))?;
+            let mut stream = TcpStream::connect(address).await?;
+            stream.write_all(&lease.kv_opening).await?;
+            // The worker greets, or closes, once it has taken the lease.
+            stream.read(&mut [0]).await.map(|_| Response::default())
+        };
+        Box::pin(release.map_err(|error| SendError::Failed(error.to_string())))
     }
 }

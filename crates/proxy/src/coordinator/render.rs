@@ -8,13 +8,13 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::config::{RenderParams, unless_zero};
-use super::error::Fault;
-use super::peer::Peer;
+use super::error::ErrorReply;
+use super::peer::ServiceLink;
 
 const STEP: &str = "render";
 
 pub(super) struct Renderer {
-    service: Peer,
+    service: ServiceLink,
     max_tokens: usize,
     max_placeholder_tokens: usize,
 }
@@ -39,14 +39,14 @@ pub(super) fn hint(ids: &[u32], features: &Features) -> Value {
 impl Renderer {
     pub(super) fn new(params: &RenderParams) -> Result<Self, TlsRootsError> {
         Ok(Self {
-            service: Peer::new(&params.remote())?,
+            service: ServiceLink::new(&params.remote())?,
             max_tokens: unless_zero(params.max_total_tokens),
             max_placeholder_tokens: unless_zero(params.max_total_placeholder_tokens),
         })
     }
 
     /// `None` for a request that is tokens, or has become them.
-    pub(super) async fn render(&self, call: &mut Call) -> Result<Option<Rendered>, Fault> {
+    pub(super) async fn render(&self, call: &mut Call) -> Result<Option<Rendered>, ErrorReply> {
         match call.api {
             ApiType::Chat | ApiType::Responses | ApiType::Messages => self.conversation(call).await.map(Some),
             ApiType::Completions => self.completion(call).await.map(|()| None),
@@ -59,7 +59,7 @@ impl Renderer {
         }
     }
 
-    async fn conversation(&self, call: &Call) -> Result<Rendered, Fault> {
+    async fn conversation(&self, call: &Call) -> Result<Rendered, ErrorReply> {
         let request = JsonObject::parse(self.ask(call).await?).map_err(unusable)?;
         let (ids, features) = Features::of_request(&request).map_err(unusable)?;
         let parts = call.api.media_parts(&call.body);
@@ -71,7 +71,7 @@ impl Renderer {
     }
 
     /// One text is replaced by its tokens. A batch is only counted.
-    async fn completion(&self, call: &mut Call) -> Result<(), Fault> {
+    async fn completion(&self, call: &mut Call) -> Result<(), ErrorReply> {
         #[derive(Deserialize)]
         struct Tokens {
             token_ids: Vec<u32>,
@@ -83,7 +83,7 @@ impl Renderer {
         }
         let is_one_text = body.raw("prompt").is_some_and(|prompt| prompt.starts_with(b"\""));
         let count = if is_one_text { Some(1) } else { body.get::<Vec<Box<RawValue>>>("prompt").map(|list| list.len()) };
-        let count = count.ok_or_else(|| Fault::BadRequest("`prompt` must be a text or a list".into()))?;
+        let count = count.ok_or_else(|| ErrorReply::BadRequest("`prompt` must be a text or a list".into()))?;
         let prompts: Vec<Tokens> = serde_json::from_slice(&self.ask(call).await?).map_err(unusable)?;
         if prompts.len() != count {
             return Err(unusable(format_args!("it has {} prompts for {count}", prompts.len())));
@@ -95,34 +95,34 @@ impl Renderer {
         Ok(())
     }
 
-    async fn ask(&self, call: &Call) -> Result<bytes::Bytes, Fault> {
+    async fn ask(&self, call: &Call) -> Result<bytes::Bytes, ErrorReply> {
         let uri = http::Uri::from_static(call.api.render_path().expect("only generate has no such route"));
         let reply = ask(&self.service, Call { uri, ..call.clone() }.request()).await;
-        Ok(reply.map_err(|failure| Fault::of_leg(STEP, failure))?.into_body())
+        Ok(reply.map_err(|failure| ErrorReply::of_leg(STEP, failure))?.into_body())
     }
 
-    fn admit(&self, tokens: usize, Features(features): &Features) -> Result<(), Fault> {
+    fn admit(&self, tokens: usize, Features(features): &Features) -> Result<(), ErrorReply> {
         let placeholders = features.iter().map(|feature| feature.tokens.len()).sum();
         let counts =
             [("tokens", tokens, self.max_tokens), ("placeholder tokens", placeholders, self.max_placeholder_tokens)];
         match counts.into_iter().find(|&(_, count, limit)| count > limit) {
             Some((what, count, limit)) => {
-                Err(Fault::BadRequest(format!("{count} {what} are above the limit of {limit}")))
+                Err(ErrorReply::BadRequest(format!("{count} {what} are above the limit of {limit}")))
             }
             None => Ok(()),
         }
     }
 }
 
-fn require_object(holder: &JsonObject, name: &str) -> Result<(), Fault> {
+fn require_object(holder: &JsonObject, name: &str) -> Result<(), ErrorReply> {
     match holder.raw(name) {
         Some(value) if !value.starts_with(b"{") && *value != "null" => {
-            Err(Fault::BadRequest(format!("`{name}` must be an object")))
+            Err(ErrorReply::BadRequest(format!("`{name}` must be an object")))
         }
         _ => Ok(()),
     }
 }
 
-fn unusable(cause: impl std::fmt::Display) -> Fault {
-    Fault::Internal(format!("the reply of {STEP} cannot be used: {cause}"))
+fn unusable(cause: impl std::fmt::Display) -> ErrorReply {
+    ErrorReply::Internal(format!("the reply of {STEP} cannot be used: {cause}"))
 }

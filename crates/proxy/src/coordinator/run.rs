@@ -3,90 +3,113 @@
 
 use axum::response::Response;
 use http::{HeaderValue, StatusCode, Uri};
-use kvloom_api::{ApiType, JsonObject, REQUEST_ID};
+use kvloom_api::{ApiType, JsonObject, REQUEST_ID, Reservation};
 use kvloom_disagg::{
-    Call, EcConnector, Encoded, EncoderLeg, Failure, Link, Prefilled, Prefiller, Rivals, Staged, StagedConnector,
+    Call, Connector, EcConnector, Encoded, EncoderLeg, Failure, Link, OnConflict, Prefilled, Prefiller, Staged,
     drop_repeats,
 };
 
 use super::config::{LegParams, Pipeline};
-use super::error::Fault;
-use super::render::{Rendered, hint};
-use super::{Coordinator, Stage};
+use super::error::ErrorReply;
+use super::media::MediaInliner;
+use super::peer::Gateway;
+use super::render::{Rendered, Renderer, hint};
+
+/// A step of the pipeline, with what it needs to run.
+pub(super) enum ReadyStep {
+    Inline(MediaInliner),
+    Render(Renderer),
+    TryDecode,
+    Encode(LegSettings),
+    Prefill(LegSettings),
+    Decode(LegSettings),
+}
 
 /// A step's parameters, with the pipeline's for those that it does not set.
-pub(super) struct Rules {
-    kv_connector: StagedConnector,
+pub(super) struct LegSettings {
+    kv_connector: Connector,
     ec_connector: EcConnector,
     /// Whether a conversation's leg keeps its API. If not, it is sent as the generate request that it renders to.
     keeps_api: bool,
-    at_once: usize,
+    max_parallel: usize,
 }
 
-impl Rules {
+impl LegSettings {
     pub(super) fn new(pipeline: &Pipeline, params: &LegParams) -> Self {
         Self {
-            kv_connector: params.kv_connector.unwrap_or(pipeline.kv_connector),
+            kv_connector: params.kv_connector.unwrap_or(pipeline.kv_connector).0,
             ec_connector: params.ec_connector.unwrap_or(pipeline.ec_connector).0,
             keeps_api: params.use_openai_format.unwrap_or(pipeline.use_openai_format),
-            at_once: params.max_parallel.get(),
+            max_parallel: params.max_parallel.get(),
         }
     }
 }
 
-pub(super) struct Run<'a> {
-    coordinator: &'a Coordinator,
+pub(super) struct PipelineRun<'a> {
+    gateway: &'a Gateway,
+    pipeline: &'a Pipeline,
     call: Call,
+    /// Keeps the request's downloaded media counted in the total of bodies.
+    downloads: Vec<Reservation>,
     rendered: Option<Rendered>,
-    /// For the first worker to compute the prompt.
+    /// Where the encoders hold the embeddings, until a leg that computes the prompt is told.
     encoded: Encoded,
     prefilled: Option<Prefilled>,
 }
 
-impl<'a> Run<'a> {
-    pub(super) fn new(coordinator: &'a Coordinator, call: Call) -> Self {
-        Self { coordinator, call, rendered: None, encoded: Encoded::default(), prefilled: None }
+impl<'a> PipelineRun<'a> {
+    pub(super) fn new(gateway: &'a Gateway, pipeline: &'a Pipeline, call: Call) -> Self {
+        Self {
+            gateway,
+            pipeline,
+            call,
+            downloads: Vec::new(),
+            rendered: None,
+            encoded: Encoded::default(),
+            prefilled: None,
+        }
     }
 
-    pub(super) async fn through(mut self, stages: &[Stage]) -> Result<Response, Fault> {
+    pub(super) async fn through(mut self, stages: &[ReadyStep]) -> Result<Response, ErrorReply> {
         for stage in stages {
             match stage {
-                Stage::Inline(inliner) => inliner.inline(&mut self.call).await?,
-                Stage::Render(renderer) => self.rendered = renderer.render(&mut self.call).await?,
-                Stage::TryDecode => {
+                ReadyStep::Inline(inliner) => self.downloads.extend(inliner.inline(&mut self.call).await?),
+                ReadyStep::Render(renderer) => self.rendered = renderer.render(&mut self.call).await?,
+                ReadyStep::TryDecode => {
                     let mut leg = self.hinted();
                     leg.headers.insert("prefer", HeaderValue::from_static("if-available"));
-                    let reply = relay(&self.coordinator.decoders, leg).await?;
+                    let reply = relay(&self.gateway.decoders, leg).await?;
                     if reply.status() != StatusCode::PRECONDITION_FAILED {
                         return Ok(reply);
                     }
                 }
-                Stage::Encode(rules) => {
-                    let legs = self.encoder_legs(rules);
-                    let sends = legs.iter().map(|leg| self.coordinator.encoders.send(leg.call.request())).collect();
-                    let encoded = rules.ec_connector.encode(sends, rules.at_once, Rivals::Fail).await;
-                    self.encoded = encoded.map_err(|failure| Fault::of_leg("encode", failure))?;
+                ReadyStep::Encode(settings) => {
+                    let legs = self.encoder_legs(settings);
+                    let sends = legs.iter().map(|leg| self.gateway.encoders.send(leg.call.request())).collect();
+                    let encoded = settings.ec_connector.encode(sends, settings.max_parallel, OnConflict::Fail).await;
+                    self.encoded = encoded.map_err(|failure| ErrorReply::of_leg("encode", failure))?;
                 }
-                Stage::Prefill(rules) if self.connector(rules).can_split(&self.call) => {
-                    let leg = self.prefill_leg(rules).with_encoded(&std::mem::take(&mut self.encoded));
-                    let prefiller = Prefiller::new(self.coordinator.prefillers.clone());
-                    self.prefilled = Some(self.connector(rules).prefill(leg, prefiller).await.map_err(Failure::from)?);
+                ReadyStep::Prefill(settings) if self.connector(settings).can_split(&self.call) => {
+                    let leg = self.prefill_leg(settings).with_encoded(&std::mem::take(&mut self.encoded));
+                    let prefiller = Prefiller::new(self.gateway.prefillers.clone());
+                    self.prefilled =
+                        Some(self.connector(settings).prefill(leg, prefiller).await.map_err(Failure::from)?);
                 }
-                Stage::Prefill(_) => {}
-                Stage::Decode(rules) => {
-                    let (leg, decoders) = (self.decode_leg().with_encoded(&self.encoded), &self.coordinator.decoders);
+                ReadyStep::Prefill(_) => {}
+                ReadyStep::Decode(settings) => {
+                    let (leg, decoders) = (self.decode_leg().with_encoded(&self.encoded), &self.gateway.decoders);
                     let Some(prefilled) = self.prefilled.take() else { return relay(decoders, leg).await };
-                    return Ok(self.connector(rules).decode(prefilled, leg, decoders).await?);
+                    return Ok(self.connector(settings).decode(prefilled, leg, decoders).await?);
                 }
             }
         }
-        Err(Fault::Internal("the pipeline has no decode step".into()))
+        Err(ErrorReply::Internal("the pipeline has no decode step".into()))
     }
 
-    fn connector(&self, rules: &Rules) -> Staged<'a> {
-        let pipeline = &self.coordinator.config.pipeline;
+    fn connector(&self, settings: &LegSettings) -> Staged<'a> {
+        let pipeline = self.pipeline;
         Staged {
-            connector: rules.kv_connector,
+            connector: settings.kv_connector,
             sglang_bootstrap_host: Some(pipeline.sglang_bootstrap_host.as_str()).filter(|host| !host.is_empty()),
             sglang_bootstrap_port: pipeline.sglang_bootstrap_port,
         }
@@ -100,12 +123,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// A generate request has no parts: its client has dealt with its media.
-    fn encoder_legs(&self, rules: &Rules) -> Vec<EncoderLeg> {
+    /// One leg for each distinct item of media. A generate request has none: its client has dealt with its media.
+    fn encoder_legs(&self, settings: &LegSettings) -> Vec<EncoderLeg> {
         let (call, parts) = (&self.call, self.call.api.media_parts(&self.call.body));
         let mut legs: Vec<_> = match &self.rendered {
             None => parts.iter().map(|part| call.part_leg(part)).collect(),
-            Some(Rendered { ids, features, .. }) if rules.keeps_api => {
+            Some(Rendered { ids, features, .. }) if settings.keeps_api => {
                 let legs = parts.iter().zip(&features.0).map(|(part, feature)| {
                     let (ids, alone) = feature.alone(ids);
                     let call = call.part_leg(part).call.with_field("tokens", hint(&ids, &alone));
@@ -120,9 +143,9 @@ impl<'a> Run<'a> {
         legs
     }
 
-    fn prefill_leg(&self, rules: &Rules) -> Call {
+    fn prefill_leg(&self, settings: &LegSettings) -> Call {
         let id = self.call.headers[REQUEST_ID].to_str().unwrap_or_default();
-        match (self.call.api, self.rendered.as_ref().filter(|_| !rules.keeps_api)) {
+        match (self.call.api, self.rendered.as_ref().filter(|_| !settings.keeps_api)) {
             (ApiType::Completions | ApiType::Generate, _) => self.call.clone().with_field("request_id", id),
             (ApiType::Chat | ApiType::Responses | ApiType::Messages, None) => self.hinted(),
             (ApiType::Chat | ApiType::Responses | ApiType::Messages, Some(rendered)) => {
@@ -140,7 +163,8 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// vLLM takes a chat part's `uuid` as its hash, and so finds the KV that was filed under the rendered one.
+    /// Gives each media part of a chat its rendered hash. vLLM takes a part's `uuid` as its hash, and so finds the
+    /// KV that the prefill leg left.
     fn decode_leg(&self) -> Call {
         let mut leg = self.hinted();
         if let (ApiType::Chat, Some(rendered)) = (leg.api, &self.rendered) {
@@ -152,6 +176,6 @@ impl<'a> Run<'a> {
     }
 }
 
-async fn relay(decoders: &dyn Link, leg: Call) -> Result<Response, Fault> {
+async fn relay(decoders: &dyn Link, leg: Call) -> Result<Response, ErrorReply> {
     Ok(decoders.send(leg.request()).await.map_err(Failure::decode)?)
 }

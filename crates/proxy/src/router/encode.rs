@@ -8,7 +8,7 @@ use axum::response::Response;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue};
 use kvloom_api::{REQUEST_ID, edited_body, limits};
-use kvloom_disagg::{EncoderLeg, LegFailure, Rivals, SendError};
+use kvloom_disagg::{EncoderLeg, LegFailure, OnConflict, SendError};
 use kvloom_fleet::body::{FirstToken, watch};
 use kvloom_route::{Demand, PromptBuilder, PromptKind, Role};
 
@@ -28,7 +28,7 @@ impl Gateway {
             Some(whole.encoder_legs(whole.headers.get(REQUEST_ID)?.to_str().ok()?)).filter(|legs| !legs.is_empty())?;
         let names = Mutex::new(BTreeSet::new());
         let sends = legs.into_iter().map(|leg| self.send_item(&call.demand, leg, &names)).collect();
-        let encoded = connector.encode(sends, limits::IMAGES, Rivals::LastWins).await.inspect_err(|failure| {
+        let encoded = connector.encode(sends, limits::IMAGES, OnConflict::KeepLast).await.inspect_err(|failure| {
             if !matches!(failure, LegFailure::Refused(reply) if reply.status().is_client_error()) {
                 tracing::warn!("an encoder {failure}");
             }

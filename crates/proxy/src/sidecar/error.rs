@@ -4,31 +4,28 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
 use kvloom_api::{ApiError, NotAnObject};
 use kvloom_disagg::{Failure, LegFailure, PrefillFailure};
-use kvloom_net::headers::{self, ENCODERS, PREFILLERS, RANK};
+use kvloom_net::headers;
 use serde_json::json;
 
-pub(super) enum Refusal {
+pub(super) enum ErrorReply {
+    /// An error in llm-d's usual JSON envelope.
     Own(StatusCode, String),
-    /// A prefill worker's or an encoder's, which goes to the client as it is.
+    /// An error reply of a prefill worker or an encoder, which goes to the client as it is.
     Relayed(Box<http::Response<Bytes>>),
-    /// llm-d gives this one a shape of its own.
+    /// The prefill worker ran out of time. llm-d writes this as `{"error": MESSAGE}`.
     TimedOut(String),
-    /// And this one is plain text.
+    /// The prefill worker is not in the pool. llm-d writes this as plain text.
     OutsidePool,
     /// The sidecar is out of file descriptors or the like.
     Exhausted(String),
 }
 
-impl Refusal {
-    pub(super) fn bad_prefiller() -> Self {
-        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {PREFILLERS} must list HOST:PORT."))
-    }
-
-    pub(super) fn bad_encoder() -> Self {
-        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {ENCODERS} must list HOST:PORT."))
+impl ErrorReply {
+    pub(super) fn malformed_header(name: HeaderName) -> Self {
+        Self::Own(StatusCode::BAD_GATEWAY, format!("The header {name} must list HOST:PORT."))
     }
 
     /// An encoder's 400 says what is wrong with the client's image, so the client gets to see it.
@@ -42,8 +39,8 @@ impl Refusal {
         }
     }
 
-    pub(super) fn unknown_rank() -> Self {
-        Self::Own(StatusCode::BAD_REQUEST, format!("The header {RANK} names no rank of this pod."))
+    pub(super) fn unknown_rank(header: HeaderName) -> Self {
+        Self::Own(StatusCode::BAD_REQUEST, format!("The header {header} names no rank of this pod."))
     }
 
     pub(super) fn into_response(self) -> Response {
@@ -69,7 +66,7 @@ impl Refusal {
     }
 }
 
-impl From<Failure> for Refusal {
+impl From<Failure> for ErrorReply {
     fn from(failure: Failure) -> Self {
         let message = failure.to_string();
         if !matches!(&failure, Failure::Prefill(PrefillFailure::Refused(reply)) if reply.status().is_client_error()) {
@@ -91,13 +88,13 @@ impl From<Failure> for Refusal {
     }
 }
 
-impl From<NotAnObject> for Refusal {
+impl From<NotAnObject> for ErrorReply {
     fn from(error: NotAnObject) -> Self {
         Self::Own(StatusCode::BAD_REQUEST, format!("The body is {error}."))
     }
 }
 
-impl From<ApiError> for Refusal {
+impl From<ApiError> for ErrorReply {
     fn from(error: ApiError) -> Self {
         Self::Own(error.status(), error.to_string())
     }

@@ -15,11 +15,12 @@ use http::{Method, Request};
 use kvloom_api::{ApiType, STAGE_HEADER, metrics_response};
 use kvloom_disagg::{Address, Call, Failure, Link, Prefiller, Protocol};
 use kvloom_fleet::discovery::PoolWatch;
+use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK};
 use kvloom_net::intake::{Intake, Sender};
 use kvloom_net::{BaseUrlError, Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream, headers};
 use prometheus_client::registry::Registry;
 
-use self::error::Refusal;
+use self::error::ErrorReply;
 pub use self::resolver::{DnsConfig, ResolveError};
 use self::targets::Targets;
 
@@ -29,26 +30,28 @@ pub struct SidecarConfig {
     /// Rank 0's port. Each further rank has the next, here and on the model server.
     pub port: u16,
     pub model_server_port: u16,
-    /// Invariant: at least 1, and the last rank's ports exist.
+    /// The decode worker's data-parallel size. Invariant: at least 1, and the last rank's ports exist.
     pub ranks: u16,
     /// The address by which headers name this sidecar.
     pub pod_ip: String,
     /// Takes any of the prefill workers that a request lists, rather than the first.
     pub sample_prefillers: bool,
-    /// `None` is plain HTTP.
+    /// Whom to trust when calling prefill workers over TLS. `None` means plain HTTP.
     pub prefiller_tls: Option<Trust>,
+    /// Whom to trust when calling the decode worker over TLS. `None` means plain HTTP.
     pub decoder_tls: Option<Trust>,
+    /// Whom to trust when calling encoders over TLS. `None` means plain HTTP.
     pub encoder_tls: Option<Trust>,
     pub max_idle_per_host: usize,
-    /// In bytes. A larger request gets 413.
+    /// The largest request body, in bytes. A larger one gets 413.
     pub max_body_size: usize,
-    /// In bytes, for all request bodies in flight together. More get 503.
+    /// The most bytes that all request bodies in flight may take together. Further requests get 503.
     pub max_total_body_size: usize,
     pub reply_timeouts: ReplyTimeouts,
     /// Whether a request that names its stage is a coordinator's leg, and so keeps its transfer parameters.
     pub behind_coordinator: bool,
     pub dns: DnsConfig,
-    /// If it is given, only its pods are called.
+    /// The allowlist: if it is given, only this pool's pods are called.
     pub pool: Option<PoolWatch>,
 }
 
@@ -65,21 +68,21 @@ pub struct Sidecar {
     config: SidecarConfig,
     intake: Intake,
     protocol: Arc<Protocol>,
-    encoders: Stage,
-    prefillers: Stage,
-    /// By rank.
+    encoders: StageDialer,
+    prefillers: StageDialer,
+    /// The local decode worker, with an entry for each rank.
     decoders: Vec<Arc<Upstream>>,
 }
 
-/// The way to the workers of one stage.
+/// How to connect to the workers of one stage.
 #[derive(Debug)]
-struct Stage {
+struct StageDialer {
     scheme: &'static str,
     dialer: Dialer,
     timeouts: ReplyTimeouts,
 }
 
-impl Stage {
+impl StageDialer {
     fn new(tls: Option<Trust>, config: &SidecarConfig) -> Result<Self, TlsRootsError> {
         let dialer = Dialer::new(tls.unwrap_or(Trust::Nobody), config.max_idle_per_host)?;
         Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer, timeouts: config.reply_timeouts })
@@ -92,9 +95,9 @@ impl Stage {
 
 /// What a sidecar serves.
 pub struct SidecarApps {
-    /// By rank, each for its own port.
+    /// An app for each rank, to be served on that rank's port.
     pub ranks: Vec<axum::Router>,
-    /// For a port of its own, since `/metrics` on the others is the model server's.
+    /// The sidecar's own metrics. They need another port, since `/metrics` on a rank's port is the model server's.
     pub metrics: axum::Router,
 }
 
@@ -106,14 +109,14 @@ impl Sidecar {
         if let Some(moriio) = &config.protocol.moriio {
             resolver::start(moriio.hosts.clone(), config.dns, counters, &protocol).await?;
         }
-        let decoders = Stage::new(config.decoder_tls, &config)?;
+        let decoders = StageDialer::new(config.decoder_tls, &config)?;
         let decoder = |rank| {
             let address = Address { host: "localhost".into(), port: Some(config.model_server_port + rank) };
             decoders.worker(&address).expect("a port of localhost makes a URL")
         };
         let decoders = (0..config.ranks).map(decoder).collect();
-        let prefillers = Stage::new(config.prefiller_tls, &config)?;
-        let encoders = Stage::new(config.encoder_tls, &config)?;
+        let prefillers = StageDialer::new(config.prefiller_tls, &config)?;
+        let encoders = StageDialer::new(config.encoder_tls, &config)?;
         let intake = Intake::new(config.max_body_size, config.max_total_body_size);
         let sidecar = Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders });
         let app = |rank| {
@@ -125,7 +128,7 @@ impl Sidecar {
         Ok(SidecarApps { ranks: (0..sidecar.config.ranks).map(app).collect(), metrics })
     }
 
-    async fn answer(&self, rank: u16, mut request: Request<Bytes>) -> Result<Response, Refusal> {
+    async fn answer(&self, rank: u16, mut request: Request<Bytes>) -> Result<Response, ErrorReply> {
         let targets = Targets::take(request.headers_mut());
         let api = ApiType::from_path(request.uri().path()).filter(|_| request.method() == Method::POST);
         let Some(api) = api else { return self.pass_on(rank, request).await };
@@ -134,14 +137,17 @@ impl Sidecar {
         let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
         let prefiller = targets.prefiller(self.config.sample_prefillers)?;
         if prefiller.as_ref().is_some_and(|address| !self.may_call(address)) {
-            return Err(Refusal::OutsidePool);
+            return Err(ErrorReply::OutsidePool);
         }
         let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
-        let prefiller = prefiller.transpose().map_err(|_| Refusal::bad_prefiller())?.map(|link| Prefiller::new(link));
+        let prefiller = prefiller
+            .transpose()
+            .map_err(|_| ErrorReply::malformed_header(PREFILLERS))?
+            .map(|link| Prefiller::new(link));
         let encoders = self.encoders(&targets)?;
         if !encoders.is_empty() {
             let call = self.protocol.encode(Call::new(api, request)?, &encoders, prefiller.is_some()).await;
-            return Ok(match (call.map_err(Refusal::encoder)?, prefiller) {
+            return Ok(match (call.map_err(ErrorReply::encoder)?, prefiller) {
                 (call, Some(prefiller)) => self.protocol.split(call, prefiller, decoder).await?,
                 (call, None) => self.protocol.decode(call, decoder).await?,
             });
@@ -157,25 +163,27 @@ impl Sidecar {
         Ok(self.protocol.decode(Call { source, ..Call::new(api, request)? }, decoder).await?)
     }
 
-    /// Without an EC connector, the header that lists them is ignored.
-    fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, Refusal> {
+    /// The encoders that a request names and the allowlist has. There are none without an EC connector.
+    fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, ErrorReply> {
         let listed = if self.config.protocol.ec_connector.is_some() { targets.encoders()? } else { Vec::new() };
-        let link = |address| Ok(self.encoders.worker(address).map_err(|_| Refusal::bad_encoder())? as Arc<dyn Link>);
+        let link = |address| {
+            Ok(self.encoders.worker(address).map_err(|_| ErrorReply::malformed_header(ENCODERS))? as Arc<dyn Link>)
+        };
         listed.iter().filter(|address| self.may_call(address)).map(link).collect()
     }
 
-    async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, Refusal> {
+    async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, ErrorReply> {
         Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::decode)?)
     }
 
-    /// Only rank 0's port hands requests on to other ranks.
-    fn decoding_rank(&self, asked_on: u16, targets: &Targets) -> Result<u16, Refusal> {
+    /// The rank that is to decode. Only a request to rank 0's port may name another.
+    fn decoding_rank(&self, asked_on: u16, targets: &Targets) -> Result<u16, ErrorReply> {
         let Some(named) = targets.rank_address().filter(|_| asked_on == 0) else { return Ok(asked_on) };
         let mut ranks = 0..self.config.ranks;
-        ranks.find(|&rank| *named == self.own_address(rank).to_string()).ok_or_else(Refusal::unknown_rank)
+        ranks.find(|&rank| *named == self.own_address(rank).to_string()).ok_or_else(|| ErrorReply::unknown_rank(RANK))
     }
 
-    /// Until the pool is known, nobody is in it.
+    /// Whether the allowlist, if there is one, has this host. Until the pool is known, it has none.
     fn may_call(&self, address: &Address) -> bool {
         let has_host = |pool: &PoolWatch| pool.borrow().as_ref().is_some_and(|pool| pool.hosts.contains(&address.host));
         self.config.pool.as_ref().is_none_or(has_host)
@@ -186,7 +194,7 @@ impl Sidecar {
     }
 }
 
-/// The server drops this future when the client hangs up, which cancels every leg.
+/// Answers one request. The server drops this future when the client hangs up, which cancels every leg.
 async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Request<Body>) -> Response {
     let answer = async {
         let (mut head, body) = request.into_parts();

@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use kvloom_disagg::Address;
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, SOURCE};
 
-use super::error::Refusal;
+use super::error::ErrorReply;
 
 pub(super) struct Targets {
     prefillers: Vec<String>,
@@ -20,13 +20,13 @@ impl Targets {
         Self { prefillers, encoders, source: headers.remove(SOURCE), rank: headers.remove(RANK) }
     }
 
-    pub(super) fn prefiller(&self, sample: bool) -> Result<Option<Address>, Refusal> {
+    pub(super) fn prefiller(&self, sample: bool) -> Result<Option<Address>, ErrorReply> {
         let chosen = if sample { fastrand::choice(&self.prefillers) } else { self.prefillers.first() };
-        chosen.map(|entry| entry.parse().map_err(|_| Refusal::bad_prefiller())).transpose()
+        chosen.map(|entry| entry.parse().map_err(|_| ErrorReply::malformed_header(PREFILLERS))).transpose()
     }
 
-    pub(super) fn encoders(&self) -> Result<Vec<Address>, Refusal> {
-        self.encoders.iter().map(|entry| entry.parse().map_err(|_| Refusal::bad_encoder())).collect()
+    pub(super) fn encoders(&self) -> Result<Vec<Address>, ErrorReply> {
+        self.encoders.iter().map(|entry| entry.parse().map_err(|_| ErrorReply::malformed_header(ENCODERS))).collect()
     }
 
     /// A source is only a hint, so a malformed one is no error.

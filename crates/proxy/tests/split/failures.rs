@@ -74,7 +74,7 @@ async fn the_router_tries_another_prefill_worker_but_not_after_a_400() {
 
 #[tokio::test]
 async fn only_a_failure_that_may_pass_is_retried() {
-    let retries = Retries { most: 3, backoff: Duration::from_millis(1) };
+    let retries = Retries { max: 3, backoff: Duration::from_millis(1) };
     let mut rig = Rig::new(Face::Sidecar, Config { retries, ..Config::default() }).await;
     for statuses in [&[500][..], &[429], &[503, 400], &[502, 503, 504, 503]] {
         let reply = rig.send(Chat, hello());

@@ -1,6 +1,13 @@
 //! A worker is killed or the client hangs up, at each step of `nixlv2`.
 
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::{HeaderMap, StatusCode};
+use axum::routing::post;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
 
 use super::gate::{Gate, Halt};
 use super::{Face, Proxy};
@@ -144,4 +151,38 @@ async fn through_the_sidecar() {
 #[tokio::test]
 async fn through_the_router() {
     check_all(Face::Router).await;
+}
+
+// The gateway must answer while this thread waits for the coordinator to start.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_coordinator_ends_the_lease_of_the_worker_that_holds_it() {
+    let prefill = worker();
+    let (client, url) = (prefill.client.clone(), format!("{}{COMPLETIONS}", prefill.url));
+    let decoding = Arc::new(Notify::new());
+    let reached = decoding.clone();
+    // Its decode legs never end. As a real gateway may, it gives any other request to a worker without the lease.
+    let leg = async move |headers: HeaderMap, Json(body): Json<Value>| {
+        if headers["epp-profile"] != "prefill" {
+            reached.notify_one();
+            std::future::pending::<()>().await;
+        }
+        Json(client.post(url).json(&body).send().await.unwrap().json::<Value>().await.unwrap())
+    };
+    let gateway = axum::Router::new().route(COMPLETIONS, post(leg)).fallback(async || StatusCode::NO_CONTENT);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let config = json!({
+        "gateway": {"address": format!("http://{}", listener.local_addr().unwrap()), "timeout": 0},
+        "pipeline": {"kv_connector": "kv-nixl", "steps": [{"type": "prefill"}, {"type": "decode"}]},
+    });
+    tokio::spawn(async { axum::serve(listener, gateway).await });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    let coordinator = Server::start(&["coordinator", "--host=127.0.0.1", "--config", file.path().to_str().unwrap()]);
+
+    let post = coordinator.client.post(format!("{}{COMPLETIONS}", coordinator.url));
+    let reply = tokio::spawn(post.json(&request(40, 3, "coordinator")).send());
+    decoding.notified().await;
+    assert_eq!(prefill.metric("kvloom_kv_leases").await, 1.0);
+    reply.abort();
+    holds_nothing(&prefill).await;
 }

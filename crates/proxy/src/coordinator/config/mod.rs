@@ -6,15 +6,15 @@ mod values;
 use std::num::NonZeroUsize;
 
 pub use self::parse::ConfigError;
-pub use self::values::{Spelled, Timeout};
+pub use self::values::{KvConnector, Spelled, Timeout};
 pub(super) use self::values::{mebibytes, unless_zero};
-use kvloom_disagg::{EcConnector, StagedConnector};
+use kvloom_disagg::{Connector, EcConnector};
 use kvloom_net::BaseUrl;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Config {
-    /// From 1, warnings, to 5, everything.
+    /// How much to log: from 1, for warnings alone, to 5, for everything.
     pub log_level: u8,
     pub server: Server,
     pub gateway: Remote,
@@ -24,19 +24,19 @@ pub struct Config {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Server {
-    /// `[HOST]:PORT`.
+    /// Where to listen, as `[HOST]:PORT`.
     pub listen_addr: String,
     pub read_timeout: Timeout,
     pub write_timeout: Timeout,
     /// How long a client may leave a reply unread.
     pub client_timeout: Timeout,
     pub shutdown_timeout: Timeout,
-    /// In MiB.
+    /// The largest request body, in MiB.
     pub max_request_body_size: usize,
-    /// In MiB, for all request bodies in flight together.
+    /// The most MiB that all request bodies in flight, with their downloads, may take together.
     pub max_total_body_size: usize,
     pub secure_serving: bool,
-    /// With `secure_serving`, an empty one makes a self-signed certificate.
+    /// The folder with `tls.crt` and `tls.key`. If it is empty, `secure_serving` uses a self-signed certificate.
     pub cert_path: String,
 }
 
@@ -68,7 +68,7 @@ impl Server {
     }
 }
 
-/// A peer, and the pool of connections to it.
+/// The gateway or the render service, and the pool of connections to it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Remote {
     #[serde(with = "values::text")]
@@ -87,7 +87,7 @@ pub struct Remote {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Pipeline {
-    pub kv_connector: StagedConnector,
+    pub kv_connector: KvConnector,
     pub ec_connector: Spelled<EcConnector>,
     pub use_openai_format: bool,
     pub sglang_bootstrap_host: String,
@@ -99,7 +99,7 @@ pub struct Pipeline {
 impl Default for Pipeline {
     fn default() -> Self {
         Self {
-            kv_connector: StagedConnector::default(),
+            kv_connector: KvConnector(Connector::SharedStorage),
             ec_connector: Spelled(EcConnector::SharedStorage),
             use_openai_format: true,
             sglang_bootstrap_host: String::new(),
@@ -126,7 +126,7 @@ pub struct MediaParams {
     pub download_timeout: Timeout,
     pub max_concurrent_downloads: NonZeroUsize,
     pub max_multimodal_entries: usize,
-    /// In MiB.
+    /// The largest item to download, in MiB.
     pub max_download_size: usize,
     pub allow_private_networks: bool,
     pub allow_loopback: bool,
@@ -170,11 +170,11 @@ impl RenderParams {
     }
 }
 
-/// The first three override the pipeline's.
+/// The parameters of a step that sends legs. Each `Option` that is set overrides the pipeline's setting.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default)]
 pub struct LegParams {
-    pub kv_connector: Option<StagedConnector>,
+    pub kv_connector: Option<KvConnector>,
     pub ec_connector: Option<Spelled<EcConnector>>,
     pub use_openai_format: Option<bool>,
     pub max_parallel: NonZeroUsize,

@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
+use kvloom_disagg::Connector;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-/// Written as `30s` or `1m30s`. Zero is no limit.
+/// A time limit, written as `30s` or `1m30s`. Zero is no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeout(Duration);
 
@@ -21,12 +22,12 @@ impl Timeout {
         Some(self.0).filter(|duration| !duration.is_zero())
     }
 
-    /// No limit is `Duration::MAX`.
+    /// The limit, or `Duration::MAX` if there is none.
     pub fn duration(self) -> Duration {
         self.get().unwrap_or(Duration::MAX)
     }
 
-    /// `None` if the time ran out.
+    /// Runs `work` within the limit. `None` if the time ran out.
     pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
         tokio::time::timeout(self.duration(), work).await.ok()
     }
@@ -55,6 +56,30 @@ impl Serialize for Timeout {
 #[serde(transparent, bound = "T: FromStr<Err: Display> + Display")]
 pub struct Spelled<T>(#[serde(with = "text")] pub T);
 
+/// A KV connector that a coordinator can speak, written by the name that llm-d's coordinator has for it.
+#[derive(Clone, Copy, Debug)]
+pub struct KvConnector(pub Connector);
+
+impl KvConnector {
+    const NAMES: [&str; 3] = ["kv-nixl", "kv-shared-storage", "kv-sglang"];
+    const CONNECTORS: [Connector; 3] = [Connector::NixlV2, Connector::SharedStorage, Connector::Sglang];
+}
+
+impl<'de> Deserialize<'de> for KvConnector {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        let found = Self::NAMES.into_iter().zip(Self::CONNECTORS).find(|&(known, _)| known == name);
+        found.map(|(_, connector)| Self(connector)).ok_or_else(|| D::Error::unknown_variant(&name, &Self::NAMES))
+    }
+}
+
+impl Serialize for KvConnector {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let found = Self::NAMES.into_iter().zip(Self::CONNECTORS).find(|&(_, known)| known == self.0);
+        serializer.serialize_str(found.map_or(self.0.name(), |(name, _)| name))
+    }
+}
+
 pub(super) mod text {
     use super::{Deserialize, Deserializer, Display, Error, FromStr, Serializer};
 
@@ -75,7 +100,7 @@ pub(super) fn number<const N: usize>() -> usize {
     N
 }
 
-/// A limit of 0 is none.
+/// Turns a limit of 0, which means none, into the largest number.
 pub(crate) fn unless_zero(limit: usize) -> usize {
     if limit == 0 { usize::MAX } else { limit }
 }

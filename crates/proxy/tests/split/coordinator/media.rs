@@ -74,3 +74,28 @@ async fn what_the_rules_forbid_is_400_before_any_download() {
     }
     assert!(site.is_uncalled());
 }
+
+#[tokio::test]
+async fn downloads_count_in_the_total_of_bodies_until_their_request_is_answered() {
+    let (mut rig, mut site) = (inlining(json!({})).await, Worker::start().await);
+    let body = holding(Chat, &[image(Chat, &format!("http://{}/a", site.address))]);
+    // In base64, three of these fit in the 4 MiB.
+    let mut send = async |rig: &Rig| {
+        let reply = rig.send(Chat, &body);
+        site.next().await.respond(vec![0_u8; 900_000]);
+        reply
+    };
+    let mut held = Vec::new();
+    for _ in 0..3 {
+        held.push((send(&rig).await, rig.leg("decode", Chat).await));
+    }
+    let refusal = send(&rig).await.head().await;
+    assert_eq!(refusal.status(), 503);
+    assert!(refusal.headers()["x-kvloom-cause"].to_str().unwrap().contains("4194304 bytes"));
+    for (reply, leg) in held {
+        leg.answer(json!({}));
+        reply.json().await;
+    }
+    let _reply = send(&rig).await;
+    rig.leg("decode", Chat).await;
+}

@@ -31,7 +31,7 @@ impl Rig {
         };
         let steps: Vec<_> = steps.as_array().unwrap().iter().map(step).collect();
         let file = json!({
-            "server": {"max_request_body_size": 2, "write_timeout": 0, "read_timeout": 0},
+            "server": {"max_request_body_size": 2, "max_total_body_size": 4, "write_timeout": 0, "read_timeout": 0},
             "gateway": {"address": format!("http://{}", gateway.address), "timeout": 0},
             "pipeline": merged(pipeline, json!({"steps": steps})),
         });

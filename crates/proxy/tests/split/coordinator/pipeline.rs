@@ -1,9 +1,11 @@
 use kvloom_api::ApiType::{self, Chat, Completions, Generate, Messages, Responses};
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 
 use super::Rig;
 use crate::encode::{holding, image};
 use crate::rig::{Reply, blocks, body, chat, merged, offer, post};
+use crate::worker::soon;
 
 const ETP: &str = "ec_transfer_params";
 const KTP: &str = "kv_transfer_params";
@@ -247,9 +249,13 @@ async fn errors_are_llm_ds_and_a_failed_encoder_cancels_its_siblings() {
     assert_eq!(reply.text().await, internal);
 
     let reply = rig.send(Generate, body(Generate, json!({})));
-    rig.leg("prefill", Generate).await.answer(json!({KTP: merged(blocks(), json!({"kvloom_lease": "ab"}))}));
+    let kv_port = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = kv_port.local_addr().unwrap().port();
+    let lease = json!({"kvloom_lease": "ab", "remote_host": "127.0.0.1", "remote_port": port});
+    rig.leg("prefill", Generate).await.answer(json!({KTP: merged(blocks(), lease)}));
     drop(rig.leg("decode", Generate).await);
     assert_eq!(reply.text().await, (502, String::new()));
-    let release = rig.gateway.next().await;
-    assert_eq!((release.head.uri.path(), release.header("epp-profile")), ("/kvloom/leases/ab", vec!["prefill".into()]));
+    let mut opening = [0; 6];
+    soon(async { kv_port.accept().await.unwrap().0.read_exact(&mut opening).await.unwrap() }).await;
+    assert!(opening == *b"\0\0\0\x02ab" && rig.gateway.is_uncalled());
 }
