@@ -59,7 +59,8 @@ pub struct Sampling {
 pub struct SamplingDefaults {
     temperature: Option<f32>,
     top_p: Option<f32>,
-    top_k: Option<usize>,
+    /// Zero and -1 both turn it off.
+    top_k: Option<i64>,
     min_p: Option<f32>,
     repetition_penalty: Option<f32>,
 }
@@ -124,7 +125,7 @@ impl Sampling {
             match name {
                 "temperature" => self.temperature = defaults.temperature.unwrap_or(self.temperature),
                 "top_p" => self.top_p = defaults.top_p.unwrap_or(self.top_p),
-                "top_k" => self.top_k = defaults.top_k.unwrap_or(self.top_k),
+                "top_k" => self.top_k = defaults.top_k.map_or(self.top_k, |k| k.try_into().unwrap_or(0)),
                 "min_p" => self.min_p = defaults.min_p.unwrap_or(self.min_p),
                 _ => self.repetition_penalty = defaults.repetition_penalty.unwrap_or(self.repetition_penalty),
             }

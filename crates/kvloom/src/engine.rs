@@ -1,5 +1,6 @@
 //! `kvloom engine`, and the engine's flags.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -7,13 +8,13 @@ use kvloom_api::AutoSpans;
 use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
 use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
 use kvloom_net::{ApiKey, require_keys};
-use kvloom_prompt::{ModelFiles, PromptFormat};
+use kvloom_prompt::{Checks, Hub, ModelFiles, PromptFormat};
 use kvloom_route::AffinityConfig;
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
 use tokio::task::spawn_blocking;
 
 use crate::config_file::ConfigFlag;
-use crate::images::{ImageFlags, Sight};
+use crate::images::{ImageFlags, Sight, read_image_settings};
 use crate::kv::KvFlags;
 use crate::listen::ListenFlags;
 use crate::publish::PublishFlags;
@@ -51,6 +52,12 @@ pub(crate) struct EngineFlags {
     /// A Hugging Face id, or a folder
     #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct", help_heading = None)]
     model: String,
+    /// The branch, tag or commit of the model on Hugging Face [default: main]
+    #[arg(long, value_name = "REVISION")]
+    revision: Option<String>,
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// The names that clients may call the model by [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
@@ -118,10 +125,10 @@ impl EngineFlags {
 
     async fn start_on(&self, channel_host: &str, layout: Layout, listen: &ListenFlags) -> anyhow::Result<Started> {
         let channel = self.kv.channel(channel_host).await?;
-        let (model, prompts, sight) = self.load().await?;
         let Layout { workers, ranks, affinity } = layout;
         let count = workers * ranks;
         let config = self.config(count);
+        let (model, prompts, sight) = self.load(&config).await?;
         let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
         let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
         self.events.start(&engines).await?;
@@ -155,11 +162,35 @@ impl EngineFlags {
         Ok(Started { workers, metrics, info })
     }
 
+    /// Finds the model's files. Whatever can be refused without the weights is refused before they are downloaded.
+    async fn fetch(&self, engine: EngineConfig) -> anyhow::Result<ModelFiles> {
+        let (name, template, auto_spans) = (self.model.clone(), self.chat_template.clone(), self.auto_spans.is_some());
+        let hub = Hub { revision: self.revision.clone(), ..Hub::from_env() };
+        let fetch = move || {
+            let config = |path: &Path| {
+                let model = ModelConfig::read(path)?.for_context(engine.max_model_len);
+                anyhow::ensure!(
+                    !(auto_spans && model.has_recurrent_layers()),
+                    "--auto-spans cannot be used: this model has recurrent layers, whose state cannot be moved to another position"
+                );
+                Ok(engine.check(model.max_positions)?)
+            };
+            let before_weights = |files: &ModelFiles| {
+                PromptFormat::load(&files.clone().with_chat_template(template.clone()))?;
+                read_image_settings(files).map(drop)
+            };
+            let files =
+                ModelFiles::fetch_from(&hub, &name, &Checks { config: &config, before_weights: &before_weights });
+            files.map(|files| files.with_chat_template(template))
+        };
+        Ok(spawn_blocking(fetch).await??)
+    }
+
     /// Reads the weights and the tokenizer side by side.
-    async fn load(&self) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>, Option<Sight>)> {
+    async fn load(&self, config: &EngineConfig) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>, Option<Sight>)> {
         let precision = if self.quantization.is_some() { Precision::Int8 } else { Precision::Bf16 };
-        let (name, arithmetic) = (self.model.clone(), Arithmetic { isa: self.kernels, precision });
-        let files = Arc::new(spawn_blocking(move || ModelFiles::fetch_checked(&name, ModelConfig::read)).await??);
+        let arithmetic = Arithmetic { isa: self.kernels, precision };
+        let files = Arc::new(self.fetch(config.clone()).await?);
         let prompts = spawn_blocking({
             let files = files.clone();
             move || PromptFormat::load(&files)
@@ -171,7 +202,9 @@ impl EngineFlags {
             let config = ModelConfig::read(&files.config)?.for_context(max_model_len);
             CpuModel::load(config, &files.weights, arithmetic, Pool::default_threads())
         });
-        Ok((Arc::new(model.await??), Arc::new(prompts.await??), sight.await??))
+        // The tokenizer is ready first, so a fault in it or in the template shows at once.
+        let prompts = Arc::new(prompts.await??);
+        Ok((Arc::new(model.await??), prompts, sight.await??))
     }
 
     pub(crate) fn auto_spans(&self) -> Option<AutoSpans> {

@@ -45,13 +45,18 @@ pub(crate) struct Sight {
     cache_bytes: u64,
 }
 
+/// `None` for a model that takes no images, and for a multimodal one of which only the text half runs.
+pub(crate) fn read_image_settings(files: &ModelFiles) -> anyhow::Result<Option<(VisionConfig, Tiling)>> {
+    let Some(config) = VisionConfig::read(&files.config)? else { return Ok(None) };
+    let path =
+        files.preprocessor_config.as_ref().context("the model takes images, but has no preprocessor_config.json")?;
+    Ok(Some((config, kvloom_prompt::read_json(path)?)))
+}
+
 impl ImageFlags {
     /// `None` for a model that takes no images. Blocks.
     pub(crate) fn load(&self, files: &ModelFiles, isa: Isa) -> anyhow::Result<Option<Sight>> {
-        let (Some(config), Some(path)) = (VisionConfig::read(&files.config)?, &files.preprocessor_config) else {
-            return Ok(None);
-        };
-        let tiling: Tiling = kvloom_prompt::read_json(path)?;
+        let Some((config, tiling)) = read_image_settings(files)? else { return Ok(None) };
         let rules = FetchRules {
             timeout: Some(Duration::from_secs(self.media_download_timeout)),
             max_bytes: self.max_media_download_size.as_u64(),

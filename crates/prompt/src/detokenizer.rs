@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use encoding_rs::{Decoder, UTF_8};
 
 use crate::Tokenizer;
@@ -8,16 +10,24 @@ use crate::Tokenizer;
 pub struct Detokenizer {
     decoder: Decoder,
     skip_special_tokens: bool,
+    /// Special tokens that are never skipped.
+    kept: Arc<[u32]>,
 }
 
 impl Detokenizer {
     pub fn new(skip_special_tokens: bool) -> Detokenizer {
-        Detokenizer { decoder: UTF_8.new_decoder_without_bom_handling(), skip_special_tokens }
+        Detokenizer { decoder: UTF_8.new_decoder_without_bom_handling(), skip_special_tokens, kept: Arc::default() }
+    }
+
+    /// Spells out these special tokens even if it skips the others.
+    #[must_use]
+    pub fn keeping(self, kept: Arc<[u32]>) -> Detokenizer {
+        Detokenizer { kept, ..self }
     }
 
     /// The text that this token completes.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        if self.skip_special_tokens && tokenizer.is_special(id) {
+        if self.skip_special_tokens && tokenizer.is_special(id) && !self.kept.contains(&id) {
             return String::new();
         }
         decode(&mut self.decoder, tokenizer.token_bytes(id), false)
@@ -25,8 +35,8 @@ impl Detokenizer {
 
     /// Ends the text, with U+FFFD if it stops inside a character.
     pub fn finish(&mut self) -> String {
-        let mut ended = std::mem::replace(self, Detokenizer::new(self.skip_special_tokens));
-        decode(&mut ended.decoder, &[], true)
+        let mut ended = std::mem::replace(&mut self.decoder, UTF_8.new_decoder_without_bom_handling());
+        decode(&mut ended, &[], true)
     }
 }
 

@@ -18,7 +18,17 @@ pub enum FileError {
     Offline { model: String, file: String },
     #[error("cannot download {file} of model `{model}`: {reason}")]
     Download { model: String, file: String, reason: String },
-    /// The caller's check refused `config.json`.
+    #[error("model `{0}` is a folder, which has no revisions: leave out --revision")]
+    RevisionOfFolder(String),
+    #[error("--revision `{0}` is not the name of a branch, a tag or a commit")]
+    BadRevision(String),
+    #[error("model `{model}` has no revision `{revision}` on Hugging Face")]
+    UnknownRevision { model: String, revision: String },
+    #[error(
+        "the hub is out of reach, and the cache has several commits of model `{model}`: give --revision one of {commits}"
+    )]
+    AmbiguousCache { model: String, commits: String },
+    /// One of the caller's checks refused the model.
     #[error("{0}")]
     Refused(String),
 }

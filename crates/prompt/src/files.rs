@@ -6,11 +6,11 @@ use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::one_line;
 use crate::hub::Repo;
+use crate::settings::{read_json, read_settings};
 use crate::{FileError, Hub};
 
 const WEIGHTS: &str = "model.safetensors";
@@ -25,40 +25,54 @@ pub struct ModelFiles {
     pub tokenizer: PathBuf,
     pub tokenizer_config: Option<PathBuf>,
     pub generation_config: Option<PathBuf>,
+    /// Older checkpoints name `bos_token` and its like here.
+    pub special_tokens_map: Option<PathBuf>,
+    /// A Jinja file, or a JSON file with a `chat_template`. It wins over the template in `tokenizer_config`.
     pub chat_template: Option<PathBuf>,
-    /// Present for a model that takes images.
+    /// A Jinja file for conversations that offer tools.
+    pub tool_use_template: Option<PathBuf>,
+    /// How a multimodal checkpoint prepares images.
     pub preprocessor_config: Option<PathBuf>,
+}
+
+/// Lets the caller refuse a model before the next, larger files are downloaded.
+pub struct Checks<'a, E> {
+    /// Sees `config.json`, before any other file is asked for.
+    pub config: &'a dyn Fn(&Path) -> Result<(), E>,
+    /// Sees every file but the weights, if those must be downloaded.
+    pub before_weights: &'a dyn Fn(&ModelFiles) -> Result<(), E>,
 }
 
 impl ModelFiles {
     /// Finds `model`, a folder or a Hugging Face id, and downloads what the cache lacks. Blocks.
     pub fn fetch(model: &str) -> Result<ModelFiles, FileError> {
-        ModelFiles::fetch_checked(model, |_| Ok::<_, Infallible>(()))
+        let checks = Checks::<Infallible> { config: &|_| Ok(()), before_weights: &|_| Ok(()) };
+        ModelFiles::fetch_from(&Hub::from_env(), model, &checks)
     }
 
-    /// As [`ModelFiles::fetch`], but `check` may refuse `config.json` before anything large is downloaded.
-    pub fn fetch_checked<T, E: Display>(
-        model: &str,
-        check: impl Fn(&Path) -> Result<T, E>,
-    ) -> Result<ModelFiles, FileError> {
-        ModelFiles::fetch_from(&Hub::from_env(), model, check)
-    }
-
-    /// As [`ModelFiles::fetch_checked`], with the hub's settings given.
-    pub fn fetch_from<T, E: Display>(
-        hub: &Hub,
-        model: &str,
-        check: impl Fn(&Path) -> Result<T, E>,
-    ) -> Result<ModelFiles, FileError> {
-        let check = |config: &Path| check(config).map(drop).map_err(|error| FileError::Refused(one_line(error)));
+    /// As [`ModelFiles::fetch`], with the hub's settings given.
+    pub fn fetch_from<E: Display>(hub: &Hub, model: &str, checks: &Checks<E>) -> Result<ModelFiles, FileError> {
         if Path::new(model).is_dir() {
-            return Source { model, repo: None }.gather(&check);
+            return match hub.revision {
+                Some(_) => Err(FileError::RevisionOfFolder(model.into())),
+                None => Source { model, repo: None }.gather(checks),
+            };
         }
-        let repo = Repo::new(hub, model).ok_or_else(|| FileError::NoSuchFolder(model.into()))?;
-        let source = Source { model, repo: Some(&repo) };
-        let files = source.gather(&check)?;
-        // A download moves the cache to the hub's newest commit; files of two commits must not be mixed.
-        if repo.cached("config.json").as_ref() == Some(&files.config) { Ok(files) } else { source.gather(&check) }
+        let gather = |repo: &Repo| Source { model, repo: Some(repo) }.gather(checks);
+        let repo = Repo::new(hub, model)?;
+        match gather(&repo) {
+            // A download moves the cache to the hub's newest commit; files of two commits must not be mixed.
+            Ok(files) if repo.cached("config.json").as_ref() != Some(&files.config) => gather(&repo),
+            Err(error @ (FileError::Offline { .. } | FileError::Download { .. })) => {
+                gather(&repo.only_snapshot()?.ok_or(error)?)
+            }
+            result => result,
+        }
+    }
+
+    /// With `path`, if there is one, in place of all the model's own templates.
+    pub fn with_chat_template(self, path: Option<PathBuf>) -> ModelFiles {
+        if path.is_some() { ModelFiles { chat_template: path, tool_use_template: None, ..self } } else { self }
     }
 }
 
@@ -69,28 +83,51 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn gather(&self, check: &dyn Fn(&Path) -> Result<(), FileError>) -> Result<ModelFiles, FileError> {
+    fn gather<E: Display>(&self, checks: &Checks<E>) -> Result<ModelFiles, FileError> {
+        let refused = |error: E| FileError::Refused(one_line(format_args!("{error:#}")));
         let config = self.require("config.json")?;
-        check(&config)?;
+        (checks.config)(&config).map_err(refused)?;
         let tokenizer = self.require("tokenizer.json")?;
         let tokenizer_config = self.optional("tokenizer_config.json")?;
-        let generation_config = self.optional("generation_config.json")?;
-        let has_template =
-            read_settings(tokenizer_config.as_deref())?.get("chat_template").is_some_and(|t| !t.is_null());
-        // A cache that another tool filled cannot say whether this file exists, so ask only when it is needed.
-        let jinja = "chat_template.jinja";
-        let chat_template = if has_template { self.local(jinja) } else { self.optional(jinja)? };
-        let has_vision = read_json::<Value>(&config).is_ok_and(|config| config["vision_config"].is_object());
-        let preprocessor_config = has_vision.then(|| self.require("preprocessor_config.json")).transpose()?;
-        Ok(ModelFiles {
+        let is_multimodal = read_json::<Value>(&config).is_ok_and(|config| config["vision_config"].is_object());
+        let mut files = ModelFiles {
             config,
-            weights: self.weights()?,
+            weights: Vec::new(),
             tokenizer,
+            generation_config: self.optional("generation_config.json")?,
+            special_tokens_map: self.local("special_tokens_map.json"),
+            chat_template: self.chat_template(tokenizer_config.as_deref(), is_multimodal)?,
+            tool_use_template: self.local("additional_chat_templates/tool_use.jinja"),
+            preprocessor_config: if is_multimodal { self.optional("preprocessor_config.json")? } else { None },
             tokenizer_config,
-            generation_config,
-            chat_template,
-            preprocessor_config,
-        })
+        };
+        if self.repo.is_some() && !self.has_weights() {
+            (checks.before_weights)(&files).map_err(refused)?;
+        }
+        files.weights = self.weights()?;
+        Ok(files)
+    }
+
+    /// A cache that another tool filled cannot say whether these files exist, so the hub is asked only for want of one.
+    fn chat_template(
+        &self,
+        tokenizer_config: Option<&Path>,
+        is_multimodal: bool,
+    ) -> Result<Option<PathBuf>, FileError> {
+        const JINJA: &str = "chat_template.jinja";
+        if !read_settings(tokenizer_config)?["chat_template"].is_null() {
+            return Ok(self.local(JINJA));
+        }
+        match self.optional(JINJA)? {
+            None if is_multimodal => self.optional("chat_template.json"),
+            found => Ok(found),
+        }
+    }
+
+    fn has_weights(&self) -> bool {
+        let shards = || shard_names(&self.local(SHARD_INDEX)?).ok();
+        self.local(WEIGHTS).is_some()
+            || shards().is_some_and(|names| names.iter().all(|name| self.local(name).is_some()))
     }
 
     fn weights(&self) -> Result<Vec<PathBuf>, FileError> {
@@ -146,25 +183,4 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>, FileError> {
         None if names.is_empty() => Err(FileError::unreadable(index, "it lists no shards")),
         None => Ok(names),
     }
-}
-
-pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
-    let mut text = std::fs::read_to_string(path).map_err(|error| FileError::unreadable(path, error))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
-}
-
-/// Reads one of a model's JSON files.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| {
-        let fault = if error.is_eof() { "the file is truncated" } else { "the file is not valid" };
-        FileError::unreadable(path, format!("{fault} ({error})"))
-    })
-}
-
-/// An absent file has no settings.
-pub(crate) fn read_settings(path: Option<&Path>) -> Result<Value, FileError> {
-    path.map_or(Ok(Value::Null), read_json)
 }

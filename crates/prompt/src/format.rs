@@ -1,21 +1,24 @@
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::slice;
 use std::sync::OnceLock;
 
 use kvloom_api::{Conversation, Grammar, MarkedText, SamplingDefaults, Tools};
 use serde_json::{Map, Value};
 
-use crate::dialect::Dialect;
-use crate::files::{read_json, read_settings, read_text};
 use crate::grammar::Compiler;
-use crate::sorter::THINK_TAGS;
-use crate::template::ChatTemplate;
+use crate::reply::ReplyFormat;
+use crate::settings::{read_json, read_settings, read_text};
+use crate::template::{ChatTemplate, DEFAULT, TOOL_USE};
 use crate::{FileError, Guide, ModelFiles, PromptError, Reasoning, Sorter, Tokenizer};
 
 /// How one model reads and writes text. Workers of one process share it.
 pub struct PromptFormat {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    /// Takes the place of `template` when a conversation offers tools.
+    tool_use_template: Option<ChatTemplate>,
+    reply: ReplyFormat,
     eos_ids: Vec<u32>,
     sampling: SamplingDefaults,
     /// Made when it is first needed.
@@ -23,21 +26,30 @@ pub struct PromptFormat {
 }
 
 impl PromptFormat {
+    /// Reads every file but the weights.
     pub fn load(files: &ModelFiles) -> Result<PromptFormat, FileError> {
-        let tokenizer = Tokenizer::load(&files.tokenizer)?;
         let settings = read_settings(files.tokenizer_config.as_deref())?;
-        let special_tokens = special_tokens(&settings);
-        let mut eos_ids = BTreeSet::new();
-        eos_ids.extend(special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token.as_str()?)));
-        eos_ids.extend(listed_eos_ids(&read_json(&files.config)?));
-        eos_ids.extend(listed_eos_ids(&read_settings(files.generation_config.as_deref())?));
-        let template = load_template(files, &settings, special_tokens)?;
-        let sampling = files.generation_config.as_deref().map(read_json).transpose()?.unwrap_or_default();
+        let mut tokens = special_tokens(&read_settings(files.special_tokens_map.as_deref())?);
+        tokens.extend(special_tokens(&settings));
+        let template = load_template(files, DEFAULT, &settings, &tokens)?;
+        let tool_use_template = load_template(files, TOOL_USE, &settings, &tokens)?;
+        let reply = ReplyFormat::of(tool_use_template.as_ref().or(template.as_ref()).map_or("", ChatTemplate::source));
+
+        let tokenizer = Tokenizer::load(&files.tokenizer)?;
+        let (config, generation) = (read_json::<Value>(&files.config)?, files.generation_config.as_deref());
+        let named =
+            tokens.get("eos_token").and_then(Value::as_str).into_iter().chain(reply.dialect.end_tokens.iter().copied());
+        let mut eos_ids: BTreeSet<_> = named.filter_map(|token| tokenizer.token_id(token)).collect();
+        eos_ids.extend(
+            [&config, &config["text_config"], &read_settings(generation)?].into_iter().flat_map(listed_eos_ids),
+        );
         Ok(PromptFormat {
             tokenizer,
             template,
+            tool_use_template,
+            reply,
             eos_ids: eos_ids.into_iter().collect(),
-            sampling,
+            sampling: generation.map(read_json).transpose()?.unwrap_or_default(),
             compiler: OnceLock::new(),
         })
     }
@@ -62,51 +74,70 @@ impl PromptFormat {
     }
 
     /// The grammar of a reply that must call one of `tools`.
-    pub fn calls_only(&self, tools: &Tools) -> Grammar {
-        self.dialect().calls_only(tools)
+    pub fn calls_only(&self, tools: &Tools) -> Result<Grammar, PromptError> {
+        self.reply.dialect.calls_only(tools, &self.tokenizer)
     }
 
     /// For the reply to a conversation that was rendered as `prompt`.
     pub fn reasoning(&self, prompt: &str) -> Reasoning {
-        match self.template.as_ref().is_some_and(|template| template.mentions(THINK_TAGS[1])) {
-            true if prompt.trim_end().ends_with(THINK_TAGS[0]) => Reasoning::Begun,
-            true => Reasoning::Perhaps,
-            false => Reasoning::Never,
-        }
+        self.reply.reasoning(prompt)
+    }
+
+    /// What to add to `prompt` so that the reply's first token is that of its answer, or of its call.
+    pub fn skip_reasoning(&self, prompt: &str, is_call: bool) -> &'static str {
+        self.reply.skip_reasoning(prompt, is_call)
     }
 
     pub fn sorter(&self, tools: Option<&Tools>, reasoning: Reasoning) -> Sorter {
-        Sorter::new(self.dialect(), tools, reasoning)
-    }
-
-    fn dialect(&self) -> Dialect {
-        self.template.as_ref().map_or(Dialect::Tagged, |template| template.dialect)
+        self.reply.sorter(&self.tokenizer, tools, reasoning)
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
-        self.template.as_ref().ok_or(PromptError::NoTemplate)?.render(conversation)
+        let for_tools = self.tool_use_template.as_ref().filter(|_| conversation.variables.contains_key("tools"));
+        for_tools.or(self.template.as_ref()).ok_or(PromptError::NoTemplate)?.render(conversation, self.reply.dialect)
     }
 }
 
-/// `chat_template.jinja` wins over the template in `tokenizer_config.json`.
+/// The template of that `name`, if the model has one. Files of templates win over `tokenizer_config.json`.
 fn load_template(
     files: &ModelFiles,
+    name: &str,
     settings: &Value,
-    special_tokens: Map<String, Value>,
+    special_tokens: &Map<String, Value>,
 ) -> Result<Option<ChatTemplate>, FileError> {
-    let (path, source) = match (&files.chat_template, &files.tokenizer_config) {
-        (Some(path), _) => (path, read_text(path)?.into()),
-        (None, Some(path)) => (path, settings["chat_template"].clone()),
-        (None, None) => return Ok(None),
+    let (path, source) = match (&files.tool_use_template, &files.chat_template, &files.tokenizer_config) {
+        (Some(path), ..) if name == TOOL_USE => (path, Some(read_text(path)?)),
+        (_, Some(path), _) => (path, named(&read_templates(path)?, name)),
+        (_, None, Some(path)) => (path, named(&settings["chat_template"], name)),
+        (_, None, None) => return Ok(None),
     };
-    ChatTemplate::new(&source, special_tokens, files.preprocessor_config.is_some())
-        .map(Some)
-        .map_err(|error| FileError::unreadable(path, format!("the chat template is not valid ({error})")))
+    let template = source.map(|source| ChatTemplate::new(&source, special_tokens.clone())).transpose();
+    template.map_err(|error| FileError::unreadable(path, format!("the chat template is not valid ({error})")))
+}
+
+fn read_templates(path: &Path) -> Result<Value, FileError> {
+    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    let templates = if is_json { read_json::<Value>(path)?["chat_template"].clone() } else { read_text(path)?.into() };
+    if templates.is_null() || templates.as_str().is_some_and(|text| text.trim().is_empty()) {
+        return Err(FileError::unreadable(path, "it holds no chat template"));
+    }
+    Ok(templates)
+}
+
+/// `templates` is the default one alone, a list of `{"name", "template"}`, or a map from names.
+fn named(templates: &Value, name: &str) -> Option<String> {
+    let template = match templates {
+        Value::Array(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::String(_) if name == DEFAULT => templates,
+        _ => &templates[name],
+    };
+    template.as_str().map(Into::into)
 }
 
 /// A token is written as its text, or as an object that holds the text.
 fn special_tokens(settings: &Value) -> Map<String, Value> {
-    let entries = settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
+    let lists = [settings, &settings["extra_special_tokens"]].into_iter().filter_map(Value::as_object);
+    let entries = lists.flatten().filter(|(name, _)| name.ends_with("_token"));
     entries
         .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
         .collect()

@@ -5,7 +5,7 @@
 
 use std::cell::OnceCell;
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::{env, fs, iter};
 
 use hf_hub::{HFClient, HFClientSync, HFError};
@@ -22,34 +22,78 @@ pub struct Hub {
     pub endpoint: Option<String>,
     /// Use only the cache.
     pub offline: bool,
+    /// A branch, a tag or a commit. `None` is `main`.
+    pub revision: Option<String>,
 }
 
 impl Hub {
     pub fn from_env() -> Hub {
         let offline = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         let offline = matches!(offline.as_str(), "1" | "true" | "yes" | "on");
-        Hub { cache_dir: hf_hub::resolve_cache_dir(), endpoint: None, offline }
+        Hub { cache_dir: expand_home(&hf_hub::resolve_cache_dir()), endpoint: None, offline, revision: None }
     }
 }
 
-/// The main branch of one model.
+/// No shell expands the `~` of a variable that a container or a service file sets. Hugging Face's own tools do.
+fn expand_home(path: &Path) -> PathBuf {
+    path.to_str().map_or_else(|| path.into(), |path| shellexpand::tilde(path).as_ref().into())
+}
+
+/// The token that a login left under an `HF_HOME` that starts with `~`, where the client does not find it.
+fn saved_token() -> Option<String> {
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    let overridden = ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"].into_iter().any(is_set);
+    let home = Some(hf_hub::hf_home()).filter(|home| home.starts_with("~") && !overridden)?;
+    Some(fs::read_to_string(expand_home(&home).join("token")).ok()?.trim().into())
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// One revision of one model.
 pub(crate) struct Repo<'a> {
     hub: &'a Hub,
     id: &'a str,
+    revision: String,
     folder: PathBuf,
     client: OnceCell<HFClientSync>,
 }
 
 impl<'a> Repo<'a> {
-    /// `None` if `id` is not of the form `owner/name`.
-    pub(crate) fn new(hub: &'a Hub, id: &'a str) -> Option<Repo<'a>> {
-        let (owner, name) = id.split_once('/')?;
+    /// Fails if `id` is not of the form `owner/name`.
+    pub(crate) fn new(hub: &'a Hub, id: &'a str) -> Result<Repo<'a>, FileError> {
         let valid = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
+        let parts = id.split_once('/').filter(|(owner, name)| valid(owner) && valid(name));
+        let (owner, name) = parts.ok_or_else(|| FileError::NoSuchFolder(id.into()))?;
+        let revision = hub.revision.clone().unwrap_or_else(|| "main".into());
+        if revision.is_empty() || !Path::new(&revision).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(FileError::BadRevision(revision));
+        }
         let folder = hub.cache_dir.join(format!("models--{owner}--{name}"));
-        (valid(owner) && valid(name)).then(|| Repo { hub, id, folder, client: OnceCell::new() })
+        Ok(Repo { hub, id, revision, folder, client: OnceCell::new() })
+    }
+
+    /// The cached commit that can stand in for a revision which only the hub could resolve. A cache that was filled at
+    /// a commit has no `main`, and knows no short form of that commit.
+    pub(crate) fn only_snapshot(self) -> Result<Option<Repo<'a>>, FileError> {
+        if self.commit().is_some() {
+            return Ok(None);
+        }
+        let snapshots = fs::read_dir(self.folder.join("snapshots")).into_iter().flatten().flatten();
+        let mut commits: Vec<_> = snapshots
+            .filter(|snapshot| snapshot.path().join("config.json").is_file())
+            .filter_map(|snapshot| snapshot.file_name().into_string().ok())
+            .filter(|commit| is_commit(commit) && commit.starts_with(self.hub.revision.as_deref().unwrap_or_default()))
+            .collect();
+        if commits.len() > 1 {
+            commits.sort();
+            return Err(FileError::AmbiguousCache { model: self.id.into(), commits: commits.join(", ") });
+        }
+        Ok(commits.pop().map(|revision| Repo { revision, ..self }))
     }
 
     pub(crate) fn cached(&self, name: &str) -> Option<PathBuf> {
@@ -74,10 +118,16 @@ impl<'a> Repo<'a> {
         }
     }
 
-    /// The place of `name` in one area of the cache, at the commit that the cache knows as `main`.
+    /// The place of `name` in one area of the cache, if the cache knows the revision's commit.
     fn entry(&self, area: &str, name: &str) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        Some(self.folder.join(area).join(commit.trim()).join(name))
+        Some(self.folder.join(area).join(self.commit()?).join(name))
+    }
+
+    fn commit(&self) -> Option<String> {
+        if is_commit(&self.revision) {
+            return Some(self.revision.clone());
+        }
+        Some(fs::read_to_string(self.folder.join("refs").join(&self.revision)).ok()?.trim().into())
     }
 
     fn download(&self, name: &str) -> Result<PathBuf, HFError> {
@@ -89,12 +139,16 @@ impl<'a> Repo<'a> {
             }
         };
         let (owner, model) = hf_hub::split_id(self.id);
-        client.model(owner, model).download_file().filename(name).progress(DownloadBar::new(self.id, name)).send()
+        let (repo, progress) = (client.model(owner, model), DownloadBar::new(self.id, name));
+        repo.download_file().filename(name).revision(self.revision.clone()).progress(progress).send()
     }
 
     fn connect(&self) -> Result<HFClientSync, HFError> {
         // Few retries, so that a machine with no network says so at once.
-        let builder = HFClient::builder().cache_dir(&self.hub.cache_dir).retry_max_attempts(2);
+        let mut builder = HFClient::builder().cache_dir(&self.hub.cache_dir).retry_max_attempts(2);
+        if let Some(token) = saved_token() {
+            builder = builder.token(token);
+        }
         match &self.hub.endpoint {
             Some(endpoint) => builder.endpoint(endpoint).build_sync(),
             None => builder.build_sync(),
@@ -104,8 +158,12 @@ impl<'a> Repo<'a> {
     /// Leaves the standard marker, so that the next start does not ask again. The client does that only when a 404
     /// names its commit, which mirrors omit.
     fn remember_absence(&self, name: &str) -> Result<(), FileError> {
-        // With no commit known, not even the first file was there.
-        let marker = self.entry(".no_exist", name).ok_or_else(|| FileError::UnknownId(self.id.into()))?;
+        let marker = self.entry(".no_exist", name).filter(|_| self.cached("config.json").is_some());
+        // If not even the first file was there, the model or the revision is missing.
+        let marker = marker.ok_or_else(|| match self.hub.revision.clone() {
+            Some(revision) => FileError::UnknownRevision { model: self.id.into(), revision },
+            None => FileError::UnknownId(self.id.into()),
+        })?;
         // A read-only cache only costs the question again.
         let _ = marker.parent().map(fs::create_dir_all);
         let _ = fs::write(marker, "");
@@ -120,6 +178,7 @@ impl<'a> Repo<'a> {
                 FileError::UnknownId(model)
             }
             HFError::AuthRequired { .. } | HFError::Forbidden { .. } => FileError::Gated(model),
+            HFError::RevisionNotFound { .. } => FileError::UnknownRevision { model, revision: self.revision.clone() },
             HFError::Request { url, .. } => {
                 let cause =
                     iter::successors(Some(error as &dyn Error), |&error| error.source()).last().unwrap_or(error);

@@ -3,27 +3,27 @@
 //! [`ModelFiles::fetch`] finds or downloads a model. [`PromptFormat::load`] reads its tokenizer, chat template and end
 //! tokens. [`Detokenizer`] and [`StopMatcher`] turn generated tokens into text that is safe to stream.
 
+mod calls;
 mod detokenizer;
-mod dialect;
 mod error;
 mod files;
 mod format;
 mod grammar;
 mod hub;
-mod marks;
 mod progress;
-mod sorter;
+mod reply;
+mod settings;
 mod stop;
 mod template;
-mod tojson;
 mod tokenizer;
 
 pub use detokenizer::Detokenizer;
 pub use error::{FileError, PromptError};
-pub use files::{ModelFiles, read_json};
+pub use files::{Checks, ModelFiles};
 pub use format::PromptFormat;
 pub use grammar::Guide;
 pub use hub::Hub;
-pub use sorter::{Reasoning, Sorter};
+pub use reply::{Reasoning, Sorter};
+pub use settings::read_json;
 pub use stop::{StopMatcher, StopStrings};
 pub use tokenizer::Tokenizer;

@@ -83,7 +83,7 @@ impl Choice {
             generation: Some(generation),
             prompt: Some(prompt.info.clone()),
             scores_prompt_only: prompt.max_tokens == 0,
-            detokenizer: Detokenizer::new(rules.skip_special_tokens),
+            detokenizer: Detokenizer::new(rules.skip_special_tokens).keeping(prompt.sorter.marker_ids()),
             stops: rules.stop_strings.matcher(),
             sorter: prompt.sorter.clone(),
             usage: Usage { prompt_tokens: prompt.info.token_ids.len(), ..Usage::default() },

@@ -85,9 +85,21 @@ pub(crate) fn encode(
     add_special_tokens: bool,
     admit: impl FnOnce(&str) -> Result<(), ApiError>,
 ) -> Result<Encoded, ApiError> {
+    encode_with_ending(state, prompt, param, add_special_tokens, admit, |_| "")
+}
+
+/// As [`encode`], with what `ending` gives for the text added to it.
+fn encode_with_ending(
+    state: &State,
+    prompt: Prompt,
+    param: &str,
+    add_special_tokens: bool,
+    admit: impl FnOnce(&str) -> Result<(), ApiError>,
+    ending: impl FnOnce(&str) -> &'static str,
+) -> Result<Encoded, ApiError> {
     let refused = |error: PromptError| ApiError::bad_value(param, error.to_string());
     let auto = state.options.auto_spans.as_ref();
-    let marked = match prompt {
+    let mut marked = match prompt {
         Prompt::Tokens(ids) => return Ok(Encoded { ids, spans: Vec::new(), text: None }),
         Prompt::Text(text) => MarkedText { spans: auto.map_or_else(Vec::new, |auto| auto.find(&text)), text },
         Prompt::Chat(mut conversation) => {
@@ -95,6 +107,7 @@ pub(crate) fn encode(
             state.prompts.render(conversation).map_err(refused)?
         }
     };
+    marked.text += ending(&marked.text);
     admit(&marked.text)?;
     if marked.spans.len() > limits::SPANS {
         let message = format!("The prompt has {} spans, above the limit of {}.", marked.spans.len(), limits::SPANS);
@@ -106,16 +119,22 @@ pub(crate) fn encode(
 
 fn plan_prompt(state: &State, request: &mut Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
-    // A grammar holds from the first token, which leaves no room for reasoning.
-    let may_reason = matches!(prompt, Prompt::Chat(_)) && request.options.structure.is_none();
+    let is_chat = matches!(prompt, Prompt::Chat(_));
     let admit = |text: &str| check_length(state, text);
-    let mut encoded = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
+    // A grammar holds from the first token, which leaves no room for reasoning.
+    let ending = |text: &str| match request.options.structure {
+        Some(_) if is_chat => state.prompts.skip_reasoning(text, request.tools.is_some()),
+        _ => "",
+    };
+    let mut encoded =
+        encode_with_ending(state, prompt, request.prompt_param, request.add_special_tokens, admit, ending)?;
     if encoded.text.is_none() {
         encoded.spans = request.token_spans.clone();
     }
     let salt = request.options.cache_salt.as_deref();
     let images = images::place(state, &mut request.media, salt, request.prompt_param, &mut encoded)?;
     let Encoded { ids, spans, text } = encoded;
+    let may_reason = is_chat && request.options.structure.is_none();
     let reasoning = text.as_ref().filter(|_| may_reason).map_or(Reasoning::Never, |text| state.prompts.reasoning(text));
     let sorter = state.prompts.sorter(request.tools.as_ref(), reasoning);
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;

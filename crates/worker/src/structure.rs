@@ -16,7 +16,8 @@ pub(crate) fn is_asked(request: &Request) -> bool {
 pub(crate) fn compile(prompts: &PromptFormat, request: &mut Request) -> Result<Option<Arc<Guided>>, ApiError> {
     match &request.tools {
         Some(tools) if tools.required => {
-            request.options.structure = Some(Structure { grammar: prompts.calls_only(tools), param: "tools" });
+            let grammar = prompts.calls_only(tools).map_err(|error| refusal("tools", &error))?;
+            request.options.structure = Some(Structure { grammar, param: "tools" });
         }
         _ if request.options.structure.is_some() => request.tools = None,
         _ => {}

@@ -4,7 +4,10 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{FILES, MODEL, Server, failure, kvloom};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::{CHAT, FILES, MODEL, Server, failure, kvloom};
 
 /// Why `serve` refuses a copy of the model's folder that `damage` has changed.
 fn refusal(damage: impl FnOnce(&Path)) -> String {
@@ -67,4 +70,61 @@ async fn a_cached_model_starts_without_the_hub_and_stops_on_sigterm() {
     assert_eq!(hub.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
     Command::new("sh").args(["-c", &format!("kill {}", server.child.id())]).status().unwrap();
     assert!(server.child.wait().unwrap().success());
+}
+
+/// Copies the config of a tiny checkpoint of `family` into `folder`, with a real tokenizer.
+fn copy_tiny(family: &str, folder: &Path, with_weights: bool) {
+    let tiny = Path::new(env!("CARGO_MANIFEST_DIR")).join("../model/tests/data/families").join(family);
+    fs::create_dir_all(folder).unwrap();
+    for name in ["config.json"].into_iter().chain(with_weights.then_some("model.safetensors")) {
+        fs::copy(tiny.join(name), folder.join(name)).unwrap();
+    }
+    fs::copy(&FILES.tokenizer, folder.join("tokenizer.json")).unwrap();
+}
+
+#[test]
+fn faults_that_need_no_weights_are_found_before_they_are_asked_for() {
+    let (home, commit) = (TempDir::new().unwrap(), "a".repeat(40));
+    let repo = home.path().join("hf/hub/models--owner--tiny");
+    copy_tiny("lfm2", &repo.join("snapshots").join(&commit), false);
+    let absent = repo.join(".no_exist").join(&commit);
+    fs::create_dir_all(&absent).unwrap();
+    for name in ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"] {
+        fs::write(absent.join(name), "").unwrap();
+    }
+    fs::write(home.path().join("bad.jinja"), "{% for").unwrap();
+    for (flags, fault) in [
+        (&[][..], "model.safetensors"),
+        (&["--revision", &commit], "model.safetensors"),
+        (&["--revision", "v2"], "config.json"),
+        (&["--auto-spans"], "recurrent layers"),
+        (&["--block-size", "24"], "--block-size"),
+        (&["--max-model-len", "99999999"], "--max-model-len"),
+        (&["--chat-template", "bad.jinja"], "the chat template is not valid"),
+        (&["--chat-template", "none.jinja"], "none.jinja"),
+    ] {
+        for command in ["engine", "serve"] {
+            let mut command = kvloom(&[command, "owner/tiny", "--port", "0"]);
+            command.args(flags).current_dir(&home).env_remove("HF_HUB_CACHE").env("HOME", home.path());
+            let message = failure(command.env("HF_HOME", "~/hf").env("HF_HUB_OFFLINE", "1").output().unwrap());
+            assert!(message.contains(fault), "{flags:?}: {message}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_text_half_of_a_multimodal_checkpoint_starts_with_or_without_its_preprocessor() {
+    for preprocessor in [None, Some(r#"{"size": {"height": 896, "width": 896}}"#)] {
+        let folder = TempDir::new().unwrap();
+        copy_tiny("gemma3-multimodal", folder.path(), true);
+        preprocessor.inspect(|text| fs::write(folder.path().join("preprocessor_config.json"), text).unwrap());
+        let template = folder.path().join("given.jinja");
+        fs::write(&template, "{{ messages[0].content + '#' }}").unwrap();
+        let server =
+            Server::start(&["serve", folder.path().to_str().unwrap(), "--chat-template", template.to_str().unwrap()]);
+        let request = json!({"messages": [{"role": "user", "content": "1"}], "max_tokens": 1});
+        let reply = server.client.post(format!("{}{CHAT}", server.url)).json(&request).send().await.unwrap();
+        let reply: serde_json::Value = reply.json().await.unwrap();
+        assert_eq!(reply["usage"]["prompt_tokens"], 2, "{reply}");
+    }
 }

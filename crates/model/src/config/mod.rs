@@ -8,7 +8,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use self::layers::{Attention, Decoder};
+use self::layers::{Attention, Decoder, Mixer};
 use self::rope::Scaling;
 use self::settings::{Settings, read_json, unsupported};
 use crate::checkpoint::Quantization;
@@ -79,6 +79,11 @@ impl ModelConfig {
             }
         }
         self
+    }
+
+    /// Whether any layer keeps a state that sums up the whole prefix, in place of KV.
+    pub fn has_recurrent_layers(&self) -> bool {
+        self.decoder.layers.iter().any(|layer| !matches!(layer.mixer, Mixer::Attention(_)))
     }
 
     /// A window that no sequence can fill is no window, and the cache is simpler without one.

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 pub use self::guide::Guide;
 use self::memory::Pool;
+pub(crate) use self::width::check_properties;
 use crate::error::one_line;
 use crate::{PromptError, Tokenizer};
 
@@ -83,6 +84,15 @@ pub(crate) fn with_layout(mut schema: Value, lenient: bool) -> Value {
         schema.entry("x-guidance").or_insert(layout);
     }
     schema
+}
+
+/// A JSON schema's `pattern` as the inside of a Lark regular expression, which matches a whole text.
+pub(crate) fn pattern_to_lark(pattern: &str) -> String {
+    const ANY: &str = "(?s:.*)";
+    let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
+    let (after, pattern) =
+        pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).map_or((ANY, pattern), |rest| ("", rest));
+    format!("{before}(?:{}){after}", llguidance::regex_to_lark(pattern, "dw"))
 }
 
 fn brief(error: impl std::fmt::Display) -> String {

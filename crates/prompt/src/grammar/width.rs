@@ -13,15 +13,19 @@ const MAX_COUNTED_PROPERTIES: usize = 256;
 
 pub(super) fn check(grammar: &Grammar) -> Result<(), String> {
     match grammar {
-        Grammar::Json(schema) => check_schema(schema, &mut HashSet::new()),
+        Grammar::Json(schema) => check_properties(schema),
         Grammar::Rules(rules) => rules.match_indices("%json").try_for_each(|(at, directive)| {
             match serde_json::Deserializer::from_str(&rules[at + directive.len()..]).into_iter().next() {
-                Some(Ok(schema)) => check_schema(&schema, &mut HashSet::new()),
+                Some(Ok(schema)) => check_properties(&schema),
                 _ => Ok(()),
             }
         }),
         Grammar::Regex(_) | Grammar::Choice(_) => Ok(()),
     }
+}
+
+pub(crate) fn check_properties(schema: &Value) -> Result<(), String> {
+    check_schema(schema, &mut HashSet::new())
 }
 
 fn check_schema<'a>(schema: &'a Value, names: &mut HashSet<&'a str>) -> Result<(), String> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use kvloom_api::MarkedText;
 use tokenizers::{DecoderWrapper, Encoding, Token};
 
-use crate::files::read_text;
+use crate::settings::read_text;
 use crate::{Detokenizer, FileError, PromptError};
 
 pub struct Tokenizer {
@@ -125,6 +125,11 @@ impl Tokenizer {
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.piece(id).special
+    }
+
+    /// The special tokens that are spelled out in `text`, in order.
+    pub(crate) fn special_ids_in(&self, text: &str) -> Vec<u32> {
+        self.encode(text, false).unwrap_or_default().into_iter().filter(|&id| self.is_special(id)).collect()
     }
 
     fn piece(&self, id: u32) -> &Piece {

@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
-use kvloom_prompt::{FileError, Hub, ModelFiles};
+use kvloom_prompt::{Checks, FileError, Hub, ModelFiles};
 use tempfile::TempDir;
 
 use crate::assert_fails;
@@ -39,8 +39,11 @@ impl Mock {
         let endpoint = Some(format!("http://{}", listener.local_addr().unwrap()));
         let served = script.clone();
         thread::spawn(move || listener.incoming().for_each(|socket| answer(socket.unwrap(), &served)));
-        let mock =
-            Mock { hub: Hub { cache_dir: cache.path().into(), endpoint, offline: false }, script, _cache: cache };
+        let mock = Mock {
+            hub: Hub { cache_dir: cache.path().into(), endpoint, offline: false, revision: None },
+            script,
+            _cache: cache,
+        };
         for name in ["config.json", "tokenizer.json", "generation_config.json"] {
             mock.set(name, Answer::File("{}"));
         }
@@ -53,7 +56,19 @@ impl Mock {
     }
 
     fn fetch(&self) -> Result<ModelFiles, FileError> {
-        ModelFiles::fetch_from(&self.hub, "owner/tiny", |_| Ok::<_, String>(()))
+        self.fetch_checked(Ok(()), Ok(()))
+    }
+
+    fn fetch_checked(
+        &self,
+        config: Result<(), &str>,
+        before_weights: Result<(), &str>,
+    ) -> Result<ModelFiles, FileError> {
+        ModelFiles::fetch_from(
+            &self.hub,
+            "owner/tiny",
+            &Checks { config: &|_| config, before_weights: &|_| before_weights },
+        )
     }
 
     /// The files asked for since the last call.
@@ -67,11 +82,16 @@ impl Mock {
 fn answer(mut socket: TcpStream, script: &Mutex<Script>) {
     let head: Vec<_> =
         BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let name = head[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/main/").unwrap();
+    let path = head[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/").unwrap();
+    let (revision, name) = path.split_once('/').unwrap();
+    // `main` is the commit of a's, and `v2` that of b's.
+    let commit = ['a', 'b'].map(|digit| digit.to_string().repeat(40)).into_iter().zip(["main", "v2"]);
+    let commit =
+        commit.filter(|(commit, branch)| revision == commit || revision == *branch).map(|known| known.0).next();
     let mut script = script.lock().unwrap();
     script.asked.push(name.into());
-    let ok = format!("200 OK\r\netag: \"{name}\"\r\nx-repo-commit: {}", "a".repeat(40));
-    let (status, body, length) = match script.answers.get(name) {
+    let ok = format!("200 OK\r\netag: \"{name}\"\r\nx-repo-commit: {}", commit.clone().unwrap_or_default());
+    let (status, body, length) = match commit.and(script.answers.get(name)) {
         Some(Answer::File(text)) => (ok.as_str(), *text, text.len()),
         Some(Answer::Cut) => (ok.as_str(), "{", 100),
         Some(Answer::HangUp) => return,
@@ -124,8 +144,59 @@ fn a_sharded_model_is_downloaded_and_then_cached() {
 #[test]
 fn a_refused_config_stops_the_download() {
     let mock = Mock::new();
-    assert_fails(ModelFiles::fetch_from(&mock.hub, "owner/tiny", |_| Err::<(), _>("not a Llama")), &["not a Llama"]);
+    assert_fails(mock.fetch_checked(Err("not a Llama"), Ok(())), &["not a Llama"]);
     assert_eq!(mock.asked(), ["config.json"]);
+}
+
+#[test]
+fn every_other_file_is_checked_before_the_weights_are_downloaded() {
+    let mock = Mock::new();
+    assert_fails(mock.fetch_checked(Ok(()), Err("bad template")), &["bad template"]);
+    assert_eq!(
+        mock.asked(),
+        ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+    );
+}
+
+#[test]
+fn a_revision_is_a_branch_or_a_commit() {
+    for revision in ["v2".to_owned(), "b".repeat(40)] {
+        let mut mock = Mock::new();
+        let main = mock.fetch().unwrap();
+        mock.hub.revision = Some(revision);
+        let files = mock.fetch().unwrap();
+        assert!(files.weights[0].parent().unwrap().ends_with("b".repeat(40)), "{files:?}");
+        mock.asked();
+        assert_eq!(mock.fetch().unwrap(), files);
+        mock.hub.revision = None;
+        assert_eq!((mock.fetch().unwrap(), mock.asked()), (main, Vec::new()));
+    }
+    for (revision, fault) in [("v3", "has no revision"), (&"c".repeat(40), "has no revision"), ("../x", "not the name")]
+    {
+        let mut mock = Mock::new();
+        mock.hub.revision = Some(revision.into());
+        assert_fails(mock.fetch(), &[revision, fault]);
+    }
+}
+
+#[test]
+fn a_cache_filled_at_a_commit_is_used_when_the_hub_is_out_of_reach() {
+    let mut mock = Mock::new();
+    mock.hub.revision = Some("b".repeat(40));
+    let files = mock.fetch().unwrap();
+    mock.hub.revision = None;
+    mock.set("config.json", Answer::HangUp);
+    assert_eq!(mock.fetch().unwrap(), files);
+    mock.hub.offline = true;
+    assert_eq!(mock.fetch().unwrap(), files);
+
+    mock.set("config.json", Answer::File("{}"));
+    mock.hub = Hub { offline: false, revision: Some("a".repeat(40)), ..mock.hub };
+    mock.fetch().unwrap();
+    mock.hub = Hub { offline: true, revision: None, ..mock.hub };
+    assert_fails(mock.fetch(), &["--revision", &"a".repeat(40), &"b".repeat(40)]);
+    mock.hub.revision = Some("bbbbbbb".into());
+    assert_eq!(mock.fetch().unwrap(), files);
 }
 
 #[test]

@@ -1,3 +1,4 @@
+mod families;
 mod files;
 mod grammars;
 mod hub;
@@ -42,7 +43,9 @@ fn folder(files: &[(&str, &str)]) -> TempDir {
     let tokenizer = tiny_tokenizer();
     let least = [("config.json", "{}"), ("tokenizer.json", &tokenizer), ("model.safetensors", "")];
     for (name, text) in least.iter().chain(files) {
-        fs::write(folder.path().join(name), text).unwrap();
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
     }
     folder
 }

@@ -62,3 +62,78 @@ fn a_continued_message_is_left_open() {
     assert_eq!(render(json!("[{{ messages[0].content | trim }}]"), open()).unwrap(), "[end");
     assert!(render(json!("nothing"), open()).unwrap_err().contains("cannot be continued"));
 }
+
+/// Each expected text is what transformers renders.
+#[test]
+fn jinja_behaves_as_it_does_in_python() {
+    let x = json!({"b": [1e-5, 1e16, 0.0001, 1.0, 15e21, 7], "a": {"é😀": null}, "e": [], "s": "it's"});
+    for (template, expected) in [
+        ("a {%- generation -%} b\n  {% endgeneration %}\nc generation", "ab\nc generation"),
+        ("{{ 'yes' if tools is iterable and tools|length else 'no' }}", "no"),
+        (
+            "{{ 'a' is sequence }} {{ x is sequence }} {{ x.b[1:] is sequence }} {{ 1 is sequence }}",
+            "True True True False",
+        ),
+        ("{{ x.b | tojson }}", "[1e-05, 1e+16, 0.0001, 1.0, 1.5e+22, 7]"),
+        ("{{ x.b[0] }} {{ x.b[1] | string }} {{ [x.b[0], x.a, x.s] }}", "1e-05 1e+16 [1e-05, {'é😀': None}, \"it's\"]"),
+        ("{{ x.a | tojson(ensure_ascii=true) }}", r#"{"\u00e9\ud83d\ude00": null}"#),
+        ("{{ {'b': 1, 'a': [2, 3]} | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":[2,3],"b":1}"#),
+        ("{{ [x.e, [1]] | tojson(indent='\t') }}", "[\n\t[],\n\t[\n\t\t1\n\t]\n]"),
+        (
+            "{{ 'a.b.c'.rsplit('.', 1) }} {{ 'a.b.c'.partition('.')[2] }} {{ 'a.b.c'.rpartition('.')[0] }}",
+            "['a.b', 'c'] b.c a.b",
+        ),
+        ("{{ 'abc'.removeprefix('a').removesuffix('c') }} {{ 'éa'.index('a') }} {{ x.b.index(7) }}", "b 1 5"),
+    ] {
+        assert_eq!(render(json!(template), with(json!({"x": x}))).unwrap(), expected, "{template}");
+    }
+}
+
+fn tool_loop() -> Conversation {
+    let call = |x: u8| json!({"id": "a", "function": {"name": "f", "arguments": {"x": x}}});
+    let mut chat = conversation(json!([
+        {"role": "user", "content": "go"},
+        {"role": "assistant", "content": "", "reasoning": "hm", "tool_calls": [call(1), call(2)]},
+        {"role": "tool", "content": "one"},
+        {"role": "tool", "content": "two"},
+        {"role": "user", "content": "more"},
+    ]));
+    chat.variables.insert("tools".into(), json!([{"function": {"name": "f"}}]));
+    chat
+}
+
+#[test]
+fn calls_that_a_template_would_drop_are_written_as_the_model_wrote_them() {
+    let turns = "{% for m in messages %}|{{ m.role }}:{{ m.content }}{{ m.thinking }}{{ m.tools }}{% endfor %}";
+    assert_eq!(
+        render(
+            json!(format!("{{# <|tool_list_start|> #}}{{{{ tools[0].function.name if tools }}}}{turns}")),
+            tool_loop()
+        )
+        .unwrap(),
+        "f|user:go|assistant:<|tool_call_start|>[f(x=1), f(x=2)]<|tool_call_end|>hm|tool:one|tool:two|user:more"
+    );
+    let phi = render(json!(format!("{{# <|/tool|> #}}{turns}")), tool_loop()).unwrap();
+    assert!(phi.starts_with(r#"|system:[{"name": "f"}]|user:go|assistant:<|tool_call|>[{"name": "f", "#), "{phi}");
+}
+
+#[test]
+fn results_become_one_user_turn_for_a_template_that_knows_no_tools() {
+    let text = render(json!("{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}"), tool_loop()).unwrap();
+    let results = "|user:<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>\nmore";
+    assert!(text.ends_with(results), "{text}");
+}
+
+#[test]
+fn a_template_gets_the_parts_and_descriptions_that_it_cannot_do_without() {
+    assert_eq!(render(json!("{{ messages[0].content[0].text }}"), user("hi")).unwrap(), "hi");
+    let template = "{% for tool in tools %}{{ tool.function.name + ':' + tool.function.description }}{% endfor %}";
+    assert_eq!(render(json!(template), tool_loop()).unwrap(), "f:");
+}
+
+#[test]
+fn tools_are_explained_by_the_user_where_there_is_no_system_role() {
+    let template = "{{ raise_exception('no system') if messages[0].role == 'system' }}{{ messages[0].content }}";
+    let text = render(json!(template), tool_loop()).unwrap();
+    assert!(text.starts_with("You can call these functions") && text.ends_with("\n\ngo"), "{text}");
+}

@@ -73,9 +73,9 @@ fn a_forced_call_is_written_as_the_model_writes_one() {
     for (template, form, key) in [
         ("<tool_call>", "<tool_call>\n@\n</tool_call>\n<tool_call>\n@\n</tool_call>", "arguments"),
         ("ipython", "@", "parameters"),
-        ("[TOOL_CALLS]", "[@, @]", "arguments"),
+        ("[TOOL_CALLS]", "[TOOL_CALLS][@, @]", "arguments"),
     ] {
-        let grammar = with_template(template).calls_only(&tools());
+        let grammar = with_template(template).calls_only(&tools()).unwrap();
         assert!(fits(&SMOL, &grammar, &form.replace('@', &call(key, "\"a\""))), "{template}");
         assert!(!fits(&SMOL, &grammar, &form.replace('@', &call(key, "1"))), "{template}");
     }
@@ -91,7 +91,7 @@ fn a_template_without_tools_is_given_them_as_text() {
     let text = SMOL.render(chat).unwrap().text;
     for part in [
         "system\nYou can call these functions:\n{\"name\":\"f\"}\n",
-        "assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\":1}}\n</tool_call>",
+        "assistant\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call>",
         "user\n<tool_response>\nsunny\n</tool_response>",
     ] {
         assert!(text.contains(part), "{text}");

@@ -1,0 +1,102 @@
+//! A model's Jinja chat template, run as Hugging Face transformers runs it.
+
+mod history;
+mod jinja;
+mod marks;
+mod python;
+mod support;
+mod tojson;
+
+use kvloom_api::{Conversation, MarkedText};
+use minijinja::value::Serde;
+use minijinja::{Environment, Error};
+use serde_json::{Map, Value};
+
+use self::marks::Mark;
+use self::support::Support;
+pub(crate) use self::tojson::to_json;
+use crate::PromptError;
+use crate::calls::Dialect;
+
+/// The names that transformers gives to a model's templates.
+pub(crate) const DEFAULT: &str = "default";
+pub(crate) const TOOL_USE: &str = "tool_use";
+
+/// Marks where the last message ends in the rendered text. Its final space shows whether the template trims.
+const END_MARK: &str = "KVLOOM_END_OF_FINAL_MESSAGE ";
+
+type Message = Map<String, Value>;
+
+pub(crate) struct ChatTemplate {
+    program: Program,
+    support: Support,
+}
+
+/// A compiled template, with the variables that every rendering has.
+struct Program {
+    environment: Environment<'static>,
+    source: String,
+    /// `bos_token` and its like.
+    special_tokens: Map<String, Value>,
+}
+
+impl Program {
+    fn run(
+        &self,
+        messages: Value,
+        variables: Map<String, Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String, Error> {
+        let mut context = self.special_tokens.clone();
+        context.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        context.extend(variables);
+        context.insert("messages".into(), messages);
+        context.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        self.environment.get_template(jinja::NAME)?.render(Serde(&context))
+    }
+}
+
+impl ChatTemplate {
+    pub(crate) fn new(source: &str, special_tokens: Map<String, Value>) -> Result<ChatTemplate, Error> {
+        let program = Program { environment: jinja::compile(source)?, source: source.into(), special_tokens };
+        Ok(ChatTemplate { support: Support::of(&program), program })
+    }
+
+    pub(crate) fn source(&self) -> &str {
+        &self.program.source
+    }
+
+    pub(crate) fn render(&self, conversation: Conversation, dialect: &Dialect) -> Result<MarkedText, PromptError> {
+        let Conversation {
+            mut messages,
+            spans,
+            images,
+            mut variables,
+            add_generation_prompt,
+            continue_final_message,
+            ..
+        } = conversation;
+        let mark = Mark::new();
+        mark.insert(&mut messages, &spans);
+        if continue_final_message
+            && let Some(Value::String(content)) = messages.last_mut().and_then(|last| last.get_mut("content"))
+        {
+            content.push_str(END_MARK);
+        }
+        if self.support.needs_parts || !images.is_empty() {
+            history::into_parts(&mut messages, images.iter().map(|image| mark.follow(image, &spans)));
+        }
+        let tools = variables.get_mut("tools").and_then(Value::as_array_mut).map_or(&mut [][..], Vec::as_mut_slice);
+        history::adapt(&mut messages, tools, &self.support, dialect);
+        let text = self.program.run(messages.into(), variables, add_generation_prompt);
+        let text = text.map_err(|error| PromptError::Template(error.to_string()))?;
+        mark.remove(&if continue_final_message { cut_at_mark(text)? } else { text })
+    }
+}
+
+fn cut_at_mark(mut text: String) -> Result<String, PromptError> {
+    let mark = text.rfind(END_MARK.trim_end()).ok_or(PromptError::CannotContinue)?;
+    let end = if text[mark..].starts_with(END_MARK) { mark } else { text[..mark].trim_end().len() };
+    text.truncate(end);
+    Ok(text)
+}
