@@ -13,6 +13,8 @@ pub(crate) struct Checkpoints {
     prompt_interval: usize,
     reply_interval: usize,
     prompt_end: usize,
+    /// Up to here, checkpoints are as close together as in a reply.
+    dense_end: usize,
     forks: Vec<usize>,
 }
 
@@ -38,8 +40,15 @@ impl Checkpoints {
             prompt_interval: prompt_interval(shape),
             reply_interval: blocks(shape, REPLY_INTERVAL),
             prompt_end: prompt_end(shape, prompt_len),
+            dense_end: 0,
             forks: Vec::new(),
         })
+    }
+
+    /// The sequence starts computing after `resumed` blocks. The rest of a burst arrives only while its first step runs,
+    /// too late to ask for a fork there, so that step makes checkpoints close together.
+    pub(crate) fn start(&mut self, shape: &CacheShape, resumed: usize) {
+        self.dense_end = resumed + blocks(shape, LONGEST_PROMPT_INTERVAL);
     }
 
     /// Another prompt leaves this one after `blocks` blocks.
@@ -53,7 +62,10 @@ impl Checkpoints {
     pub(crate) fn after(&self, blocks: usize) -> Option<Checkpoint> {
         match blocks.checked_sub(self.prompt_end) {
             _ if self.forks.contains(&blocks) => Some(Checkpoint::Fork),
-            None => blocks.is_multiple_of(self.prompt_interval).then_some(Checkpoint::InPrompt),
+            None => {
+                let is_dense = blocks <= self.dense_end && blocks.is_multiple_of(self.reply_interval);
+                (is_dense || blocks.is_multiple_of(self.prompt_interval)).then_some(Checkpoint::InPrompt)
+            }
             Some(0) => Some(Checkpoint::PromptEnd),
             Some(beyond) => beyond.is_multiple_of(self.reply_interval).then_some(Checkpoint::InReply),
         }

@@ -97,7 +97,8 @@ impl<'a> Planner<'a> {
     /// half as much left to compute, the shortest first.
     fn short_prompts(&self) -> Vec<usize> {
         let mut prompts = self.sequences.iter().enumerate().filter(|(_, sequence)| !sequence.is_decoding());
-        let Some((_, first)) = prompts.next().filter(|(_, first)| first.is_seated()) else { return Vec::new() };
+        let is_under_way = |&(index, first): &(usize, &Sequence)| first.is_seated() || self.leader(index).is_some();
+        let Some((_, first)) = prompts.next().filter(is_under_way) else { return Vec::new() };
         let Some(long) = Some(first.remaining(self.trie)).filter(|&tokens| tokens > self.budget()) else {
             return Vec::new();
         };

@@ -63,11 +63,11 @@ impl Queue {
 
     fn raise_starved(&mut self, now: Instant) {
         let is_long_ago = |time: Instant| now.saturating_duration_since(time) >= PATIENCE;
-        let Some(best) = self.sequences.iter().map(|sequence| sequence.rank.priority).min() else { return };
-        let starved = self
-            .sequences
-            .iter_mut()
-            .filter(|sequence| sequence.rank.priority > best && is_long_ago(sequence.last_turn));
+        let Some(best) = self.sequences.iter().map(|sequence| sequence.requested_priority).min() else { return };
+        // Waiting behind equals is no starvation.
+        let unhindered = self.sequences.iter_mut().filter(|sequence| sequence.rank.priority <= best);
+        unhindered.for_each(|sequence| sequence.passed_over_since = now);
+        let starved = self.sequences.iter_mut().filter(|sequence| is_long_ago(sequence.passed_over_since));
         if self.last_raise.is_none_or(is_long_ago)
             && let Some(oldest) = starved.min_by_key(|sequence| sequence.rank.arrival)
         {

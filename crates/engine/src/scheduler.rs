@@ -94,7 +94,7 @@ impl Scheduler {
         if plan.turns.is_empty() {
             return false;
         }
-        plan.turns.iter().for_each(|&turn| self.queue.sequences[turn].last_turn = now);
+        plan.turns.iter().for_each(|&turn| self.queue.sequences[turn].passed_over_since = now);
         match self.forward(backend, &plan.turns) {
             Ok(readings) => self.commit(backend, &plan.turns, readings),
             Err(error) => self.fail(&plan.turns, &error),

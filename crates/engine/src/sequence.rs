@@ -32,8 +32,10 @@ pub struct Sequence {
     /// The same for all the sequences of one request.
     pub(crate) request: u64,
     pub(crate) rank: Rank,
-    /// Or its arrival, until it has had one.
-    pub(crate) last_turn: Instant,
+    /// The request's own, which ageing does not change.
+    pub(crate) requested_priority: i64,
+    /// When it last had a turn, or none was more urgent.
+    pub(crate) passed_over_since: Instant,
     /// The furthest that `own` has got. Preemption takes it back, and finding one's own blocks again is no cache hit.
     reached: usize,
     /// The tokens of the cached prefix.
@@ -83,7 +85,8 @@ impl Sequence {
             prompt_len,
             request: 0,
             rank: Rank::new(request.priority),
-            last_turn: now,
+            requested_priority: request.priority,
+            passed_over_since: now,
             reached: 0,
             cached_tokens: 0,
             lengths: prompt_len.saturating_add(request.min_tokens)..longest,

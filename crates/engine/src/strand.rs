@@ -45,11 +45,12 @@ impl Strand {
         let (fresh, prefix, size) =
             (self.table.full().is_empty(), self.chain.within(reusable), self.chain.block_size());
         let blocks = trie.reserve(&mut self.table, prefix, Demand { computed: self.computed, ..demand })?;
-        if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| fresh)
-            && let fork = trie.matched(prefix)
-            && fork.saturating_sub(blocks) * size >= FORK_TOKENS
-        {
-            checkpoints.add_fork(fork);
+        if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| fresh) {
+            checkpoints.start(trie.shape(), blocks);
+            let fork = trie.matched(prefix);
+            if fork.saturating_sub(blocks) * size >= FORK_TOKENS {
+                checkpoints.add_fork(fork);
+            }
         }
         let complete = self.len().min(blocks * size);
         self.computed = self.computed.max(complete);

@@ -192,3 +192,17 @@ fn blocks_stored_before_a_model_slid_are_read_within_its_window_and_no_further()
     save(Layers::DENSE, &root, text(0, 200));
     assert_eq!(load(all_slide, &root, text(0, 300)), 128);
 }
+
+#[test]
+fn a_burst_whose_first_request_is_a_step_ahead_computes_under_64_tokens_twice() {
+    for len in [100, 496, 900] {
+        let mut rig = roomy(RECURRENT);
+        let request = |seed| greedy([text(0, len), text(seed, 100)].concat(), 2);
+        let _first = rig.add(request(1));
+        rig.step();
+        let _rest: Vec<_> = (2..=8).map(|seed| rig.add(request(seed))).collect();
+        rig.drain();
+        let once = len / 16 * 16 + 8 * (100 + len % 16);
+        assert!(rig.scheduler.stats().prefill_tokens_computed < once as u64 + 64, "at {len}");
+    }
+}

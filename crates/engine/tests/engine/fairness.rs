@@ -130,3 +130,25 @@ fn a_prefix_is_computed_once_whoever_goes_first() {
         assert_eq!(rig.scheduler.stats().prefill_tokens_computed, 3030, "budget {budget}");
     }
 }
+
+#[test]
+fn a_short_prompt_overtakes_one_that_waits_for_another_to_compute_its_prefix() {
+    let mut rig = Rig::new(16, 1000, 100, 8);
+    let _leader = rig.add(greedy(prompt(1, 3000), 1));
+    rig.step();
+    let _follower = rig.add(with_priority(-10, greedy(prompt(1, 3001), 1)));
+    let mut short = rig.add(with_priority(-10, greedy([2], 1)));
+    assert_eq!(steps_to_first_token(&mut rig, &mut short, |_| ()), 1);
+}
+
+#[test]
+fn a_long_wait_behind_equals_earns_no_priority() {
+    let mut rig = Rig::new(4, 100, 512, 1);
+    let _backlog = [1, 2, 3].map(|name| rig.add(greedy([name], 100)));
+    for _ in 0..30 {
+        rig.now += Duration::from_secs(1);
+        rig.step();
+    }
+    let mut urgent = rig.add(with_priority(-10, greedy([4], 1)));
+    assert_eq!(steps_to_first_token(&mut rig, &mut urgent, |_| ()), 1);
+}

@@ -23,18 +23,20 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
     if request.options.prompt_logprobs.is_some() || (source.is_none() && disk.is_none() && threshold == 0.0) {
         return threshold == 0.0;
     }
+    // An urgent request gets room sooner from the scheduler, which preempts for it.
+    let patience = if request.options.priority < 0 { Duration::ZERO } else { ROOM_WAIT };
     let (info, mut cached, mut total) = (state.engine.info(), 0, 0);
     for prompt in &plan.prompts {
         let sequence = engine_request(state, plan, prompt, 0);
         if let Some(source) = &mut source
             && let chain = Arc::new(sequence.repaired_chain(info).unwrap_or_else(|| sequence.chain(info)))
-            && let Some(mut import) = room_for(state, &chain, state.engine.store().handover(&chain)).await
+            && let Some(mut import) = room_for(state, &chain, state.engine.store().handover(&chain), patience).await
         {
             source.pull(state, &mut import).await;
         }
         for chain in [sequence.chain(info)].into_iter().chain(sequence.span_chains(info)).map(Arc::new) {
             if let Some(disk) = disk {
-                load(state, disk, &chain).await;
+                load(state, disk, &chain, patience).await;
             }
             cached +=
                 (state.engine.store().matched(&chain) * info.block_size).min(chain.tokens().len().saturating_sub(1));
@@ -45,7 +47,7 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
 }
 
 /// An import of what resuming after `blocks` blocks takes, unless the cache reaches that far already.
-async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize) -> Option<Import> {
+async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize, patience: Duration) -> Option<Import> {
     let store = Some(state.engine.store()).filter(|store| store.matched(chain) < blocks)?;
     let wait = async {
         loop {
@@ -55,13 +57,13 @@ async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize) -> Option<Im
             }
         }
     };
-    tokio::time::timeout(ROOM_WAIT, wait).await.ok()
+    tokio::time::timeout(patience, wait).await.ok()
 }
 
-async fn load(state: &State, disk: &Arc<DiskTier>, chain: &Arc<Chain>) {
+async fn load(state: &State, disk: &Arc<DiskTier>, chain: &Arc<Chain>, patience: Duration) {
     let (store, folder, wanted) = (state.engine.store().clone(), disk.clone(), chain.clone());
     let blocks = tokio::task::spawn_blocking(move || store.reachable(&wanted, |name| folder.has(name))).await;
-    let Some(mut import) = room_for(state, chain, blocks.unwrap_or(0)).await else { return };
+    let Some(mut import) = room_for(state, chain, blocks.unwrap_or(0), patience).await else { return };
     let disk = disk.clone();
     let loaded = tokio::task::spawn_blocking(move || disk.load(&mut import)).await;
     state.metrics.kv.loaded_blocks.inc_by(loaded.unwrap_or(0) as u64);

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use kvloom_api::Usage;
 use kvloom_engine::{DiskTier, Export, Exported, Exports};
 use serde_json::{Map, Value};
@@ -34,9 +35,13 @@ impl Keeping {
         }
         // The leased prompts of a batch must leave its longest sequence room to run.
         let info = state.engine.info();
-        let longest = plan.prompts.iter().map(most_tokens_held).max().unwrap_or(0);
-        let room = info.num_blocks.saturating_sub(info.blocks_for(longest));
-        let blocks = plan.prompts.iter().map(|prompt| info.blocks_for(prompt.info.token_ids.len()));
+        let held = |prompt: &PlannedPrompt, tokens: usize| {
+            // With spans, a prompt holds the KV of sliding layers for all its tokens.
+            info.blocks_for(tokens).max(if prompt.spans.is_empty() { 0 } else { tokens.div_ceil(info.block_size) })
+        };
+        let longest = plan.prompts.iter().map(|prompt| held(prompt, most_tokens_held(prompt))).max().unwrap_or(0);
+        let room = info.num_blocks.saturating_sub(longest);
+        let blocks = plan.prompts.iter().map(|prompt| held(prompt, prompt.info.token_ids.len()));
         let left = blocks.scan(room, |room, blocks| room.checked_sub(blocks).map(|left| *room = left));
         let alone = plan.prompts.len() == 1;
         Self { on_disk, leased: if alone { 1 } else { left.count() } }
@@ -84,14 +89,16 @@ impl Keeper {
 
 async fn keep(state: Arc<State>, prompts: Vec<(UnboundedReceiver<Exported>, usize)>) -> Option<Grant> {
     let mut grant = None;
-    for (mut exports, tokens) in prompts {
-        while let Some(exported) = exports.recv().await {
-            match exported {
-                Exported::Reusable(export) => store(&state, state.options.disk.clone()?, export).await,
-                Exported::Prompt(export) => {
-                    let leases = &state.options.channel.as_ref()?.leases;
-                    grant.get_or_insert_with(|| leases.grant(state.clone())).add(export, tokens);
-                }
+    // Prompts end in any order, and an export that is left unread holds blocks that another prompt may need.
+    let mut exports = stream::select_all(prompts.into_iter().map(|(mut exports, tokens)| {
+        stream::poll_fn(move |context| exports.poll_recv(context)).map(move |exported| (exported, tokens))
+    }));
+    while let Some((exported, tokens)) = exports.next().await {
+        match exported {
+            Exported::Reusable(export) => store(&state, state.options.disk.clone()?, export).await,
+            Exported::Prompt(export) => {
+                let leases = &state.options.channel.as_ref()?.leases;
+                grant.get_or_insert_with(|| leases.grant(state.clone())).add(export, tokens);
             }
         }
     }
