@@ -11,6 +11,7 @@ pub(crate) const HERMES: Dialect = Dialect {
     signs: &["<tool_call>"],
     open: "<tool_call>",
     close: "</tool_call>",
+    other_open: "",
     padding: "\n",
     grouping: Grouping::Each("\n"),
     notation: &Object { arguments_key: "arguments" },
@@ -63,8 +64,8 @@ static DIALECTS: [Dialect; 11] = [
     // Phi-4-mini, with its own template and with vLLM's.
     Dialect { signs: &["<|/tool|>"], open: "<|tool_call|>", close: "<|/tool_call|>", ..LIST },
     Dialect { signs: &["functools["], open: "functools", ..LIST },
-    // Granite 3.
-    Dialect { signs: &["<|tool_call|>"], open: "<|tool_call|>", ..LIST },
+    // Granite 3. Version 3.1 writes `<tool_call>`, whatever its template asks for.
+    Dialect { signs: &["<|tool_call|>"], open: "<|tool_call|>", other_open: "<tool_call>", ..LIST },
     // Ministral 3.
     Dialect {
         signs: &["[ARGS]"],

@@ -24,8 +24,10 @@ pub(crate) struct Dialect {
     /// A chat template that holds any of these texts is of this dialect.
     signs: &'static [&'static str],
     /// The markers before and after. Either may be empty.
-    pub(crate) open: &'static str,
+    open: &'static str,
     pub(crate) close: &'static str,
+    /// Another marker that some of the family's models write for `open`. It may be empty.
+    other_open: &'static str,
     /// What stands just inside each marker.
     padding: &'static str,
     grouping: Grouping,
@@ -86,13 +88,22 @@ impl PartialCall {
 }
 
 impl Dialect {
-    pub(crate) fn markers(&self) -> [&'static str; 3] {
-        [self.open, self.close, self.notation.markers()]
+    pub(crate) fn markers(&self) -> [&'static str; 4] {
+        [self.open, self.close, self.notation.markers(), self.other_open]
+    }
+
+    /// The markers that may start a call.
+    pub(crate) fn openings(&self) -> impl Iterator<Item = &'static str> + use<> {
+        [self.open.trim_start(), self.other_open].into_iter().filter(|open| !open.is_empty())
     }
 
     /// Reads the calls between one pair of markers. The end of a reply does as well as the closing marker.
     pub(crate) fn read(&self, text: &mut Cursor, tools: &Tools) -> Result<Vec<ToolCall>, Stop> {
-        text.take(self.open.trim_start())?;
+        for open in self.openings() {
+            if text.take(open)? {
+                break;
+            }
+        }
         let (is_list, mut calls) = (text.take("[")?, Vec::new());
         loop {
             let mut call = PartialCall::default();

@@ -46,7 +46,7 @@ impl Tagged {
     /// Returns whether it may advance again without more text.
     pub(super) fn advance(&mut self, held: &mut Held, output: &mut Output, calls: &mut Vec<ToolCall>) -> bool {
         let start = held.text().trim_start();
-        let open = Some(self.dialect.open.trim_start()).filter(|open| self.tools.is_some() && !open.is_empty());
+        let openings = self.dialect.openings().filter(|_| self.tools.is_some());
         let may_be_bare = self.tools.is_some() && self.dialect.may_be_bare;
         self.state = match self.state {
             State::Start(thinking) if start.starts_with(thinking.open) => {
@@ -56,8 +56,7 @@ impl Tagged {
             State::Start(thinking) if thinking.open.starts_with(start) && !held.is_whole => return false,
             State::Start(_) => State::Answer,
             State::Reasoning(thinking) => {
-                let markers =
-                    Vec::from_iter(open.filter(|_| self.dialect.ends_reasoning).into_iter().chain([thinking.close]));
+                let markers = Vec::from_iter(openings.filter(|_| self.dialect.ends_reasoning).chain([thinking.close]));
                 let Some(marker) = held.release_up_to(&markers, &mut output.reasoning) else { return false };
                 held.drop_marker(if marker == thinking.close { marker } else { "" });
                 self.around_answer = thinking.around_answer;
@@ -67,10 +66,10 @@ impl Tagged {
             State::Answer if may_be_bare && start.is_empty() && !held.is_whole => return false,
             State::Answer => State::Text,
             State::Text => {
-                let markers = Vec::from_iter(open.into_iter().chain(self.around_answer.iter().copied()));
+                let markers = Vec::from_iter(openings.chain(self.around_answer.iter().copied()));
                 match held.release_up_to(&markers, &mut output.text) {
                     None => return false,
-                    marker if marker == open => State::Call,
+                    Some(marker) if !self.around_answer.contains(&marker) => State::Call,
                     Some(marker) => {
                         held.drop_marker(marker);
                         State::Text

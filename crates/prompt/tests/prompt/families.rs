@@ -188,6 +188,10 @@ fn calls_are_read_in_the_spellings_that_models_stray_into() {
             "<|tool_list_start|>",
             r"<|tool_call_start|>[weather(city='it\'s', exact=False, unit=None,)]<|tool_call_end|>",
         ),
+        (
+            "<|tool_call|>",
+            r#"<tool_call>[{"arguments": {"city": "it's", "exact": false, "unit": null}, "name": "weather"}]"#,
+        ),
         ("<|tool_call|>", r#" [{"arguments": {"city": "it's", "exact": false, "unit": null}, "name": "weather"}]"#),
         (
             "<tool_call>",
