@@ -1,43 +1,23 @@
 //! The `kvloom` command: flags and wiring only.
 #![forbid(unsafe_code)]
 
-mod bench;
-mod chat;
-mod check;
-mod client;
-mod compare;
-mod config_file;
-mod connector_ports;
-mod coordinator;
-mod engine;
-mod environment;
-mod epp;
-mod examples;
-mod go_flags;
-mod images;
-mod kv;
-mod listen;
-mod log;
-mod placement;
-mod pool;
-mod publish;
-mod ranks;
-mod report;
-mod route;
-mod serve;
-mod sidecar;
-mod simulate;
-mod speculation;
-mod subscribe;
-mod values;
-mod workload;
-mod yaml;
+mod cli;
+mod disagg;
+mod routing;
+mod tools;
+mod worker;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
+
+use crate::cli::{config_file, examples, log};
+use crate::disagg::{coordinator, sidecar};
+use crate::routing::{epp, route, serve};
+use crate::tools::{bench, chat, check, compare, simulate};
+use crate::worker::engine;
 
 /// An LLM serving stack that never computes the same token twice.
 #[derive(Parser)]

@@ -1,0 +1,10 @@
+//! What every command shares: config files, the environment, flags' values, help, listening and the log.
+
+pub(crate) mod config_file;
+pub(crate) mod environment;
+pub(crate) mod examples;
+pub(crate) mod go_flags;
+pub(crate) mod listen;
+pub(crate) mod log;
+pub(crate) mod values;
+pub(crate) mod yaml;

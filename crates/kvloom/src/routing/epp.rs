@@ -1,0 +1,241 @@
+//! `kvloom epp`, with llm-d's flags and defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use bytesize::ByteSize;
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use humantime::parse_duration;
+use kvloom_api::limits;
+use kvloom_config::PickerConfig;
+use kvloom_fleet::Election;
+use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
+use kvloom_picker::{Picker, PickerOptions};
+use tokio::sync::watch;
+
+use crate::cli::go_flags::{LoggingFlags, go_style};
+use crate::cli::listen::{bind, stop_signal};
+use crate::cli::values::time_limit;
+use crate::cli::yaml::read_text;
+use crate::routing::pool::{Found, PoolFlags, pod_name};
+
+#[derive(clap::Args)]
+#[command(args_override_self = true, mut_args = go_style)]
+pub(crate) struct Command {
+    /// An EndpointPickerConfig [default: kvloom's own policy]
+    #[arg(id = "picker_config", long = "config-file", value_name = "FILE", conflicts_with = "config_text")]
+    config_file: Option<PathBuf>,
+    /// The same, given in place
+    #[arg(long, value_name = "YAML", allow_hyphen_values = true)]
+    config_text: Option<String>,
+    /// Let the config use the plugins that llm-d calls experimental
+    #[arg(long)]
+    allow_experimental_plugins: Option<bool>,
+    /// Be ready only while holding the pool's lease
+    #[arg(long)]
+    ha_enable_leader_election: Option<bool>,
+    /// How long to go on serving, unready, after SIGTERM. A second signal ends it
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    drain_timeout: Duration,
+    /// Ignore the proxy's hints of which endpoints it allows
+    #[arg(long)]
+    disable_endpoint_subset_filter: Option<bool>,
+    /// Give the proxy every candidate's score, as metadata
+    #[arg(long)]
+    emit_endpoint_scores: Option<bool>,
+    /// Between two fetches of a worker's metrics; at least 50ms
+    #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
+    refresh_metrics_interval: Duration,
+    /// Older readings are left out of the pool's averages
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
+    metrics_staleness_threshold: Duration,
+    #[command(flatten)]
+    ports: PortFlags,
+    #[command(flatten)]
+    pool: PoolFlags,
+    #[command(flatten)]
+    tolerated: ToleratedFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+struct PortFlags {
+    /// The address to listen on [default: every interface]
+    #[arg(long)]
+    host: Option<String>,
+    /// Envoy's port; 0 takes a free one
+    #[arg(long, value_name = "PORT", default_value_t = 9002)]
+    grpc_port: u16,
+    /// The port of gRPC health checks, without TLS
+    #[arg(long, value_name = "PORT", default_value_t = 9003)]
+    grpc_health_port: u16,
+    /// The port of /metrics
+    #[arg(long, value_name = "PORT", default_value_t = 9090)]
+    metrics_port: u16,
+    /// Answer health checks on Envoy's port too, always with SERVING
+    #[arg(long)]
+    health_checking: Option<bool>,
+    /// Use TLS on Envoy's port [default: true]
+    #[arg(long)]
+    secure_serving: Option<bool>,
+    /// A folder with tls.crt and tls.key, which may be replaced at any time [default: a self-signed certificate]
+    #[arg(long, value_name = "FOLDER")]
+    cert_path: Option<String>,
+    /// Older versions than 1.2 are never served
+    #[arg(long, value_name = "VERSION", value_parser = ["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
+    tls_min_version: Option<String>,
+    /// Of TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
+    #[arg(long, value_name = "NAMES")]
+    tls_cipher_suites: Vec<String>,
+    /// With Kubernetes, serve /metrics only to bearer tokens that may get it [default: true]
+    #[arg(long)]
+    metrics_endpoint_auth: Option<bool>,
+    /// Serve /metrics over TLS, with the tls.crt and tls.key in this folder
+    #[arg(long, value_name = "FOLDER")]
+    metrics_cert_dir: Option<PathBuf>,
+    /// And only to clients with a certificate that one in this file has signed
+    #[arg(long, value_name = "FILE", requires = "metrics_cert_dir")]
+    metrics_client_ca_file: Option<PathBuf>,
+    /// Of one message from Envoy
+    #[arg(long, value_name = "SIZE", default_value = "4MiB")]
+    grpc_max_recv_msg_size: ByteSize,
+    /// Of one message to Envoy [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    grpc_max_send_msg_size: Option<ByteSize>,
+    /// Larger requests get 413
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
+    max_body_size: ByteSize,
+    /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::TOTAL_BODY_BYTES as u64))]
+    max_total_body_size: ByteSize,
+    /// How long a client may take to send a body; 0 is no limit [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit)]
+    client_timeout: Option<Duration>,
+}
+
+/// Manifests pass these to llm-d.
+#[derive(clap::Args)]
+struct ToleratedFlags {
+    #[arg(long, hide = true, aliases = ["enable-pprof", "enable-cert-reload", "enable-grpc-stream-metrics"])]
+    tracing: Option<bool>,
+    #[arg(long, hide = true, value_parser = parse_duration)]
+    refresh_prometheus_metrics_interval: Option<Duration>,
+    #[arg(long, hide = true)]
+    #[arg(aliases = ["total-running-requests-metric", "kv-cache-usage-percentage-metric", "lora-info-metric", "cache-info-metric"])]
+    total_queued_requests_metric: Option<String>,
+    #[command(flatten)]
+    _logging: LoggingFlags,
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        let (config, ports) = (self.config()?, &self.ports);
+        let (tls, metrics_tls) = ports.tls()?;
+        let found = self.pool.open(config.endpoints_file.clone())?;
+        let Found { pool, name, cluster } =
+            found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;
+        let election = match (&cluster, self.ha_enable_leader_election) {
+            (Some((cluster, namespace)), Some(true)) => {
+                Some(Election::new(cluster.clone(), namespace, format!("epp-{namespace}-{name}.llm-d.ai"), &pod_name()))
+            }
+            (None, Some(true)) => bail!("--ha-enable-leader-election needs Kubernetes, not a file of endpoints"),
+            _ => None,
+        };
+        let host = ports.host.as_deref();
+        let processor = bind(host, ports.grpc_port).await?;
+        let (health, metrics) = (bind(host, ports.grpc_health_port).await?, bind(host, ports.metrics_port).await?);
+        let (leader, leads) = watch::channel(false);
+        let picker = Picker::start(config, self.options(name, election.is_some().then_some(leads)), pool).await?;
+
+        let signal = stop_signal()?.shared();
+        let stop = async {
+            signal.clone().await;
+            picker.drain();
+            tracing::info!("draining for {}", humantime::format_duration(self.drain_timeout));
+            if let Ok(second) = stop_signal() {
+                _ = tokio::time::timeout(self.drain_timeout, second).await;
+            }
+        };
+        let stop = stop.shared();
+        let scheme = |tls: &Option<ServerTls>| if tls.is_some() { "https" } else { "http" };
+        tracing::info!("metrics are at {}://{}/metrics", scheme(&metrics_tls), metrics.local_addr()?);
+        tracing::info!("health checks are at http://{}", health.local_addr()?);
+        tracing::info!("listening on {}://{}", scheme(&tls), processor.local_addr()?);
+        let gate = cluster.filter(|_| ports.metrics_endpoint_auth != Some(false)).map(|(cluster, _)| cluster);
+        tokio::join!(
+            picker.clone().serve(processor, tls, stop.clone()),
+            picker.clone().serve_health(health, stop.clone()),
+            serve_with(metrics, metrics_tls, picker.clone().metrics_app(gate), Timeouts::default(), stop.clone()),
+            OptionFuture::from(election.map(|election| election.run(leader, signal.clone()))),
+        );
+        Ok(())
+    }
+
+    fn config(&self) -> anyhow::Result<PickerConfig> {
+        ensure!(
+            self.tolerated.total_queued_requests_metric.is_none(),
+            "the --*-metric flags are gone; name the series in core-metrics-extractor's engineConfigs"
+        );
+        let mut config = match (&self.config_file, self.config_text.as_deref()) {
+            (Some(path), _) => {
+                let config = read_text(path).and_then(|text| Ok(PickerConfig::compile(&text)?));
+                config.with_context(|| path.display().to_string())?
+            }
+            (None, None | Some("")) => PickerConfig::default(),
+            (None, Some(text)) => PickerConfig::compile(text).context("--config-text")?,
+        };
+        ensure!(
+            config.experimental.is_empty() || self.allow_experimental_plugins == Some(true),
+            "--allow-experimental-plugins is needed for {}",
+            config.experimental.join(", ")
+        );
+        note_unused(&config);
+        config.plan.emit_scores = self.emit_endpoint_scores == Some(true);
+        Ok(config)
+    }
+
+    fn options(&self, pool_name: String, leads: Option<watch::Receiver<bool>>) -> PickerOptions {
+        let bytes = |size: ByteSize| size.as_u64().try_into().unwrap_or(usize::MAX);
+        PickerOptions {
+            pool_name,
+            refresh_interval: self.refresh_metrics_interval.max(PickerOptions::default().refresh_interval),
+            stale_after: self.metrics_staleness_threshold,
+            max_body_size: bytes(self.ports.max_body_size),
+            max_total_body_size: bytes(self.ports.max_total_body_size),
+            body_timeout: self.ports.client_timeout.unwrap_or(Timeouts::default().client),
+            max_receive_size: bytes(self.ports.grpc_max_recv_msg_size),
+            max_send_size: self.ports.grpc_max_send_msg_size.map_or(usize::MAX, bytes),
+            obeys_subsets: self.disable_endpoint_subset_filter != Some(true),
+            health_on_processor_port: self.ports.health_checking == Some(true),
+            leads,
+        }
+    }
+}
+
+impl PortFlags {
+    /// Of Envoy's port, and of the metrics'.
+    fn tls(&self) -> anyhow::Result<(Option<ServerTls>, Option<ServerTls>)> {
+        let policy = TlsPolicy {
+            only_tls13: self.tls_min_version.as_deref() == Some("VersionTLS13"),
+            cipher_suites: self.tls_cipher_suites.iter().filter(|name| !name.is_empty()).cloned().collect(),
+            client_roots: None,
+            http2: true,
+        };
+        let processor = match (self.secure_serving, self.cert_path.as_deref()) {
+            (Some(false), _) => None,
+            (_, None | Some("")) => Some(ServerTls::self_signed()?.under(&policy)?),
+            (_, Some(folder)) => Some(ServerTls::from_folder(folder.as_ref())?.under(&policy)?),
+        };
+        let policy = TlsPolicy { client_roots: self.metrics_client_ca_file.clone(), http2: false, ..policy };
+        let metrics = self.metrics_cert_dir.as_deref().map(|folder| ServerTls::from_folder(folder)?.under(&policy));
+        Ok((processor, metrics.transpose()?))
+    }
+}
+
+pub(crate) fn note_unused(config: &PickerConfig) {
+    if !config.unused.is_empty() {
+        tracing::info!("these settings have no effect in kvloom: {}", config.unused.join(", "));
+    }
+}

@@ -1,0 +1,8 @@
+//! The commands that choose workers (`route`, `serve` and `epp`), and the flags that they share.
+
+pub(crate) mod epp;
+pub(crate) mod placement;
+pub(crate) mod pool;
+pub(crate) mod route;
+pub(crate) mod serve;
+pub(crate) mod subscribe;

@@ -1,0 +1,109 @@
+//! `kvloom simulate`.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use kvloom_api::scrape::MAX_CACHE_TOKENS;
+use kvloom_bench::planning::{Goal, Plan};
+use kvloom_bench::report::Report;
+use kvloom_bench::simulation::Fleet;
+use kvloom_bench::speeds::{Preset, Speeds};
+use kvloom_route::{Policy, UnknownPolicy};
+
+use crate::cli::values::{named, number, whole};
+use crate::routing::placement::PlacementFlags;
+use crate::tools::report::ReportFlags;
+use crate::tools::workload::WorkloadFlags;
+
+/// Workers, and ranks in all.
+const MAX_WORKERS: u64 = 100_000;
+
+#[derive(clap::Args)]
+pub(crate) struct Command {
+    /// A trace in Mooncake's format [default: a made-up workload]
+    trace: Option<PathBuf>,
+    /// Workers that answer requests. A list compares sizes
+    #[arg(long, visible_alias = "decode", value_name = "N", value_delimiter = ',', default_value = "8")]
+    #[arg(value_parser = whole::<usize>(1..=MAX_WORKERS))]
+    workers: Vec<usize>,
+    /// More workers, which only compute long prompts for those
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<usize>(0..=MAX_WORKERS))]
+    prefill: usize,
+    /// cost, round-robin, least-load, weighted or lmetric. A list, or `all`, compares them
+    #[arg(long, value_delimiter = ',', default_value = "cost", value_parser = policies)]
+    policy: Vec<Policies>,
+    /// A worker's speeds, as estimated for a model on some GPUs
+    #[arg(long, default_value = Preset::ALL[0].name, value_parser = named(Preset::ALL, |preset| preset.name))]
+    preset: Preset,
+    /// A worker's speeds, as `kvloom bench --calibrate` measured them
+    #[arg(long, value_name = "FILE", conflicts_with = "preset")]
+    calibration: Option<PathBuf>,
+    /// What a worker's KV cache holds [default: as the preset or the calibration has it]
+    #[arg(long, value_name = "TOKENS", value_parser = whole::<u64>(1..=MAX_CACHE_TOKENS))]
+    cache_tokens: Option<u64>,
+    /// The same seed gives the same result
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Find the smallest fleet that meets the targets, unsplit and with the best share of prefill workers
+    #[arg(long, help_heading = "Planning", conflicts_with_all = ["workers", "prefill"])]
+    plan: bool,
+    /// The share of requests that must meet them
+    #[arg(long, value_name = "SHARE", help_heading = "Planning", requires = "plan")]
+    #[arg(default_value_t = 0.9, value_parser = number(0.01..=1.0))]
+    attainment: f64,
+    /// The largest fleet to try
+    #[arg(long, value_name = "N", help_heading = "Planning", requires = "plan")]
+    #[arg(default_value_t = 256, value_parser = whole::<usize>(1..=MAX_WORKERS))]
+    max_workers: usize,
+    #[command(flatten)]
+    workload: WorkloadFlags,
+    #[command(flatten)]
+    placement: PlacementFlags,
+    #[command(flatten)]
+    report: ReportFlags,
+}
+
+#[derive(Clone)]
+struct Policies(Vec<Policy>);
+
+fn policies(name: &str) -> Result<Policies, UnknownPolicy> {
+    Ok(Policies(if name == "all" { Policy::ALL.into() } else { vec![name.parse()?] }))
+}
+
+impl Command {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
+        let mut speeds = self.calibration.as_deref().map_or_else(|| Ok(self.preset.speeds()), Speeds::read)?;
+        speeds.cache_tokens = self.cache_tokens.unwrap_or(speeds.cache_tokens);
+        let fleets = self.fleets(&speeds)?;
+        let (workload, description) = self.workload.build(self.trace.as_deref(), self.seed)?;
+        self.report.prepare()?;
+
+        let worker = format!("Simulated workers: {}; {} tokens of cache each", speeds.source, speeds.cache_tokens);
+        let (mut notes, targets) = (vec![worker, description], self.report.targets());
+        let Plan { runs, attempts } = if self.plan {
+            let goal = Goal { targets, attainment: self.attainment, max_workers: self.max_workers };
+            let plan = goal.plan(&fleets, &workload, self.seed)?;
+            notes.push(format!(
+                "The smallest fleets that keep {}% within the targets",
+                (100.0 * goal.attainment) as f32
+            ));
+            plan
+        } else {
+            Plan { runs: fleets.iter().map(|fleet| fleet.simulate(&workload, self.seed)).collect(), ..Plan::default() }
+        };
+        self.report.write(&Report::new(notes, targets, runs, attempts))
+    }
+
+    fn fleets<'a>(&self, speeds: &'a Speeds) -> anyhow::Result<Vec<Fleet<'a>>> {
+        let (mut fleets, ranks) = (Vec::new(), self.placement.ranks.data_parallel_size);
+        for &workers in &self.workers {
+            let most = if self.plan { self.max_workers } else { workers + self.prefill };
+            ensure!((most * ranks) as u64 <= MAX_WORKERS, "a simulated fleet has at most {MAX_WORKERS} ranks in all");
+            for &policy in self.policy.iter().flat_map(|Policies(policies)| policies) {
+                let router = self.placement.config(policy)?;
+                fleets.push(Fleet { router, workers, prefill_workers: self.prefill, ranks, speeds });
+            }
+        }
+        Ok(fleets)
+    }
+}

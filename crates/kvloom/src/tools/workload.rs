@@ -1,0 +1,128 @@
+//! The flags that describe traffic, for `bench` and `simulate`.
+
+use std::path::Path;
+
+use kvloom_bench::workload::{Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload};
+
+use crate::cli::values::{named, number, whole};
+
+const COUNT: std::ops::RangeInclusive<u64> = 1..=MAX_REQUESTS as u64;
+const LENGTH: std::ops::RangeInclusive<u64> = 1..=MAX_TOKENS as u64;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Workload")]
+pub(crate) struct WorkloadFlags {
+    /// How many requests to send [default: 64, or the whole trace]
+    #[arg(long, value_name = "N", value_parser = whole::<usize>(COUNT))]
+    requests: Option<usize>,
+    /// A closed loop: this many users, each of whom sends when the last reply has ended
+    #[arg(long, value_name = "USERS", value_parser = whole::<usize>(COUNT), conflicts_with_all = ["rate", "speedup"])]
+    concurrency: Option<usize>,
+    /// That many times the traffic, from users who share no text
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(COUNT))]
+    copies: usize,
+    #[command(flatten)]
+    synthetic: SyntheticFlags,
+    #[command(flatten)]
+    trace: TraceFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Without a trace")]
+#[group(conflicts_with = "trace")]
+struct SyntheticFlags {
+    /// The shape of the prompts
+    #[arg(long, value_name = "KIND", default_value = "shared-prefix", value_parser = named(Kind::ALL, Kind::name))]
+    workload: Kind,
+    /// An open loop: this many requests a second, at random moments
+    #[arg(long, default_value_t = Synthetic::default().rate, value_parser = number(0.001..=1e9))]
+    rate: f64,
+    /// How many system prompts, or documents, there are
+    #[arg(long, value_name = "N", default_value_t = Synthetic::default().shared_texts)]
+    #[arg(value_parser = whole::<u64>(COUNT))]
+    shared_texts: u64,
+    /// The length of each
+    #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().shared_tokens)]
+    #[arg(value_parser = whole::<u32>(0..=MAX_TOKENS.into()))]
+    shared_tokens: u32,
+    /// The mean length of a question
+    #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().input_tokens)]
+    #[arg(value_parser = whole::<u32>(LENGTH))]
+    input_tokens: u32,
+    /// The mean length of a reply
+    #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().output_tokens)]
+    #[arg(value_parser = whole::<u32>(LENGTH))]
+    output_tokens: u32,
+    /// The share by which those two vary
+    #[arg(long, value_name = "SHARE", default_value_t = Synthetic::default().spread, value_parser = number(0.0..=1.0))]
+    spread: f64,
+    /// The turns of a conversation, in multi-turn
+    #[arg(long, value_name = "N", default_value_t = Synthetic::default().turns, value_parser = whole::<usize>(1..=4096))]
+    turns: usize,
+    /// The mean pause before a later turn
+    #[arg(long, value_name = "SECONDS", default_value_t = Synthetic::default().think_time)]
+    #[arg(value_parser = number(0.0..=86_400.0))]
+    think_time: f64,
+    /// The documents in a prompt, in rag
+    #[arg(long, value_name = "N", default_value_t = Synthetic::default().documents)]
+    #[arg(value_parser = whole::<usize>(1..=1024))]
+    documents: usize,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "With a trace")]
+#[group(requires = "trace")]
+struct TraceFlags {
+    /// Play it this many times as fast
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number(0.001..=1e9))]
+    speedup: f64,
+    /// Make prompts and replies this many times as short, for a small server
+    #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = whole::<u32>(LENGTH))]
+    shrink: u32,
+    /// The tokens that one of its `hash_ids` stands for
+    #[arg(long, value_name = "TOKENS", default_value_t = TraceOptions::default().block_tokens)]
+    #[arg(value_parser = whole::<u32>(LENGTH))]
+    trace_block_tokens: u32,
+}
+
+impl WorkloadFlags {
+    /// With a line that describes it. The command must have an argument called `trace`.
+    pub(crate) fn build(&self, trace: Option<&Path>, seed: u64) -> anyhow::Result<(Workload, String)> {
+        let Self { requests, concurrency, copies, ref synthetic, .. } = *self;
+        let TraceFlags { speedup, shrink, trace_block_tokens: block_tokens } = self.trace;
+        let (workload, source, pace) = match trace {
+            Some(path) => (
+                Workload::read_trace(path, TraceOptions { block_tokens, speedup, shrink, requests })?,
+                path.file_name().unwrap_or_default().to_string_lossy(),
+                format!("at {speedup}× its own pace"),
+            ),
+            None => (
+                synthetic.shape(requests).generate(seed)?,
+                synthetic.workload.name().into(),
+                format!("at {} a second", synthetic.rate * copies as f64),
+            ),
+        };
+        let workload = workload.copied(copies, seed)?.in_closed_loop(concurrency);
+        let pace = concurrency.map_or(pace, |users| format!("{users} at a time"));
+        let line = format!("Workload: {source}, {} requests, {pace}", workload.requests());
+        Ok((workload, line))
+    }
+}
+
+impl SyntheticFlags {
+    fn shape(&self, requests: Option<usize>) -> Synthetic {
+        Synthetic {
+            kind: self.workload,
+            requests: requests.unwrap_or(Synthetic::default().requests),
+            rate: self.rate,
+            shared_texts: self.shared_texts,
+            shared_tokens: self.shared_tokens,
+            input_tokens: self.input_tokens,
+            output_tokens: self.output_tokens,
+            spread: self.spread,
+            turns: self.turns,
+            think_time: self.think_time,
+            documents: self.documents,
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! `kvloom engine`, and the flags of a worker, which `serve` shares.
+
+pub(crate) mod engine;
+pub(crate) mod images;
+pub(crate) mod kv;
+pub(crate) mod publish;
+pub(crate) mod ranks;
+pub(crate) mod speculation;
