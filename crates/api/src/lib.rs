@@ -32,9 +32,10 @@ pub use request::media::{
     EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, ImageInput, Media, MediaPart, STAGE_HEADER,
 };
 pub use request::options::{MaxTokens, Options, SEED_HEADER, Sampling, SamplingDefaults, Stop};
+pub use request::prompt::Prompt;
 pub use request::spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Warm};
 pub use request::tools::{Function, ToolCall, Tools};
-pub use request::{Prompt, REQUEST_ID, Request};
+pub use request::{REQUEST_ID, Request};
 pub use split::transfer_params::without_transfer_params;
 pub use transport::body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edited_body, read_body};
 pub use transport::connection::LocalAddress;

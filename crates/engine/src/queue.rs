@@ -9,26 +9,6 @@ use crate::sequence::Sequence;
 /// raised in any such time, so that priority still counts in a long queue.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The least goes first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
-    pub(crate) priority: i64,
-    /// How many other sequences of its request go before it. Every request's first comes before any request's second.
-    pub(crate) siblings_ahead: usize,
-    arrival: u64,
-}
-
-impl Rank {
-    pub(crate) fn new(priority: i64) -> Self {
-        Self { priority, ..Self::default() }
-    }
-
-    /// Whether a waiting sequence of this rank may take the seat of a running one. Being older is not enough.
-    pub(crate) fn displaces(self, running: Self) -> bool {
-        (self.priority, self.siblings_ahead) < (running.priority, running.siblings_ahead)
-    }
-}
-
 /// All of an engine's sequences, running or waiting.
 #[derive(Default)]
 pub(crate) struct Queue {

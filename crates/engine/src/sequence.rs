@@ -11,10 +11,10 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use crate::checkpoints::Checkpoints;
 use crate::config::EngineInfo;
-use crate::export::Exporter;
+use crate::exporter::Exporter;
 use crate::images::Images;
 use crate::lookup::Guesser;
-use crate::queue::Rank;
+use crate::rank::Rank;
 use crate::request::{Event, Finish, Generation, Logprobs, Request, SubmitError, TokenField};
 use crate::sampler::{Sampler, logprobs};
 use crate::spans::Fusion;

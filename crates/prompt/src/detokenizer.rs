@@ -46,3 +46,12 @@ fn decode(decoder: &mut Decoder, bytes: &[u8], last: bool) -> String {
     let _ = decoder.decode_to_string(bytes, &mut text, last);
     text
 }
+
+impl Tokenizer {
+    /// The text that `ids` add to whatever came before them, so a leading space is kept.
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> String {
+        let mut detokenizer = Detokenizer::new(skip_special_tokens);
+        let text: String = ids.iter().map(|&id| detokenizer.push(self, id)).collect();
+        text + &detokenizer.finish()
+    }
+}

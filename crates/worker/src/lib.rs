@@ -6,6 +6,7 @@
 //! `images` runs beside `plan` and `kv`.
 
 mod choice;
+mod encoded;
 mod events;
 mod exchange;
 mod generate;
@@ -17,78 +18,30 @@ mod metrics;
 mod plan;
 mod ranks;
 mod routes;
+mod state;
 mod structure;
 mod submit;
 mod tokens;
 mod warm;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use kvloom_api::AutoSpans;
-use kvloom_engine::{DiskTier, Engine};
+use kvloom_engine::Engine;
 use kvloom_prompt::PromptFormat;
-use kvloom_route::AffinityConfig;
 
 pub use events::{EventError, EventOptions, publish_events};
 pub use images::{TileMismatch, Vision};
 pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
+pub use state::WorkerOptions;
 
-use crate::metrics::WorkerMetrics;
 use crate::ranks::Ranks;
 pub use crate::ranks::cache_size;
-
-#[derive(Clone)]
-pub struct WorkerOptions {
-    /// The names that a request's `model` may take. The first appears in replies and metrics.
-    pub model_names: Vec<String>,
-    pub max_body_bytes: usize,
-    /// The memory for all request bodies in flight together.
-    pub body_budget: kvloom_api::BodyBudget,
-    /// Without one, the worker can pull KV but offers none.
-    pub channel: Option<KvChannel>,
-    pub disk: Option<Arc<DiskTier>>,
-    pub auto_spans: Option<AutoSpans>,
-    /// Keeps each named conversation on one rank.
-    pub affinity: Option<AffinityConfig>,
-    /// Present if the model takes images.
-    pub vision: Option<Vision>,
-}
-
-impl WorkerOptions {
-    pub fn new(model_name: impl Into<String>) -> WorkerOptions {
-        WorkerOptions {
-            model_names: vec![model_name.into()],
-            max_body_bytes: kvloom_api::limits::BODY_BYTES,
-            body_budget: kvloom_api::BodyBudget::default(),
-            channel: None,
-            disk: None,
-            auto_spans: None,
-            affinity: None,
-            vision: None,
-        }
-    }
-
-    fn model_name(&self) -> &str {
-        self.model_names.first().map_or("", String::as_str)
-    }
-}
+use crate::state::{State, unix_time};
 
 /// One engine behind the inference APIs, or several as its data-parallel ranks.
 #[derive(Clone)]
 pub struct Worker(Arc<Ranks>);
-
-/// One rank.
-struct State {
-    engine: Engine,
-    prompts: Arc<PromptFormat>,
-    options: WorkerOptions,
-    /// The page that `/metrics` serves, which other workers of the process may share.
-    page: Metrics,
-    metrics: Arc<WorkerMetrics>,
-    started: u64,
-}
 
 impl Worker {
     /// Adds the series of each of `engines`, which are equal, to `metrics`, labelled from `engine="{first}"` on.
@@ -126,8 +79,4 @@ impl Worker {
     pub fn router(&self) -> axum::Router {
         routes::router(self.0.clone())
     }
-}
-
-fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs())
 }

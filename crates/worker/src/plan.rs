@@ -7,6 +7,7 @@ use std::sync::Arc;
 use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
 use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
+use crate::encoded::Encoded;
 use crate::images::{self, PlannedImage};
 use crate::structure::Guided;
 use crate::{State, structure};
@@ -67,14 +68,6 @@ impl Plan {
 pub(crate) fn check_model(state: &State, model: Option<&String>) -> Result<(), ApiError> {
     let served = &state.options.model_names;
     model.filter(|model| !served.contains(model)).map_or(Ok(()), |model| Err(ApiError::unknown_model(model, served)))
-}
-
-pub(crate) struct Encoded {
-    pub(crate) ids: Vec<u32>,
-    /// Those found in the text.
-    pub(crate) spans: Vec<Range<usize>>,
-    /// Absent if the prompt came as tokens.
-    text: Option<String>,
 }
 
 /// `admit` sees the text before it is tokenized.

@@ -3,8 +3,7 @@
 use serde_json::json;
 
 use crate::apis::chat;
-use crate::json::Object;
-use crate::reply::to_json;
+use crate::json::{Object, to_json};
 use crate::request::model;
 use crate::request::unsupported;
 use crate::{ApiError, Media, Prompt, limits};

@@ -8,6 +8,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use indexmap::IndexMap;
+use serde::Serialize;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Map, Number, Value};
@@ -206,4 +207,8 @@ impl<'a> Visitor<'a> for ListUpTo {
         }
         Ok(Some(items))
     }
+}
+
+pub(crate) fn to_json(reply: &impl Serialize) -> String {
+    serde_json::to_string(reply).expect("replies have only string and integer keys")
 }

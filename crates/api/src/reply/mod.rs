@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::json::Object;
+use crate::json::{Object, to_json};
 use crate::reply::logprobs::{PromptLogprobs, TokenStyle};
 use crate::{ApiError, Generated, Output, Usage};
 
@@ -179,10 +179,6 @@ impl Kind {
         let (object, created, model) = (self.object, header.created, header.model.as_str());
         to_json(&Envelope { id, object, created, model, choices, usage, rest })
     }
-}
-
-pub(crate) fn to_json(reply: &impl Serialize) -> String {
-    serde_json::to_string(reply).expect("replies have only string and integer keys")
 }
 
 /// The members of two objects. The second's replace the first's.

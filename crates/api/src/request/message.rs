@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
-use crate::request::{media, unsupported};
+use crate::request::media::urls::image_url;
+use crate::request::unsupported;
 use crate::{ApiError, limits};
 
 pub(crate) struct Message {
@@ -95,7 +96,7 @@ pub(crate) fn part(field: &Field) -> Result<Part, ApiError> {
         return Ok(Part { text: field.string()?, kind: Kind::Text });
     }
     let part = field.object()?;
-    if let Some(url) = media::image_url(&part)? {
+    if let Some(url) = image_url(&part)? {
         return Ok(Part { text: url, kind: Kind::Image });
     }
     let name = part.require("type")?;

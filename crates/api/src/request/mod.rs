@@ -5,6 +5,7 @@ pub(crate) mod grammar;
 pub(crate) mod media;
 pub(crate) mod message;
 pub(crate) mod options;
+pub(crate) mod prompt;
 pub(crate) mod spans;
 pub(crate) mod tools;
 pub(crate) mod unsupported;
@@ -15,7 +16,7 @@ use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::request::spans::Offsets;
-use crate::{ApiError, Conversation, KvReuse, Media, Options, Tools, limits};
+use crate::{ApiError, KvReuse, Media, Options, Prompt, Tools, limits};
 
 pub const REQUEST_ID: http::HeaderName = http::HeaderName::from_static("x-request-id");
 
@@ -45,20 +46,6 @@ pub struct Request {
     pub kv_transfer_params: Option<Map<String, Value>>,
     /// The share of the prompt, from 0 to 1, that must be cached; below it, end with [`crate::Finish::CacheThreshold`].
     pub cache_hit_threshold: Option<f64>,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
-    Chat(Conversation),
-}
-
-impl Prompt {
-    pub(crate) fn adds_special_tokens(&self, body: &Object) -> Result<bool, ApiError> {
-        // A template writes the special tokens that the model expects.
-        body.flag("add_special_tokens", !matches!(self, Prompt::Chat(_)))
-    }
 }
 
 impl Request {

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::error::excerpt;
-use crate::json::{Field, Object};
+use crate::json::{Field, Object, to_json};
 use crate::{ApiError, limits};
 
 /// The functions that a reply may call.
@@ -33,7 +33,7 @@ pub struct ToolCall {
 impl ToolCall {
     /// As OpenAI's APIs carry them: JSON in a string.
     pub(crate) fn arguments_text(&self) -> String {
-        crate::reply::to_json(&self.arguments)
+        to_json(&self.arguments)
     }
 }
 

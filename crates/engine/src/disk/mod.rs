@@ -2,6 +2,7 @@
 //! trusted: a block that fails a check is deleted and computed again. The format is in `docs/kv-transfer.md`.
 
 mod file;
+mod names;
 mod quota;
 
 use std::fs::{self, File};
@@ -12,15 +13,11 @@ use std::time::{Duration, SystemTime};
 use kvloom_cache::BlockHash;
 
 use self::file::Label;
+use self::names::{BLOCK_EXTENSION, FOLDER_PREFIX, UNFINISHED_EXTENSION};
 use self::quota::Quota;
 use crate::format::KvFormat;
 use crate::images::{Embeddings, ImageHash};
 use crate::store::{Export, Import};
-
-/// Starts the name of each model's folder. Nothing outside such folders is counted or deleted.
-const FOLDER_PREFIX: &str = "kvloom-v";
-const BLOCK_EXTENSION: &str = "kv";
-const UNFINISHED_EXTENSION: &str = "tmp";
 
 /// Its methods block.
 pub struct DiskTier {

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use super::{BLOCK_EXTENSION, FOLDER_PREFIX, UNFINISHED_EXTENSION};
+use super::names::{BLOCK_EXTENSION, FOLDER_PREFIX, UNFINISHED_EXTENSION};
 
 const LEDGER: &str = "kvloom-usage";
 const LEDGER_DIGITS: usize = 20;

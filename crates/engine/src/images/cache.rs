@@ -2,7 +2,7 @@
 
 use lru::LruCache;
 
-use super::{Embeddings, ImageHash};
+use super::embeddings::{Embeddings, ImageHash};
 
 pub(super) struct Cache {
     entries: LruCache<ImageHash, Embeddings>,

@@ -10,7 +10,7 @@ use kvloom_model::{VisionBackend, VisionConfig, VisionModel};
 use tokio::sync::oneshot;
 
 use super::cache::Cache;
-use super::{Embeddings, ImageHash};
+use super::embeddings::{Embeddings, ImageHash};
 
 /// An image that has not been decoded yet. It waits in this form, which is the smallest.
 pub trait Picture: Send + Sync {

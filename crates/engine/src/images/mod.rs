@@ -1,6 +1,7 @@
 //! Images: turning them into embeddings, and putting those in a prompt.
 
 mod cache;
+mod embeddings;
 mod encoder;
 
 use std::fmt;
@@ -9,30 +10,8 @@ use std::sync::{Arc, OnceLock};
 use kvloom_cache::ImageKey;
 use kvloom_model::{ForwardError, Overrides, bf16};
 
+pub use self::embeddings::{Embeddings, ImageHash};
 pub use self::encoder::{EncodeError, Encoder, EncoderStats, Encoding, Picture};
-
-/// Names everything that an image's embeddings depend on.
-pub type ImageHash = [u8; 32];
-
-/// An encoder's output for one image, token by token. Clones share it.
-#[derive(Clone, PartialEq)]
-pub struct Embeddings(Arc<[bf16]>);
-
-impl Embeddings {
-    /// Reads what another encoder made. `None` if a value is not finite.
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let values: Arc<[bf16]> = bytes.as_chunks().0.iter().copied().map(bf16::from_le_bytes).collect();
-        values.iter().all(|value| value.is_finite()).then_some(Self(values))
-    }
-
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.0.iter().flat_map(|value| value.to_le_bytes()).collect()
-    }
-
-    pub fn byte_len(&self) -> usize {
-        size_of_val(&*self.0)
-    }
-}
 
 /// An image in a prompt.
 #[derive(Clone)]

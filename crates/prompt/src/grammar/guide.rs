@@ -6,8 +6,8 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::SimpleVob;
 use llguidance::{Matcher, TokenParser};
 
-use super::brief;
 use super::memory::{Pool, Reservation};
+use super::message::brief;
 use crate::PromptError;
 
 /// Work is counted in Earley items and the lexer's fuel, of which a core does about 15,000 in a millisecond. A request

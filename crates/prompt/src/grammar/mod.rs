@@ -3,6 +3,7 @@
 mod gbnf;
 mod guide;
 mod memory;
+mod message;
 mod width;
 
 use std::sync::Arc;
@@ -16,12 +17,9 @@ use serde_json::{Value, json};
 
 pub use self::guide::Guide;
 use self::memory::Pool;
+use self::message::brief;
 pub(crate) use self::width::check_properties;
-use crate::error::one_line;
 use crate::{PromptError, Tokenizer};
-
-/// The most characters of the library's message that reach a client. It may quote the grammar.
-const MESSAGE_CHARS: usize = 300;
 
 /// The library recurses once for each property of an object.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
@@ -93,8 +91,4 @@ pub(crate) fn pattern_to_lark(pattern: &str) -> String {
     let (after, pattern) =
         pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).map_or((ANY, pattern), |rest| ("", rest));
     format!("{before}(?:{}){after}", llguidance::regex_to_lark(pattern, "dw"))
-}
-
-fn brief(error: impl std::fmt::Display) -> String {
-    one_line(error).chars().take(MESSAGE_CHARS).collect()
 }

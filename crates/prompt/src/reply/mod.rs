@@ -13,19 +13,10 @@ use kvloom_api::{Output, ToolCall, Tools};
 use self::harmony::Harmony;
 use self::held::Held;
 use self::tagged::Tagged;
+pub use self::thinking::Reasoning;
 use self::thinking::Thinking;
 use crate::Tokenizer;
 use crate::calls::Dialect;
-
-/// Whether a reply has reasoning.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reasoning {
-    /// The reply starts in its answer.
-    Never,
-    Perhaps,
-    /// The prompt has opened it.
-    Begun,
-}
 
 /// How a model lays out its replies, as its chat template shows.
 pub(crate) struct ReplyFormat {

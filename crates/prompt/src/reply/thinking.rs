@@ -38,3 +38,13 @@ impl Thinking {
         ALL.iter().find(|thinking| template.contains(thinking.sign))
     }
 }
+
+/// Whether a reply has reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reasoning {
+    /// The reply starts in its answer.
+    Never,
+    Perhaps,
+    /// The prompt has opened it.
+    Begun,
+}

@@ -1,10 +1,12 @@
 //! Rewrites messages so that a template loses nothing of them. What it cannot render itself becomes plain content.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::support::{Support, ToolList};
-use super::{Message, to_json};
+use super::to_json;
 use crate::calls::Dialect;
+
+pub(super) type Message = Map<String, Value>;
 
 pub(super) fn adapt(messages: &mut Vec<Message>, tools: &mut [Value], support: &Support, dialect: &Dialect) {
     for message in messages.iter_mut() {

@@ -1,13 +1,15 @@
 //! Makes minijinja behave as the Jinja2 environment of transformers.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, Value};
+use serde_json::{Map, Value as Json};
 
-use super::{python, tojson};
+use super::python::{self, failure};
+use super::tojson;
 
 /// The name of the environment's one template, which error messages quote.
-pub(super) const NAME: &str = "template";
+const NAME: &str = "template";
 
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -33,10 +35,6 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     Ok(environment)
 }
 
-pub(super) fn failure(reason: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, reason.to_string())
-}
-
 /// `{% generation %}` marks the assistant's text for training. In rendering it is only a scope, as `{% with %}` is.
 fn without_generation_tags(source: &str) -> String {
     let rename = |tag: &str| {
@@ -48,4 +46,28 @@ fn without_generation_tags(source: &str) -> String {
         }
     };
     source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
+}
+
+/// A compiled template, with the variables that every rendering has.
+pub(super) struct Program {
+    pub(super) environment: Environment<'static>,
+    pub(super) source: String,
+    /// `bos_token` and its like.
+    pub(super) special_tokens: Map<String, Json>,
+}
+
+impl Program {
+    pub(super) fn run(
+        &self,
+        messages: Json,
+        variables: Map<String, Json>,
+        add_generation_prompt: bool,
+    ) -> Result<String, Error> {
+        let mut context = self.special_tokens.clone();
+        context.extend([("tools".into(), Json::Null), ("documents".into(), Json::Null)]);
+        context.extend(variables);
+        context.insert("messages".into(), messages);
+        context.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        self.environment.get_template(NAME)?.render(Serde(&context))
+    }
 }

@@ -8,10 +8,10 @@ mod support;
 mod tojson;
 
 use kvloom_api::{Conversation, MarkedText};
-use minijinja::value::Serde;
-use minijinja::{Environment, Error};
+use minijinja::Error;
 use serde_json::{Map, Value};
 
+use self::jinja::Program;
 use self::marks::Mark;
 use self::support::Support;
 pub(crate) use self::tojson::to_json;
@@ -25,35 +25,9 @@ pub(crate) const TOOL_USE: &str = "tool_use";
 /// Marks where the last message ends in the rendered text. Its final space shows whether the template trims.
 const END_MARK: &str = "KVLOOM_END_OF_FINAL_MESSAGE ";
 
-type Message = Map<String, Value>;
-
 pub(crate) struct ChatTemplate {
     program: Program,
     support: Support,
-}
-
-/// A compiled template, with the variables that every rendering has.
-struct Program {
-    environment: Environment<'static>,
-    source: String,
-    /// `bos_token` and its like.
-    special_tokens: Map<String, Value>,
-}
-
-impl Program {
-    fn run(
-        &self,
-        messages: Value,
-        variables: Map<String, Value>,
-        add_generation_prompt: bool,
-    ) -> Result<String, Error> {
-        let mut context = self.special_tokens.clone();
-        context.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
-        context.extend(variables);
-        context.insert("messages".into(), messages);
-        context.insert("add_generation_prompt".into(), add_generation_prompt.into());
-        self.environment.get_template(jinja::NAME)?.render(Serde(&context))
-    }
 }
 
 impl ChatTemplate {

@@ -5,8 +5,6 @@ use std::borrow::Cow;
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::jinja::failure;
-
 /// Python's `str`.
 pub(super) fn to_str(value: &Value) -> Cow<'_, str> {
     match (value.as_str(), value.kind()) {
@@ -75,4 +73,8 @@ pub(super) fn call_method(state: &mut State, value: &Value, method: &str, args: 
         (None, "copy") => Ok(value.clone()),
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
     }
+}
+
+pub(super) fn failure(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Program;
+use super::jinja::Program;
 
 /// Stands in the place that a sample tests.
 const PROBE: &str = "kvloom_probe";

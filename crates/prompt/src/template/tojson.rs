@@ -7,8 +7,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, Value as Jinja};
 use serde_json::Value;
 
-use super::jinja::failure;
-use super::python;
+use super::python::{self, failure};
 
 struct Layout {
     indent: Option<String>,

@@ -11,7 +11,7 @@ use kvloom_api::MarkedText;
 use tokenizers::{DecoderWrapper, Encoding, Token};
 
 use crate::settings::read_text;
-use crate::{Detokenizer, FileError, PromptError};
+use crate::{FileError, PromptError};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -91,13 +91,6 @@ impl Tokenizer {
     /// A lower bound on the tokens in `text`, at no cost.
     pub fn fewest_tokens(&self, text: &str) -> usize {
         text.len().div_ceil(self.longest_piece)
-    }
-
-    /// The text that `ids` add to whatever came before them, so a leading space is kept.
-    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> String {
-        let mut detokenizer = Detokenizer::new(skip_special_tokens);
-        let text: String = ids.iter().map(|&id| detokenizer.push(self, id)).collect();
-        text + &detokenizer.finish()
     }
 
     /// The text of `ids` on their own: the inverse of [`Tokenizer::encode`], which may put a space before a text.

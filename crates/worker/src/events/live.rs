@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use zeromq::{PubSocket, Socket, SocketEvent, SocketSend};
 
-use super::{EventError, listen, multipart};
+use super::socket::{EventError, listen, multipart};
 
 /// Short, because within one attempt the socket backs off further and further.
 const DIAL_TIME: Duration = Duration::from_secs(1);

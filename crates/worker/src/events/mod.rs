@@ -6,19 +6,19 @@
 mod live;
 mod notes;
 mod replay;
+mod socket;
 
-use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use kvloom_api::kv_events::{Address, BadAddress, Batch, Message};
+use kvloom_api::kv_events::{Address, Batch, Message};
 use kvloom_engine::Engine;
-use zeromq::{Socket, ZmqError, ZmqMessage};
 
 use self::live::Live;
 use self::notes::{NoteTaker, Notebook};
 use self::replay::History;
+pub use self::socket::EventError;
 
 /// The blocks of one step are noted one by one, and should leave as one event.
 const GATHER: Duration = Duration::from_millis(1);
@@ -32,14 +32,6 @@ pub struct EventOptions {
     pub buffer_steps: usize,
     /// Events that may wait to be sent.
     pub max_queue_size: usize,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum EventError {
-    #[error(transparent)]
-    Address(#[from] BadAddress),
-    #[error("cannot listen on {0}: {1}")]
-    Listen(Address, ZmqError),
 }
 
 /// Starts to publish an engine's events, at the endpoints of its `rank`. Call it before the engine's first request.
@@ -65,20 +57,4 @@ pub async fn publish_events(engine: &Engine, options: &EventOptions, rank: usize
         }
     });
     Ok(())
-}
-
-async fn listen(socket: &mut impl Socket, address: &Address, purpose: &str) -> Result<(), EventError> {
-    // A killed engine leaves its socket file behind. Like libzmq, the next one takes the name.
-    if let Address::Ipc(path) = address
-        && std::fs::metadata(path).is_ok_and(|file| file.file_type().is_socket())
-    {
-        _ = std::fs::remove_file(path);
-    }
-    let bound = socket.bind(&address.to_string()).await.map_err(|error| EventError::Listen(address.clone(), error))?;
-    tracing::info!("{purpose} KV events at {bound}");
-    Ok(())
-}
-
-fn multipart(frames: Vec<Bytes>) -> ZmqMessage {
-    frames.try_into().expect("every message has frames")
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use kvloom_api::kv_events::{Address, Message, ReplayReply, replay_start};
 use zeromq::{RouterSocket, Socket, SocketRecv, SocketSend};
 
-use super::{EventError, listen, multipart};
+use super::socket::{EventError, listen, multipart};
 
 pub(super) struct History {
     messages: Mutex<VecDeque<Message>>,

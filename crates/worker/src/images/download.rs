@@ -4,7 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use kvloom_api::{ApiError, ImageInput, Media};
 use kvloom_media::inline::is_data_url;
 
-use super::{Blame, Vision};
+use super::Blame;
 use crate::State;
 
 const DOWNLOADS_AT_ONCE: usize = 4;
@@ -14,7 +14,7 @@ pub(crate) async fn download(state: &State, media: &mut Media, param: &str) -> R
     if media.images.is_empty() {
         return Ok(());
     }
-    let (fetcher, blame) = (&Vision::of(state, param)?.fetcher, Blame { param, images: media.images.len() });
+    let (fetcher, blame) = (&state.vision(param)?.fetcher, Blame { param, images: media.images.len() });
     let remote = media.images.iter().enumerate().filter_map(|(index, image)| match image {
         ImageInput::Url(url) if !is_data_url(url) => Some((index, url.clone())),
         _ => None,

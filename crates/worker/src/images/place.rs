@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::file::ImageFile;
 use super::{Blame, Vision};
 use crate::State;
-use crate::plan::Encoded;
+use crate::encoded::Encoded;
 
 pub(crate) struct PlannedImage {
     pub(crate) image: Image,
@@ -47,7 +47,7 @@ pub(crate) fn place(
     if media.images.is_empty() {
         return Ok(Vec::new());
     }
-    let (vision, blame) = (Vision::of(state, param)?, Blame { param, images: media.images.len() });
+    let (vision, blame) = (state.vision(param)?, Blame { param, images: media.images.len() });
     let options = TilingOptions::deserialize(&media.options).map_err(|error| {
         ApiError::bad_value("mm_processor_kwargs", format!("`mm_processor_kwargs` is not valid: {error}."))
     })?;

@@ -32,7 +32,7 @@ pub(crate) async fn supply(state: &State, plan: &Plan, need: Need) -> Result<(),
     if prompt.images.is_empty() {
         return Ok(());
     }
-    let (vision, info) = (Vision::of(state, param)?, state.engine.info());
+    let (vision, info) = (state.vision(param)?, state.engine.info());
     let reuses = need == Need::Prompt && plan.request.options.prompt_logprobs.is_none();
     let matched = || state.engine.store().matched(&engine_request(state, plan, prompt, 0).chain(info));
     let cached = if reuses { matched() * info.block_size } else { 0 };

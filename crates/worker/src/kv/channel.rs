@@ -83,7 +83,7 @@ async fn serve(stream: TcpStream, channel: KvChannel) -> io::Result<()> {
         return embeddings::serve(wire, hash, &encoders).await;
     }
     let Some(lease) = channel.leases.take(&opening) else { return Ok(()) };
-    wire.greet(lease.worker.engine.kv_format()).await?;
+    wire.greet(lease.engine.kv_format()).await?;
     let held: HashMap<_, _> = (lease.prompts.iter())
         .flat_map(|prompt| prompt.hashes().iter().enumerate().map(move |(index, hash)| (*hash, (prompt, index))))
         .collect();
@@ -95,7 +95,7 @@ async fn serve(stream: TcpStream, channel: KvChannel) -> io::Result<()> {
         wire.send_count(found.len()).await?;
         for &(prompt, index) in found {
             prompt.read(index, &mut block);
-            lease.worker.metrics.kv.served_blocks.inc();
+            lease.metrics.kv.served_blocks.inc();
             wire.send(&block).await?;
         }
     }

@@ -98,7 +98,9 @@ async fn keep(state: Arc<State>, prompts: Vec<(UnboundedReceiver<Exported>, usiz
             Exported::Reusable(export) => store(&state, state.options.disk.clone()?, export).await,
             Exported::Prompt(export) => {
                 let leases = &state.options.channel.as_ref()?.leases;
-                grant.get_or_insert_with(|| leases.grant(state.clone())).add(export, tokens);
+                grant
+                    .get_or_insert_with(|| leases.grant(state.engine.clone(), state.metrics.clone()))
+                    .add(export, tokens);
             }
         }
     }

@@ -4,19 +4,20 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use kvloom_engine::Export;
+use kvloom_engine::{Engine, Export};
 
-use crate::State;
+use crate::metrics::WorkerMetrics;
 
 /// One request's prompts. Their blocks stay in the pool for as long as this lives.
 pub(super) struct Lease {
-    pub(super) worker: Arc<State>,
+    pub(super) engine: Engine,
+    pub(super) metrics: Arc<WorkerMetrics>,
     pub(super) prompts: Vec<Export>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.worker.metrics.kv.leases.dec();
+        self.metrics.kv.leases.dec();
     }
 }
 
@@ -37,16 +38,16 @@ impl Leases {
 
     /// Opens an empty lease. Its time runs from now, so that blocks are never held for longer, whatever happens to
     /// the request. The id is all that guards the KV, so it is 128 bits from the system's random source.
-    pub(super) fn grant(&self, worker: Arc<State>) -> Grant {
+    pub(super) fn grant(&self, engine: Engine, metrics: Arc<WorkerMetrics>) -> Grant {
         let mut id = [0; 16];
         getrandom::fill(&mut id).expect("the system has a random source");
         let id = hex::encode(id);
-        worker.metrics.kv.leases.inc();
-        self.lock().insert(id.clone(), Lease { worker, prompts: Vec::new() });
+        metrics.kv.leases.inc();
+        self.lock().insert(id.clone(), Lease { engine, metrics, prompts: Vec::new() });
         let (leases, expiring) = (self.clone(), id.clone());
         tokio::spawn(async move {
             tokio::time::sleep(leases.duration).await;
-            leases.take(&expiring).inspect(|lease| _ = lease.worker.metrics.kv.expired_leases.inc());
+            leases.take(&expiring).inspect(|lease| _ = lease.metrics.kv.expired_leases.inc());
         });
         Grant { leases: Some(self.clone()), id, block_ids: Vec::new(), tokens: 0 }
     }

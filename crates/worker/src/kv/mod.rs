@@ -5,14 +5,15 @@ mod channel;
 mod embeddings;
 mod gather;
 mod handshake;
+mod holder;
 mod keep;
 mod lease;
 mod pull;
 mod wire;
 
 pub use channel::{ChannelOptions, KvChannel};
-pub(crate) use embeddings::Holder;
 pub(crate) use gather::gather;
 pub(crate) use handshake::Offer;
+pub(crate) use holder::Holder;
 pub(crate) use keep::{Keeper, Keeping};
 pub(crate) use pull::Source;

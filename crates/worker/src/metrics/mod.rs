@@ -1,20 +1,22 @@
 //! The workers' metrics, under vLLM's names so that its dashboards and routers read them.
 
 mod page;
+mod series;
 mod timeline;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kvloom_engine::{Encoder, EncoderStats, Engine};
+use kvloom_engine::{Encoder, Engine};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use self::timeline::Histograms;
-pub(crate) use self::timeline::{Outcome, Timeline};
+use self::series::{Histograms, ImageMetrics, KvMetrics};
+pub(crate) use self::series::{Outcome, WorkerMetrics};
+pub(crate) use self::timeline::Timeline;
 
 /// One page for all the workers of a process. Clones share it.
 #[derive(Clone, Default)]
@@ -65,49 +67,4 @@ impl fmt::Debug for Metrics {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.debug_struct("Metrics").finish_non_exhaustive()
     }
-}
-
-/// What one worker counts itself. The engine's figures are read at each scrape.
-pub(crate) struct WorkerMetrics {
-    engine: Engine,
-    labels: [(&'static str, String); 2],
-    prompt_tokens: Counter,
-    cached_tokens: Counter,
-    repaired_tokens: Counter,
-    /// Indexed by [`Outcome`].
-    outcomes: [Counter; Outcome::ALL.len()],
-    histograms: Histograms,
-    pub(crate) kv: KvMetrics,
-    pub(crate) pinned_tokens: Gauge,
-    pub(crate) images: ImageMetrics,
-}
-
-/// Where images' embeddings came from.
-#[derive(Default)]
-pub(crate) struct ImageMetrics {
-    encoder: Option<Encoder>,
-    pub(crate) queries: Counter,
-    pub(crate) hits: Counter,
-    pub(crate) pulled: Counter,
-    pub(crate) failed_pulls: Counter,
-    pub(crate) loaded: Counter,
-}
-
-impl ImageMetrics {
-    fn encoder(&self) -> EncoderStats {
-        self.encoder.as_ref().map(Encoder::stats).unwrap_or_default()
-    }
-}
-
-/// KV that moved between workers, and to and from disk.
-#[derive(Default)]
-pub(crate) struct KvMetrics {
-    pub(crate) leases: Gauge,
-    pub(crate) expired_leases: Counter,
-    pub(crate) served_blocks: Counter,
-    pub(crate) pulled_blocks: Counter,
-    pub(crate) failed_pulls: Counter,
-    pub(crate) stored_blocks: Counter,
-    pub(crate) loaded_blocks: Counter,
-    pub(crate) failed_stores: Counter,
 }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 
-use super::{Histograms, Outcome, WorkerMetrics};
+use super::series::{Histograms, Outcome, WorkerMetrics};
 
 /// Name, help text, and how to read it.
 type Series<F> = (&'static str, &'static str, F);

@@ -4,73 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvloom_api::Usage;
-use prometheus_client::metrics::histogram::Histogram;
 
-use super::WorkerMetrics;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Stop,
-    Length,
-    Abort,
-    Error,
-}
-
-impl Outcome {
-    pub(super) const ALL: [Outcome; 4] = [Outcome::Stop, Outcome::Length, Outcome::Abort, Outcome::Error];
-
-    pub(super) fn label(self) -> &'static str {
-        match self {
-            Outcome::Stop => "stop",
-            Outcome::Length => "length",
-            Outcome::Abort => "abort",
-            Outcome::Error => "error",
-        }
-    }
-}
-
-pub(super) struct Histograms {
-    pub(super) prompt_tokens: Histogram,
-    pub(super) computed_tokens: Histogram,
-    pub(super) generation_tokens: Histogram,
-    pub(super) max_tokens: Histogram,
-    pub(super) n: Histogram,
-    pub(super) first_token: Histogram,
-    pub(super) inter_token: Histogram,
-    pub(super) per_token: Histogram,
-    pub(super) end_to_end: Histogram,
-    pub(super) queue: Histogram,
-    pub(super) inference: Histogram,
-    pub(super) prefill: Histogram,
-    pub(super) decode: Histogram,
-}
-
-impl Histograms {
-    pub(super) fn new(max_model_len: usize) -> Histograms {
-        let counts = |most: usize| Histogram::new(ladder(0).take_while(|&bound| bound <= most as f64));
-        let seconds = || Histogram::new(ladder(-3).take_while(|&bound| bound <= 1000.0));
-        Histograms {
-            prompt_tokens: counts(max_model_len),
-            computed_tokens: counts(max_model_len),
-            generation_tokens: counts(max_model_len),
-            max_tokens: counts(max_model_len),
-            n: counts(kvloom_api::limits::N),
-            first_token: seconds(),
-            inter_token: seconds(),
-            per_token: seconds(),
-            end_to_end: seconds(),
-            queue: seconds(),
-            inference: seconds(),
-            prefill: seconds(),
-            decode: seconds(),
-        }
-    }
-}
-
-/// 1, 2, 5, 10, 20, 50, ... times ten to the `first` power.
-fn ladder(first: i32) -> impl Iterator<Item = f64> {
-    (first..).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)))
-}
+use super::series::{Outcome, WorkerMetrics};
 
 /// Follows one choice. If it is dropped before its end, the choice counts as aborted.
 pub(crate) struct Timeline {

@@ -5,13 +5,13 @@ mod reply;
 
 pub use render::{Render, Tokenized};
 use reply::GenerateReply;
+pub(crate) use reply::ID_PREFIX;
 
 use crate::json::{Field, Object};
 use crate::request::kv_transfer_params;
 use crate::request::options::{cache_salt, priority};
+use crate::request::prompt::token_ids;
 use crate::{ApiError, EC_TRANSFER_PARAMS, MaxTokens, Options, Prompt, Reply, Request, limits};
-
-pub(crate) const ID_PREFIX: &str = "generate-tokens-";
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
     let prompt = Prompt::Tokens(token_ids(body)?);
@@ -33,10 +33,4 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
     request.read_spans(&extra_args)?;
     request.read_spans(&params)?;
     Ok((request, Box::new(reply)))
-}
-
-pub(crate) fn token_ids(body: &Object) -> Result<Vec<u32>, ApiError> {
-    let field = body.require("token_ids")?;
-    let ids = field.token_ids()?;
-    if ids.is_empty() { Err(field.invalid("must not be empty")) } else { Ok(ids) }
 }

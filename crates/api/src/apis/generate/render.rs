@@ -6,8 +6,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::json::{Field, Object};
-use crate::reply::to_json;
+use crate::json::{Field, Object, to_json};
 use crate::request::spans::Offsets;
 use crate::{ApiError, ApiType, Features, Grammar, Header, KvReuse, Options, Request};
 

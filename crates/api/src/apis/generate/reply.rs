@@ -3,11 +3,12 @@
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::ID_PREFIX;
-use crate::json::Object;
+use crate::json::{Object, to_json};
+use crate::reply::Extras;
 use crate::reply::logprobs::{ChatLogprobs, IdLogprobs, PromptLogprobs};
-use crate::reply::{Extras, to_json};
 use crate::{ApiError, Finish, Generated, Header, Options, Output, Reply, StreamEvent, Usage};
+
+pub(crate) const ID_PREFIX: &str = "generate-tokens-";
 
 pub(super) struct GenerateReply {
     extras: Extras,

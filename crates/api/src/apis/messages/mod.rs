@@ -4,17 +4,14 @@ pub mod count_tokens;
 mod reply;
 mod turns;
 
+pub(crate) use reply::ID_PREFIX;
 use reply::MessagesReply;
 pub(crate) use reply::error_response;
+pub use turns::BILLING_BLOCK;
 
 use crate::json::{Field, Object};
 use crate::request::options::stop_strings;
 use crate::{ApiError, Conversation, MaxTokens, Options, Prompt, Reply, Request};
-
-pub(crate) const ID_PREFIX: &str = "msg_";
-
-/// Starts a system block that some clients change in every request, which would make every prefix miss the cache.
-pub const BILLING_BLOCK: &str = "x-anthropic-billing-header";
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
     let prompt = Prompt::Chat(conversation(body)?);

@@ -3,10 +3,11 @@
 use axum_core::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use super::ID_PREFIX;
 use crate::json::Object;
 use crate::reply::{TokenIds, joined};
 use crate::{ApiError, Finish, Generated, Header, Output, Reply, StreamEvent, Usage};
+
+pub(crate) const ID_PREFIX: &str = "msg_";
 
 pub(super) struct MessagesReply {
     token_ids: TokenIds,

@@ -1,11 +1,13 @@
 //! Anthropic's turns as chat's messages. A turn holds its tools' results, where chat has a message for each.
 
-use super::BILLING_BLOCK;
 use crate::json::{Field, Object};
 use crate::request::conversation::turns;
 use crate::request::message::{Message, part, parts};
 use crate::request::tools::past_call;
 use crate::{ApiError, limits};
+
+/// Starts a system block that some clients change in every request, which would make every prefix miss the cache.
+pub const BILLING_BLOCK: &str = "x-anthropic-billing-header";
 
 pub(super) fn messages(body: &Object) -> Result<Vec<Message>, ApiError> {
     let system = body.read("system", system)?.flatten();

@@ -4,13 +4,12 @@ mod input;
 mod items;
 mod reply;
 
+pub(crate) use reply::ID_PREFIX;
 use reply::ResponsesReply;
 
 use crate::json::{Field, Object};
 use crate::request::unsupported;
 use crate::{ApiError, MaxTokens, Options, Prompt, Reply, Request, limits};
-
-pub(crate) const ID_PREFIX: &str = "resp_";
 
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("previous_response_id", "a stored response"),

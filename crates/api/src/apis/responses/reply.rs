@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::ID_PREFIX;
 use super::items::{Event, Item, Kind};
 use crate::json::{Field, Object};
 use crate::reply::{TokenIds, joined};
 use crate::{ApiError, Finish, Generated, Header, Options, Output, Reply, StreamEvent, Usage};
+
+pub(crate) const ID_PREFIX: &str = "resp_";
 
 pub(super) struct ResponsesReply {
     /// The request's settings, which every response object repeats.

@@ -5,9 +5,11 @@ use std::ops::Range;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::IMAGE;
 use crate::json::{Field, Object};
+use crate::request::prompt::token_ids;
 use crate::{ApiError, JsonObject, limits};
+
+pub(super) const IMAGE: &str = "image";
 
 /// In the prompt's order. They lie within the prompt, and apart.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,7 +41,7 @@ impl Features {
     pub fn of_request(request: &JsonObject) -> Result<(Vec<u32>, Features), ApiError> {
         let text = request.to_bytes();
         let body = Object::from_body(&text)?;
-        let ids = crate::apis::generate::token_ids(&body)?;
+        let ids = token_ids(&body)?;
         let features = body.read("features", |field| Features::read(field, ids.len()))?;
         Ok((ids, features.unwrap_or_default()))
     }

@@ -2,11 +2,14 @@
 
 mod features;
 mod parts;
+pub(crate) mod urls;
 
 use serde_json::{Map, Value};
 
+use self::features::IMAGE;
 pub use self::features::{Feature, Features};
 pub use self::parts::MediaPart;
+use self::urls::image_url;
 use crate::json::{Field, Object};
 use crate::request::unsupported;
 use crate::{ApiError, Prompt, limits};
@@ -17,7 +20,6 @@ pub const EC_TRANSFER_PARAMS: &str = "ec_transfer_params";
 pub const STAGE_HEADER: &str = "epp-profile";
 /// The stage that encodes a request's media and generates nothing.
 pub const ENCODE_STAGE: &str = "encode";
-pub(crate) const IMAGE: &str = "image";
 
 /// The images of a request's one prompt.
 #[derive(Debug, Default)]
@@ -77,28 +79,4 @@ fn beside_tokens(body: &Object, prompt_tokens: usize) -> Result<Vec<ImageInput>,
         }
     };
     parts.iter().map(url).chain(features.into_iter().map(ImageInput::Rendered).map(Ok)).collect()
-}
-
-/// The URL of a content part, if it is an image in any API's spelling.
-pub(crate) fn image_url(part: &Object) -> Result<Option<String>, ApiError> {
-    match part.require("type")?.string()?.as_str() {
-        "image_url" | "input_image" => {
-            unsupported::refuse_switches(part, &[("file_id", "a stored file")])?;
-            part.get("url").map_or_else(|| part.require("image_url"), Ok).and_then(|field| url_in(&field)).map(Some)
-        }
-        "image" => {
-            let source = part.require("source")?.object()?;
-            let text = |name| source.require(name)?.string();
-            Ok(Some(match source.require("type")?.one_of(&["base64", "url"])? {
-                "url" => text("url")?,
-                _ => format!("data:{};base64,{}", text("media_type")?, text("data")?),
-            }))
-        }
-        _ => Ok(None),
-    }
-}
-
-/// A URL stands alone, or as the `url` of an object.
-fn url_in(field: &Field) -> Result<String, ApiError> {
-    if field.is_string() { field.string() } else { field.object()?.require("url")?.string() }
 }

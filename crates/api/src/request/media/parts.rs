@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{IMAGE, image_url, url_in};
+use super::features::IMAGE;
+use super::urls::{image_url, url_in};
 use crate::json::Object;
 use crate::{ApiType, JsonObject};
 
