@@ -12,7 +12,7 @@ use crate::support::{CHAT, COMPLETIONS, MODEL, Server, cached_tokens, completion
 
 const PATIENCE: Duration = Duration::from_secs(900);
 
-async fn until(what: &str, holds: impl AsyncFn() -> bool) {
+pub(crate) async fn until(what: &str, holds: impl AsyncFn() -> bool) {
     let began = Instant::now();
     while !holds().await {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
