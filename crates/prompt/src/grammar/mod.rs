@@ -21,8 +21,8 @@ use self::message::brief;
 pub(crate) use self::width::check_properties;
 use crate::{PromptError, Tokenizer};
 
-/// The library recurses once for each property of an object.
-const COMPILER_STACK_BYTES: usize = 64 << 20;
+/// The library recurses once for each property of an object, and for each link in a chain of definitions.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// Earley items at one place in the text. Each property that may come next makes about four.
 const ITEMS_IN_ROW: usize = 10_000;
 

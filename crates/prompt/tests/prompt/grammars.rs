@@ -95,3 +95,27 @@ fn large_grammars_fill_only_their_share_of_memory_and_give_it_back() {
     drop(held);
     assert!(format.compile(&large).is_ok());
 }
+
+#[test]
+fn a_long_chain_of_definitions_works_up_to_the_limit_and_is_refused_past_it() {
+    let rules = |name: &str, link: &str, count: usize| {
+        let chain: String = (0..count).map(|n| format!("{name}{n}: {link}{name}{}\n", n + 1)).collect();
+        Rules(format!("start: {name}0\n{chain}{name}{count}: \"x\""))
+    };
+    let references = |count: usize| {
+        let definition = |n: usize| {
+            (format!("a{n}"), json!({"type": "array", "items": {"$ref": format!("#/$defs/a{}", (n + 1) % count)}}))
+        };
+        Json(json!({"$ref": "#/$defs/a0", "$defs": (0..count).map(definition).collect::<serde_json::Map<_, _>>()}))
+    };
+    let chains =
+        |count| [rules("a", "", count), rules("A", "", count), rules("A", "\"y\" | \"x\" ", count), references(count)];
+    for grammar in chains(1990) {
+        SMOL.compile(&grammar).unwrap();
+    }
+    for grammar in chains(60_000) {
+        assert!(SMOL.compile(&grammar).err().unwrap().to_string().contains("at most 2000"));
+    }
+    let optional_parts = |count| SMOL.compile(&Rules(format!("start: A\nA: {}", "\"a\"? ".repeat(count))));
+    assert!(optional_parts(100).is_ok() && optional_parts(100_000).err().unwrap().to_string().contains("at most 1000"));
+}
