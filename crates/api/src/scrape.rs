@@ -17,6 +17,8 @@ pub struct Scrape {
     pub cache: Option<CacheShape>,
     /// How many data-parallel ranks a vLLM or a kvloom engine has.
     pub ranks: usize,
+    /// Whether the worker is a kvloom engine.
+    pub is_kvloom: bool,
     started: Option<f64>,
     prompt_tokens: Option<f64>,
 }
@@ -38,6 +40,7 @@ impl Scrape {
         Self {
             cache: cache.filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
             ranks: samples(page, &["vllm:cache_config_info"]).count(),
+            is_kvloom: page.contains("\nkvloom_prefill_tokens_computed"),
             started: sum(&["process_start_time_seconds"]),
             prompt_tokens: sum(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"]),
         }
@@ -62,11 +65,25 @@ pub fn samples<'a>(page: &'a str, names: &[&str]) -> impl Iterator<Item = (&'a s
     })
 }
 
+/// The value of one of a sample's `labels` as it is written, with any escapes.
+pub fn label<'a>(mut labels: &'a str, key: &str) -> Option<&'a str> {
+    loop {
+        let (name, rest) = labels.split_once("=\"")?;
+        let mut is_escaped = false;
+        let end = rest.bytes().position(|byte| {
+            let was_escaped = is_escaped;
+            is_escaped = byte == b'\\' && !was_escaped;
+            byte == b'"' && !was_escaped
+        })?;
+        if name.trim_matches([',', ' ']) == key {
+            return Some(&rest[..end]);
+        }
+        labels = &rest[end + 1..];
+    }
+}
+
 fn cache_size(labels: &str) -> Option<CacheShape> {
-    let label = |names: &[&str]| {
-        let mut pairs = labels.split(',').filter_map(|pair| pair.trim().split_once('='));
-        Some(pairs.find(|(name, _)| names.contains(name))?.1.trim_matches('"'))
-    };
+    let label = |names: &[&str]| names.iter().find_map(|name| label(labels, name));
     let number = |names: &[&str]| label(names)?.parse::<u64>().ok();
     let block_tokens = number(&["block_size", "page_size"])?;
     let has_checkpoints = label(&["mamba_cache_mode"]) == Some("align") || number(&["sliding_window"]).is_some();

@@ -93,6 +93,8 @@ pub struct Summary {
     pub goodput_per_s: f64,
     /// The share of all requests, the failed ones too, that were good.
     pub attainment: f64,
+    /// How many requests each worker answered, as far as is known.
+    pub requests_by_worker: BTreeMap<String, u64>,
 }
 
 impl Run {
@@ -133,6 +135,7 @@ impl Run {
             output_tokens_per_s: rate(output_tokens as f64),
             goodput_per_s: rate(good),
             attainment: good / requests as f64,
+            requests_by_worker: self.by_worker.iter().cloned().collect(),
         }
     }
 }

@@ -2,16 +2,15 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 
-use kvloom_route::profiles::{
-    Admitter, Ceiling, Decider, Detector, Draw, Fairness, Filter, Order, Picker, Scorer, Session, Stage, Utilization,
-};
+use kvloom_route::profiles::{Admitter, Decider, Detector, Draw, Filter, Picker, Scorer, Session, Utilization};
+use kvloom_route::{Ceiling, Fairness, Order, Role};
 
-use crate::data::{self, SourceKind};
+use crate::data::SourceKind;
 use crate::parameters::Parameters;
 use crate::plugin::Kind::{self, LatencyProducer, LoadProducer, MediaProducer, PrefixProducer, TopologyProducer};
 use crate::plugin::Plugin;
 use crate::units::Time;
-use crate::{Extractor, Fault, Parser, handler};
+use crate::{Extractor, Fault, Parser, data, handler};
 
 /// llm-d has these, and kvloom does not.
 pub(crate) const NOT_BUILT: [&str; 14] = [
@@ -77,9 +76,9 @@ pub(crate) fn build(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
 
 fn filter(r#type: &str, given: &mut Parameters) -> Built<Filter> {
     Ok(Some(match r#type {
-        "decode-filter" => given.none(Filter::Stage(Stage::Decode))?,
-        "prefill-filter" => given.none(Filter::Stage(Stage::Prefill))?,
-        "encode-filter" => given.none(Filter::Stage(Stage::Encode))?,
+        "decode-filter" => given.none(Filter::Role(Role::Decode))?,
+        "prefill-filter" => given.none(Filter::Role(Role::Prefill))?,
+        "encode-filter" => given.none(Filter::Role(Role::Encode))?,
         "by-label" => Filter::ByLabel(given.rest()?),
         "label-selector-filter" | "by-label-selector" => Filter::Labels(given.rest()?),
         "prefix-cache-affinity-filter" => {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kvloom_route::profiles::{Admitter, Filter, Labels, Plan, PrefixBlocks, Scorer};
-use kvloom_route::{CacheSize, Tokens};
+use kvloom_route::profiles::{Admitter, Filter, PrefixBlocks, Scorer};
+use kvloom_route::{CacheSize, Labels, SchedulerConfig, Tokens};
 use serde::Deserialize;
 
 use crate::document::{Document, Reference, SourceSpec};
@@ -12,10 +12,12 @@ use crate::parameters::Parameters;
 use crate::plugin::{Plugin, variant};
 use crate::plugins::Plugins;
 use crate::units::Time;
-use crate::{EndpointsFile, Engines, Fault};
+use crate::{Engines, Fault};
 
 /// llm-d's approximate index has no smaller blocks.
 const MIN_BLOCK_TOKENS: Tokens = 64;
+/// How many images or sounds a worker's encoder cache is taken to hold, unless the config says.
+const MEDIA_ITEMS: usize = 2048;
 
 #[derive(Clone, Debug, Default)]
 pub struct DataLayer {
@@ -77,6 +79,12 @@ impl Source {
         format!("{scheme}://{host}:{}/{}", self.port.unwrap_or(own_port), self.path.trim_start_matches('/'))
     }
 
+    /// The page's path, if it is on the endpoint's own address and port, without TLS.
+    pub fn own_path(&self) -> Option<String> {
+        let is_own = self.scheme == Scheme::Http && self.port.is_none() && !self.use_node_address;
+        is_own.then(|| format!("/{}", self.path.trim_start_matches('/')))
+    }
+
     pub fn interval(&self) -> Option<Duration> {
         self.interval.and_then(Time::positive)
     }
@@ -92,6 +100,14 @@ pub struct CacheGuess {
     pub size: Option<CacheSize>,
     /// Whether that stands against what the worker's metrics say.
     pub is_fixed: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct EndpointsFile {
+    pub path: PathBuf,
+    #[serde(default)]
+    pub watch_file: bool,
 }
 
 /// A server that turns requests into tokens.
@@ -180,21 +196,21 @@ pub(crate) fn renderer(given: &mut Parameters) -> Result<Option<Renderer>, Fault
 pub(crate) fn compile(
     document: &mut Document,
     plugins: &mut Plugins,
-    plan: &mut Plan,
+    scheduler: &mut SchedulerConfig,
 ) -> Result<(DataLayer, Option<EndpointsFile>), Fault> {
-    if reads_forecasts(plan) {
+    if reads_forecasts(scheduler) {
         plugins.ensure("predicted-latency-producer", variant!(Predictor))?;
     }
     let approximate = plugins
         .only(|one| if let Plugin::Approximate(blocks, cache) = one { Some((*blocks, *cache)) } else { None })?;
     let (blocks, cache) = approximate.unwrap_or_default();
-    plan.blocks = blocks;
-    plan.in_flight = plugins.only(variant!(InFlight))?.unwrap_or_default();
-    plan.burst = plugins.only(variant!(Burst))?;
-    plan.predictor = plugins.only(variant!(Predictor))?;
-    plan.peer_source = plugins.only(variant!(PeerSource))?;
-    plan.topology = plugins.only(variant!(Topology))?.unwrap_or_default();
-    plan.media_items = plugins.only(variant!(Media))?.unwrap_or(plan.media_items);
+    scheduler.blocks = blocks;
+    scheduler.in_flight = plugins.only(variant!(InFlight))?.unwrap_or_default();
+    scheduler.burst = plugins.only(variant!(Burst))?;
+    scheduler.predictor = plugins.only(variant!(Predictor))?;
+    scheduler.peer_source = plugins.only(variant!(PeerSource))?;
+    scheduler.topology = plugins.only(variant!(Topology))?.unwrap_or_default();
+    scheduler.media_items = plugins.only(variant!(Media))?.unwrap_or(MEDIA_ITEMS);
     let events = plugins.only(|one| variant!(Precise)(one).or(variant!(PreciseScorer)(one)))?;
     let renderer = plugins.only(variant!(Tokens))?.flatten();
 
@@ -211,14 +227,14 @@ pub(crate) fn compile(
     Ok((DataLayer { feeds: feeds(document, plugins, events.is_some())?, cache, renderer, events }, endpoints_file))
 }
 
-fn reads_forecasts(plan: &Plan) -> bool {
+fn reads_forecasts(scheduler: &SchedulerConfig) -> bool {
     let filter_reads = |filter: &Filter| match filter {
         Filter::PrefixAffinity(affinity) => affinity.reads_forecasts(),
         other => matches!(other, Filter::SloTier(_)),
     };
-    plan.admitters.iter().any(|admitter| matches!(admitter, Admitter::LatencySlo))
-        || plan.profiles.iter().flat_map(|profile| &profile.filters).any(filter_reads)
-        || plan.profiles.iter().flat_map(|profile| &profile.scorers).any(|one| matches!(one.0, Scorer::Latency(_)))
+    scheduler.admitters.iter().any(|admitter| matches!(admitter, Admitter::LatencySlo))
+        || scheduler.profiles.iter().flat_map(|profile| &profile.filters).any(filter_reads)
+        || scheduler.profiles.iter().flat_map(|profile| &profile.scorers).any(|one| matches!(one.0, Scorer::Latency(_)))
 }
 
 /// The precise index needs the workers' models, to tell an adapter from its base.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvloom_route::profiles::{Band, FlowControl, Limits, Plan};
+use kvloom_route::{Band, FlowControl, Limits, SchedulerConfig};
 
 use crate::Fault;
 use crate::document::{BandSpec, Document, Reference};
@@ -11,12 +11,16 @@ use crate::plugins::Plugins;
 use crate::units::{Quantity, Time};
 
 /// The section is checked even when its gate is off.
-pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins, plan: &mut Plan) -> Result<(), Fault> {
+pub(crate) fn compile(
+    document: &mut Document,
+    plugins: &mut Plugins,
+    scheduler: &mut SchedulerConfig,
+) -> Result<(), Fault> {
     let is_on = document.has_flow_control()?;
     let spec = &mut document.flow_control;
     let detector = spec.saturation_detector.get_or_insert_with(|| Reference::to("utilization-detector"));
     let path = detector.place("flowControl.saturationDetector");
-    plan.detector = plugins.get(&path, &detector.plugin_ref, "a saturation detector", variant!(Detector))?;
+    scheduler.detector = Some(plugins.get(&path, &detector.plugin_ref, "a saturation detector", variant!(Detector))?);
 
     let mut base = Band::default();
     base.ttl = spec.ttl.map_or(base.ttl, Time::limit);
@@ -26,14 +30,14 @@ pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins, plan: &mut
     let mut bands = BTreeMap::new();
     for (position, listed) in spec.priority_bands.iter().enumerate() {
         let (path, priority) = (format!("flowControl.priorityBands[{position}]"), listed.priority.unwrap_or(0));
-        if bands.insert(priority, band(&path, listed, base, plugins)?).is_some() {
+        if bands.insert(priority.into(), band(&path, listed, base, plugins)?).is_some() {
             return Err(Fault::new(format!("{path}.priority"), format!("duplicate priority {priority}")));
         }
     }
     let ceiling = spec.usage_limit_policy_plugin_ref.as_deref().unwrap_or("static-usage-limit-policy");
     let ceiling =
         plugins.get("flowControl.usageLimitPolicyPluginRef", ceiling, "a usage limit policy", variant!(Ceiling))?;
-    plan.flow_control = is_on.then(|| FlowControl {
+    scheduler.flow_control = is_on.then(|| FlowControl {
         limits: limits(spec.max_requests, spec.max_bytes, Limits::default()),
         bands,
         default_band,

@@ -1,7 +1,7 @@
 //! Profile handlers: read from their parameters, then tied to the profiles and deciders that they name.
 
-use kvloom_route::RouterConfig;
-use kvloom_route::profiles::{Decider, Disaggregation, Handler, Plan};
+use kvloom_route::profiles::{Decider, Disaggregation, Handler};
+use kvloom_route::{PolicyConfig, SchedulerConfig, Selector};
 use serde::Deserialize;
 
 use crate::Fault;
@@ -12,12 +12,12 @@ use crate::plugins::Plugins;
 #[derive(Clone)]
 pub(crate) struct HandlerSpec {
     form: Form,
-    primary_port: Option<u16>,
+    pub primary_port: Option<u16>,
 }
 
 #[derive(Clone)]
 enum Form {
-    Policy(RouterConfig),
+    Policy(PolicyConfig),
     Single,
     Header { name: String, default: Named },
     Stages { decode: Named, prefill: Box<StageSpec>, encode: Box<StageSpec>, order: StageOrder },
@@ -70,8 +70,8 @@ pub(crate) fn read(r#type: &str, given: &mut Parameters) -> Result<Option<Handle
     given.done(Some(HandlerSpec { form, primary_port }))
 }
 
-fn policy(given: &mut Parameters) -> Result<RouterConfig, Fault> {
-    let mut config = RouterConfig::default();
+fn policy(given: &mut Parameters) -> Result<PolicyConfig, Fault> {
+    let mut config = PolicyConfig::default();
     if let Some(name) = given.given::<String>("policy")? {
         config.policy = name.parse().map_err(|error| given.fault("policy", error))?;
     }
@@ -115,14 +115,14 @@ impl HandlerSpec {
         !matches!(self.form, Form::Policy(_))
     }
 
-    /// `plan` has its profiles.
-    pub(crate) fn install(self, plugins: &mut Plugins, plan: &mut Plan) -> Result<(), Fault> {
+    /// Makes this the selector of `scheduler`, which must already have its profiles.
+    pub(crate) fn install(self, plugins: &mut Plugins, scheduler: &mut SchedulerConfig) -> Result<(), Fault> {
         let find = |Named { path, name, .. }: &Named| {
-            let position = plan.profiles.iter().position(|profile| profile.name == *name);
+            let position = scheduler.profiles.iter().position(|profile| profile.name == *name);
             position.ok_or_else(|| Fault::new(path, format!("no scheduling profile is named `{name}`")))
         };
-        let count = plan.profiles.len();
-        plan.handler = match self.form {
+        let count = scheduler.profiles.len();
+        let handler = match self.form {
             Form::Policy(_) if count > 0 => {
                 let message = "kvloom-profile-handler runs no profiles; within one, use kvloom-cost-scorer";
                 return Err(Fault::new("schedulingProfiles", message));
@@ -131,7 +131,10 @@ impl HandlerSpec {
                 let message = "several profiles need a handler that chooses among them, such as disagg-profile-handler";
                 return Err(Fault::new("schedulingProfiles[1]", message));
             }
-            Form::Policy(config) => Handler::Policy(config),
+            Form::Policy(policy) => {
+                scheduler.policy = policy;
+                return Ok(());
+            }
             Form::Single => Handler::Single,
             Form::Header { name, default } => {
                 if !default.is_default {
@@ -154,7 +157,7 @@ impl HandlerSpec {
                 Handler::Disaggregation(Disaggregation { decode: find(&decode)?, prefill, encode, prefill_first })
             }
         };
-        plan.primary_port = self.primary_port;
+        scheduler.selector = Selector::Profiles(handler);
         Ok(())
     }
 }

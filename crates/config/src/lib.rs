@@ -18,12 +18,9 @@ mod plugins;
 mod profiles;
 mod units;
 
-use std::path::PathBuf;
+use kvloom_route::SchedulerConfig;
 
-use kvloom_route::profiles::Plan;
-use serde::Deserialize;
-
-pub use self::data::{CacheGuess, DataLayer, Events, Extractor, Feed, Renderer, Source};
+pub use self::data::{CacheGuess, DataLayer, EndpointsFile, Events, Extractor, Feed, Renderer, Source};
 use self::document::Document;
 pub use self::fault::{Fault, read_yaml};
 pub use self::metrics::{Engine, Engines, Series};
@@ -36,15 +33,14 @@ const DEFAULT: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig, plu
 
 #[derive(Clone, Debug)]
 pub struct PickerConfig {
-    pub plan: Plan,
+    pub scheduler: SchedulerConfig,
     pub parsers: Vec<Parser>,
     pub data: DataLayer,
-    /// In place of Kubernetes.
+    /// A file that lists the endpoints, in place of Kubernetes.
     pub endpoints_file: Option<EndpointsFile>,
-    /// The headers that give a fairness id to a request that has none.
-    pub agent_headers: Vec<String>,
-    /// Whether a request's priority is written into its body.
-    pub propagates_priority: bool,
+    pub rules: RequestRules,
+    /// Requests go to this port of the chosen pod, whose sidecar hands them to the chosen rank.
+    pub primary_port: Option<u16>,
     /// Whether a response names who served it, as conformance tests want.
     pub echoes_served: bool,
     /// The types of the plugins that llm-d calls experimental.
@@ -55,12 +51,13 @@ pub struct PickerConfig {
     pub resolved: String,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct EndpointsFile {
-    pub path: PathBuf,
-    #[serde(default)]
-    pub watch_file: bool,
+/// What a config says about reading a request.
+#[derive(Clone, Debug)]
+pub struct RequestRules {
+    /// The headers that give a fairness id to a request that has none.
+    pub agent_headers: Vec<String>,
+    /// Whether a request's priority is written into its body.
+    pub propagates_priority: bool,
 }
 
 impl PickerConfig {
@@ -71,21 +68,25 @@ impl PickerConfig {
 
     fn assemble(mut document: Document) -> Result<Self, Fault> {
         let mut plugins = Plugins::build(std::mem::take(&mut document.plugins))?;
-        let mut plan = profiles::compile(&mut document, &mut plugins)?;
-        flow::compile(&mut document, &mut plugins, &mut plan)?;
+        let mut scheduler = profiles::compile(&mut document, &mut plugins)?;
+        flow::compile(&mut document, &mut plugins, &mut scheduler)?;
         let parsers = parser::compile(&mut document, &mut plugins)?;
-        let (data, endpoints_file) = data::compile(&mut document, &mut plugins, &mut plan)?;
+        let (data, endpoints_file) = data::compile(&mut document, &mut plugins, &mut scheduler)?;
+        let primary_port = plugins.find(variant!(Handler)).and_then(|handler| handler.primary_port);
         let agent_headers = plugins.find(variant!(AgentIdentity));
         let (experimental, unused) = (plugins.experimental(), plugins.unused());
         let echoes_served = plugins.find(|plugin| matches!(plugin, Plugin::ServedVerifier).then_some(())).is_some();
         document.plugins = plugins.into_specs();
         Ok(Self {
-            plan,
+            scheduler,
             parsers,
             data,
             endpoints_file,
-            agent_headers: agent_headers.unwrap_or_default(),
-            propagates_priority: document.request_handler.propagate_priority == Some(true),
+            rules: RequestRules {
+                agent_headers: agent_headers.unwrap_or_default(),
+                propagates_priority: document.request_handler.propagate_priority == Some(true),
+            },
+            primary_port,
             echoes_served,
             experimental,
             unused,

@@ -1,6 +1,6 @@
 //! Which series of a worker's metrics page tell what, for each kind of engine.
 
-use kvloom_route::profiles::Labels;
+use kvloom_route::Labels;
 use serde::Deserialize;
 
 const ENGINE_LABELS: [&str; 2] = ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];

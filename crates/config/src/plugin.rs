@@ -3,9 +3,10 @@
 use std::fmt;
 
 use kvloom_route::profiles::{
-    Admitter, Burst, Ceiling, Decider, Detector, Fairness, Filter, InFlight, Order, PeerSource, Picker, Predictor,
-    PrefixBlocks, Scorer, TopologyLabels,
+    Admitter, Burst, Decider, Detector, Filter, InFlightLoad, PeerSource, Picker, Predictor, PrefixBlocks, Scorer,
+    TopologyLabels,
 };
+use kvloom_route::{Ceiling, Fairness, Order};
 
 use crate::data::SourceKind;
 use crate::handler::HandlerSpec;
@@ -35,7 +36,7 @@ pub(crate) enum Plugin {
     PreciseScorer(Events),
     Burst(Burst),
     Tokens(Option<Renderer>),
-    InFlight(InFlight),
+    InFlight(InFlightLoad),
     /// How many items an encoder cache holds.
     Media(usize),
     Predictor(Predictor),

@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
-use kvloom_route::profiles::{Filter, Plan, Profile, Scorer};
+use kvloom_route::SchedulerConfig;
+use kvloom_route::profiles::{Filter, Profile, Scorer};
 
 use crate::Fault;
 use crate::document::{Document, ProfileSpec, Weighted};
 use crate::plugin::{Plugin, variant};
 use crate::plugins::{Declared, Plugins};
 
-pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<Plan, Fault> {
+pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<SchedulerConfig, Fault> {
     plugins.only(variant!(Handler))?;
     let (_, handler) = plugins.ensure("single-profile-handler", variant!(Handler))?;
     if document.scheduling_profiles.is_empty() && handler.runs_profiles() {
@@ -20,17 +21,17 @@ pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<
             plugins.iter().filter(is_stage).map(|one| Weighted { plugin_ref: one.spec.name.clone(), weight: None });
         document.scheduling_profiles.push(ProfileSpec { name: "default".into(), plugins: stages.collect() });
     }
-    let (mut plan, mut names) = (Plan::default(), HashSet::new());
+    let (mut scheduler, mut names) = (SchedulerConfig::default(), HashSet::new());
     for (position, spec) in document.scheduling_profiles.iter_mut().enumerate() {
         let path = format!("schedulingProfiles[{position}]");
         if spec.name.is_empty() || !names.insert(spec.name.clone()) {
             return Err(Fault::new(format!("{path}.name"), format!("empty or duplicate profile name `{}`", spec.name)));
         }
-        plan.profiles.push(profile(&path, spec, plugins)?);
+        scheduler.profiles.push(profile(&path, spec, plugins)?);
     }
-    handler.install(plugins, &mut plan)?;
-    plan.admitters = plugins.iter().map(|one| &one.plugin).filter_map(variant!(Admitter)).collect();
-    Ok(plan)
+    handler.install(plugins, &mut scheduler)?;
+    scheduler.admitters = plugins.iter().map(|one| &one.plugin).filter_map(variant!(Admitter)).collect();
+    Ok(scheduler)
 }
 
 /// A plugin that is no stage is passed over: llm-d's own charts list producers in profiles.

@@ -16,7 +16,7 @@ use kvloom_api::{ReplyObserver, ReportedUsage, sse};
 use kvloom_net::upstream::SendError;
 use kvloom_route::{Ending, Usage};
 
-use crate::ticket::Ticket;
+use crate::Leg;
 
 /// How a reply shows that its prompt has been computed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,22 +40,22 @@ impl Blame {
     }
 }
 
-/// Tells `ticket` how a request went, and hands it to the body of a good reply. That waits for the first bytes: until
+/// Tells `leg` how a request went, and hands it to the body of a good reply. That waits for the first bytes: until
 /// they have come, the client has seen nothing and another worker can be tried.
 pub async fn watch(
     sent: Result<Response, SendError>,
-    mut ticket: Ticket,
+    mut leg: Leg,
     first_token: FirstToken,
 ) -> Result<Response, SendError> {
-    let (mut head, rest) = sent.inspect_err(|error| ticket.not_answered(error))?.into_parts();
+    let (mut head, rest) = sent.inspect_err(|error| leg.not_answered(error))?.into_parts();
     if !head.status.is_success() {
         if is_workers_fault(head.status) {
-            ticket.set_ending(Ending::Failed);
+            leg.set_ending(Ending::Failed);
         }
         return Ok(Response::from_parts(head, rest));
     }
     let observer = ReplyObserver::new(first_token == FirstToken::InStream || sse::is_stream(&head.headers));
-    let mut body = WatchedBody { first: None, rest, ticket, observer, first_token, blame: Blame::default() };
+    let mut body = WatchedBody { first: None, rest, leg, observer, first_token, blame: Blame::default() };
     if first_token == FirstToken::InStream {
         head.extensions.insert(body.blame.clone());
     }
@@ -69,11 +69,16 @@ pub fn is_workers_fault(status: StatusCode) -> bool {
     status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED
 }
 
-/// It owns the request's ticket, so a client that hangs up mid-stream gives that back too.
+/// Whether another worker might answer otherwise.
+pub fn is_worth_retrying(status: StatusCode) -> bool {
+    is_workers_fault(status) || status == StatusCode::TOO_MANY_REQUESTS
+}
+
+/// It owns the request's leg, so a client that hangs up mid-stream gives that back too.
 struct WatchedBody {
     first: Option<Bytes>,
     rest: Body,
-    ticket: Ticket,
+    leg: Leg,
     observer: ReplyObserver,
     first_token: FirstToken,
     blame: Blame,
@@ -99,7 +104,7 @@ impl http_body::Body for WatchedBody {
         match &frame {
             Some(Ok(frame)) if let Some(chunk) = frame.data_ref() => {
                 if self.observer.observe(chunk) && self.first_token != FirstToken::Unseen {
-                    self.ticket.first_token();
+                    self.leg.first_token();
                 }
             }
             Some(Err(_)) => self.blame.lay(),
@@ -121,10 +126,10 @@ impl http_body::Body for WatchedBody {
 impl Drop for WatchedBody {
     fn drop(&mut self) {
         if self.blame.0.load(Relaxed) {
-            self.ticket.set_ending(Ending::Failed);
+            self.leg.set_ending(Ending::Failed);
         } else if let Some(usage) = self.observer.finish() {
-            self.ticket.set_ending(served(usage));
-            self.ticket.repaired(usage.recomputed_tokens.unwrap_or(0));
+            self.leg.set_ending(served(usage));
+            self.leg.repaired(usage.recomputed_tokens.unwrap_or(0));
         }
     }
 }

@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use kvloom_route::{Ending, Miss, Seconds, Tokens};
 use serde::Serialize;
 
-pub const PERIOD: Seconds = 5.0;
+pub(crate) const PERIOD: Seconds = 5.0;
 const PERIODS: u64 = 120;
 /// More than a page shows, since a tenant is shown only its own.
 const VISITS: usize = 512;
 
 /// One inference request's stay on the worker that decodes it.
 #[derive(Clone, Debug)]
-pub struct Visit {
+pub(crate) struct Visit {
+    /// The hash of its fairness id.
     pub tenant: u64,
     pub arrived: Seconds,
     pub first_token: Option<Seconds>,
@@ -28,7 +29,7 @@ pub struct Visit {
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub(crate) struct Entry {
     pub visit: Visit,
     pub ended: Seconds,
     pub ending: Ending,
@@ -36,14 +37,14 @@ pub struct Entry {
 
 /// Of the requests that were served.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Tally {
+pub(crate) struct Tally {
     pub requests: u64,
     pub prompt_tokens: Tokens,
     pub cached_tokens: Tokens,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Pages {
+pub(crate) struct Pages {
     pub total: Tally,
     /// By the number of the period. Quiet ones are left out.
     pub periods: VecDeque<(u64, Tally)>,
@@ -52,10 +53,10 @@ pub struct Pages {
 }
 
 #[derive(Debug, Default)]
-pub struct Journal(Mutex<Pages>);
+pub(crate) struct Journal(Mutex<Pages>);
 
 impl Journal {
-    pub fn record(&self, now: Seconds, mut visit: Visit, ending: Ending) {
+    pub(crate) fn record(&self, now: Seconds, mut visit: Visit, ending: Ending) {
         if let Ending::Served(Some(usage)) = ending {
             let estimate = usage.prompt as f64 * visit.cached as f64 / visit.prompt.max(1) as f64;
             let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
@@ -76,7 +77,7 @@ impl Journal {
         entries.push_back(Entry { visit, ended: now, ending });
     }
 
-    pub fn read(&self) -> Pages {
+    pub(crate) fn read(&self) -> Pages {
         self.lock().clone()
     }
 
@@ -87,7 +88,7 @@ impl Journal {
 
 impl Pages {
     /// Each period up to the present one, the oldest first.
-    pub fn history(&self, now: Seconds) -> Vec<Tally> {
+    pub(crate) fn history(&self, now: Seconds) -> Vec<Tally> {
         let last = (now / PERIOD) as u64;
         let tally = |number| self.periods.iter().find(|&&(own, _)| own == number).map(|&(_, tally)| tally);
         ((last + 1).saturating_sub(PERIODS)..=last).map(|number| tally(number).unwrap_or_default()).collect()

@@ -1,17 +1,29 @@
-//! Drives the scheduler of `kvloom-route` with real workers: finds them, watches them, and reads requests for it.
+//! The one driver of the scheduler in `kvloom-route`. It finds and watches workers, reads requests for the scheduler,
+//! and serves the pages that explain its choices. It does not know which face a request came by.
+//!
+//! A face calls [`Fleet::read_request`] and [`Fleet::submit`], and gets a [`Route`] with a [`Leg`] for each worker.
+//! A leg counts as its worker's load until it is dropped.
 #![forbid(unsafe_code)]
 
 pub mod body;
+mod config;
 pub mod discovery;
+mod driver;
 pub mod events;
-pub mod fleet;
-pub mod journal;
+mod journal;
 mod kube;
-pub mod metrics;
-pub mod prompt;
-pub mod scrape;
-mod spans;
-pub mod ticket;
+mod leg;
+mod member;
+mod metrics;
+pub mod pages;
+pub mod refusal;
+mod request;
+mod workers;
 
 pub use self::kube::{Cluster, Election, KubeError};
-pub use fleet::WorkerSpec;
+pub use config::FleetConfig;
+pub use driver::Fleet;
+pub use leg::{Eviction, Leg, Route};
+pub use member::{Member, WorkerSpec};
+pub use request::{Incoming, Prepared};
+pub use workers::StartError;

@@ -2,25 +2,26 @@
 
 use std::future::pending;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID};
 use kvloom_fleet::discovery::Restorer;
+use kvloom_fleet::{Member, Prepared, Route};
 use kvloom_net::intake::Intake;
-use kvloom_route::Ending;
-use kvloom_route::profiles::{Decision, Job, Rejection, Subset};
+use kvloom_route::{Ending, Rejection, RoutingRequest, Subset};
 
-use crate::dispatcher::Claim;
 use crate::grpc::{Call, Outbound, Status};
 use crate::metrics::Tracked;
+use crate::picker::Phase;
 use crate::proto::{Chunk, Event, Metadata, ProcessingRequest, ProcessingResponse, Reply};
 use crate::refusal::Refusal;
-use crate::replies::Headers;
-use crate::request::{Head, Parsed};
+use crate::replies::{Addresses, destination_of};
+use crate::request::{self, Head};
 use crate::response::Relay;
-use crate::{Phase, Picker, replies};
+use crate::{Picker, replies};
 
 /// Why an exchange ends early.
 enum Stop {
@@ -55,11 +56,10 @@ struct Exchange<'a> {
 }
 
 struct Placed {
-    claim: Claim,
+    route: Route,
     api: Option<ApiType>,
     is_streamed: bool,
     restorer: Option<Restorer>,
-    reply_headers: Headers,
 }
 
 pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Call) -> Result<(), Status> {
@@ -81,7 +81,7 @@ pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Cal
         let message = tokio::select! {
             message = inbound.next::<ProcessingRequest>() => message?,
             () = &mut body_overdue, if exchange.is_receiving => break Stop::Refused(Refusal::body_timed_out()),
-            rejection = eviction(exchange.placed.as_mut()) => break Stop::Refused(rejection.into()),
+            () = eviction(exchange.placed.as_mut()) => break Stop::Refused(Rejection::Evicted.into()),
         };
         let Some(ProcessingRequest { event, metadata_context }) = message else { return Ok(()) };
         if let Some(event) = event
@@ -94,15 +94,17 @@ pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Cal
         Stop::Broken(status) => Err(status),
         Stop::Refused(refusal) => {
             let tracked = exchange.tracked.take();
-            tracked.unwrap_or_else(|| picker.metrics.track(arrived, "", &Job::default())).failed(refusal.code());
+            tracked
+                .unwrap_or_else(|| picker.metrics.track(arrived, "", &RoutingRequest::default(), 0))
+                .failed(refusal.code());
             exchange.outbound.send(replies::immediate(&refusal)).await
         }
     }
 }
 
-async fn eviction(placed: Option<&mut Placed>) -> Rejection {
+async fn eviction(placed: Option<&mut Placed>) {
     match placed {
-        Some(placed) => placed.claim.outcome().await.err().unwrap_or(Rejection::Evicted),
+        Some(placed) => placed.route.eviction.happens().await,
         None => pending().await,
     }
 }
@@ -150,12 +152,10 @@ impl Exchange<'_> {
     }
 
     async fn place_anywhere(&mut self) -> Result<(), Stop> {
-        let job = self.picker.job(&self.head.headers, 0);
-        let address =
-            self.picker.dispatcher.peek(|scheduler, _| scheduler.any(&Job { subset: self.subset.take(), ..job }));
-        let destinations = vec![address.ok_or(Refusal::from(Rejection::NoEndpoints))?];
-        self.say([replies::destination(&Decision { destinations, ..Decision::default() }, Vec::new(), Vec::new())])
-            .await
+        let subset = self.subset.take();
+        let address = self.picker.fleet.peek(|scheduler, _| Some(scheduler.any(subset.as_ref())?.address.clone()));
+        let to = Addresses::only(address.ok_or(Refusal::from(Rejection::NoEndpoint))?);
+        self.say([replies::destination(&to, Vec::new(), Vec::new())]).await
     }
 
     /// `is_last` is false if trailers follow the body.
@@ -163,43 +163,46 @@ impl Exchange<'_> {
         let picker = self.picker;
         self.is_receiving = false;
         let (buffer, sender) =
-            (std::mem::replace(&mut self.body, picker.intake.buffer()), picker.sender(&self.head.headers));
+            (std::mem::replace(&mut self.body, picker.intake.buffer()), picker.fleet.sender(&self.head.headers));
         let was_encoded = self.head.headers.contains_key(CONTENT_ENCODING);
         let received = Intake::finish(&mut self.head.headers, buffer, sender).await;
         let received = received.map_err(|error| Refusal::of_body(error, picker.options.max_body_size))?;
-        // The clone keeps the body counted against the budget, even if an edited copy goes on.
-        let Parsed { mut job, body, api, model } = picker.parse(&self.head, received.clone()).await?;
-        job.subset = self.subset.take();
-        let restorer =
-            job.demand.model.as_ref().filter(|&target| *target != model).map(|target| Restorer::new(&model, target));
-        let is_streamed = job.demand.streamed;
-        let tracked = self.tracked.insert(picker.metrics.track(self.arrived, &model, &job));
-        let (mut claim, mut phase) = (picker.dispatcher.submit(job), picker.phase.subscribe());
+        let (prepared, api) =
+            request::read(&picker.fleet, &picker.options.parsers, &self.head, received.clone()).await?;
+        let Prepared { request, edited_body, model, restorer, objective } = prepared;
+        let (request, body) =
+            (Arc::new(RoutingRequest { subset: self.subset.take(), ..request }), edited_body.unwrap_or(received));
+        let tracked = picker.metrics.track(self.arrived, &model.unwrap_or_default(), &request, objective.unwrap_or(0));
+        let (tracked, started, mut phase) = (self.tracked.insert(tracked), Instant::now(), picker.phase.subscribe());
+        let placing = picker.fleet.submit(request.clone(), &[]);
+        picker.metrics.scheduling_time.observe(started.elapsed().as_secs_f64());
         let outcome = tokio::select! {
             biased;
-            outcome = claim.outcome() => outcome.map_err(Refusal::from),
+            outcome = placing => outcome.map_err(Refusal::from),
             status = self.outbound.cancelled() => return Err(status.into()),
             _ = phase.wait_for(|phase| *phase == Phase::Closing) => Err(Refusal::shutting_down()),
         };
         tracked.left_queue(outcome.as_ref());
-        let mut decision = outcome?;
+        let mut route = outcome?;
         // A proxy may be set to show no responses, so a request counts as served until one says otherwise.
-        claim.ending = Ending::Served(None);
-        let reply_headers = std::mem::take(&mut decision.reply_headers);
-        self.placed = Some(Placed { claim, api, is_streamed, restorer, reply_headers });
+        route.decode.set_ending(Ending::Served(None));
+        api.inspect(|_| route.decode.show_on_live_page(&request.tenant));
+        route.prefill.iter().for_each(|leg| route.decode.prefilled_by(&leg.member, leg.placement));
+        let to = Addresses::of(&route, picker.options.primary_port);
+        self.placed = Some(Placed { route, api, is_streamed: request.streamed, restorer });
 
         let mut headers = vec![(CONTENT_LENGTH.to_string(), body.len().to_string())];
         if !self.head.headers.contains_key(REQUEST_ID) {
             headers.push((REQUEST_ID.to_string(), uuid::Uuid::new_v4().to_string()));
         }
         let remove = was_encoded.then(|| CONTENT_ENCODING.to_string()).into_iter().collect();
-        self.say([replies::destination(&decision, headers, remove)]).await?;
+        self.say([replies::destination(&to, headers, remove)]).await?;
         self.say(replies::chunks(body, is_last, Reply::RequestBody)).await
     }
 
     async fn open_response(&mut self, head: &Head, served: Option<&str>) -> Result<(), Stop> {
         let mut set = vec![("x-went-into-resp-headers".to_owned(), "true".to_owned())];
-        if self.picker.config.echoes_served {
+        if self.picker.options.echoes_served {
             set.push((
                 "x-conformance-test-served-endpoint".to_owned(),
                 served.unwrap_or("fail: not reported").to_owned(),
@@ -207,8 +210,16 @@ impl Exchange<'_> {
         }
         let relay = match &mut self.placed {
             Some(placed) => {
-                served.inspect(|address| placed.claim.served_by(address));
-                set.append(&mut placed.reply_headers);
+                let Route { decode, fallbacks, reply_headers, .. } = &mut placed.route;
+                let was_told =
+                    |member: &&Arc<Member>| served == Some(&destination_of(member, self.picker.options.primary_port));
+                let told = [&decode.member].into_iter().chain(&*fallbacks).find(was_told);
+                if let Some(address) =
+                    told.map(|member| &*member.address).or(served).filter(|&own| own != decode.member.address)
+                {
+                    decode.served_by(address);
+                }
+                set.append(reply_headers);
                 Relay::new(head, placed.api, placed.is_streamed, placed.restorer.take())
             }
             None => Relay::new(head, None, false, None),
@@ -222,7 +233,7 @@ impl Exchange<'_> {
     async fn pass_on(&mut self, chunk: Bytes, is_last: bool, ends_stream: bool) -> Result<(), Stop> {
         let relay = self.relay.get_or_insert_with(|| Relay::new(&Head::default(), None, false, None));
         if relay.look_at(&chunk) {
-            self.placed.iter().for_each(|placed| placed.claim.first_token());
+            self.placed.iter_mut().for_each(|placed| placed.route.decode.first_token());
             self.tracked.iter().for_each(Tracked::first_token);
         }
         let ready = relay.push(chunk, is_last).filter(|ready| ends_stream || !ready.is_empty());
@@ -244,8 +255,9 @@ impl Exchange<'_> {
     fn end(&mut self) {
         let (placed, tracked) = (self.placed.take(), self.tracked.take());
         if let Some(((mut placed, tracked), relay)) = placed.zip(tracked).zip(self.relay.as_mut()) {
-            placed.claim.ending = relay.ending();
-            tracked.answered(relay, placed.claim.ending);
+            let ending = relay.ending();
+            placed.route.decode.set_ending(ending);
+            tracked.answered(relay, ending);
         }
     }
 }

@@ -2,27 +2,26 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use axum::response::Response;
 use kvloom_api::metrics_response_of;
-use kvloom_route::Ending;
-use kvloom_route::profiles::{Decision, Job, Pod, Stage};
+use kvloom_fleet::{Fleet, Route, pages};
+use kvloom_route::{Ending, Pod, Role, RoutingRequest};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets, linear_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::PickerOptions;
-use crate::dispatcher::Dispatcher;
 use crate::refusal::Refusal;
 use crate::response::Relay;
 
 /// Clients choose the names of models and flows. Past this many combinations, new ones count as `other`.
 const MAX_COMBINATIONS: usize = 1000;
 const MAX_LABEL_CHARS: usize = 256;
+const DEFAULT_FLOW: &str = "default-flow";
 const OBJECTIVE: &str = "inference_objective";
 const EXTENSION: &str = "inference_extension";
 
@@ -93,7 +92,7 @@ pub(crate) struct Metrics {
     errors: Twin<Counter>,
     running: Twin<Gauge>,
     duration: Twin<Histogram>,
-    /// Of the request, then of the response.
+    /// The sizes of requests, then of responses.
     sizes: [Twin<Histogram>; 2],
     tokens: [Twin<Histogram>; 2],
     first_token: By<Histogram>,
@@ -103,15 +102,22 @@ pub(crate) struct Metrics {
     decisions: By<Counter>,
     hit_ratio: Histogram,
     pub scheduling_time: Histogram,
-    pub cycle_time: Histogram,
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(fleet: &Arc<Fleet>) -> Self {
         let mut names = Names(Registry::default());
+        pages::register_metrics(fleet, &mut names.0);
+        let cycle_time = fleet.metrics.cycle_time.clone();
+        names.both("flow_control_dispatch_cycle_duration_seconds", EXTENSION, "Time to look at the queue", cycle_time);
         let scheduling_time =
-            names.both("scheduler_e2e_duration_seconds", EXTENSION, "To place or queue a request", moments());
-        names.both("flow_control_request_enqueue_duration_seconds", EXTENSION, "The same", scheduling_time.clone());
+            names.both("scheduler_e2e_duration_seconds", EXTENSION, "Time to place or queue a request", moments());
+        names.both(
+            "flow_control_request_enqueue_duration_seconds",
+            EXTENSION,
+            "Time to queue a request",
+            scheduling_time.clone(),
+        );
         let level = || By::<Gauge>::new_with_constructor(Gauge::default);
         let (queue_time, decisions) = (By::new_with_constructor(seconds), By::new_with_constructor(Counter::default));
         let hit_ratio = Histogram::new(linear_buckets(0.0, 0.1, 11));
@@ -123,24 +129,24 @@ impl Metrics {
             duration: names.of_requests(
                 "request_duration_seconds",
                 "request_duration_seconds",
-                "To the last byte",
+                "Time to the last byte",
                 seconds,
             ),
             sizes: [
-                names.of_requests("request_size_bytes", "request_sizes", "Of requests' bodies", counts),
-                names.of_requests("response_size_bytes", "response_sizes", "Of responses' bodies", counts),
+                names.of_requests("request_size_bytes", "request_sizes", "Bytes of request bodies", counts),
+                names.of_requests("response_size_bytes", "response_sizes", "Bytes of response bodies", counts),
             ],
             tokens: [
-                names.of_requests("request_input_tokens", "input_tokens", "By the worker's usage", counts),
-                names.of_requests("request_output_tokens", "output_tokens", "By the worker's usage", counts),
+                names.of_requests("request_input_tokens", "input_tokens", "Prompt tokens", counts),
+                names.of_requests("request_output_tokens", "output_tokens", "Generated tokens", counts),
             ],
-            first_token: names.family("llm_d_epp_request_ttft_seconds".into(), "To a stream's first token", seconds),
+            first_token: names.family("llm_d_epp_request_ttft_seconds".into(), "Time to first token", seconds),
             queued: names.both("flow_control_queue_size", EXTENSION, "Requests that wait in the picker", level()),
-            queued_bytes: names.both("flow_control_queue_bytes", EXTENSION, "The bodies of those", level()),
+            queued_bytes: names.both("flow_control_queue_bytes", EXTENSION, "Bytes of waiting bodies", level()),
             queue_time: names.both(
                 "flow_control_request_queue_duration_seconds",
                 EXTENSION,
-                "Spent waiting",
+                "Time spent waiting",
                 queue_time,
             ),
             decisions: names.both(
@@ -150,41 +156,36 @@ impl Metrics {
                 decisions,
             ),
             hit_ratio: names.both("prefix_indexer_hit_ratio", EXTENSION, "The matched part of a prompt", hit_ratio),
-            cycle_time: names.both(
-                "flow_control_dispatch_cycle_duration_seconds",
-                EXTENSION,
-                "To look at the queue",
-                moments(),
-            ),
             scheduling_time,
             registry: names.0,
         }
     }
 
     /// The request counts as queued until [`Tracked::left_queue`].
-    pub(crate) fn track(&self, arrived: Instant, model: &str, job: &Job) -> Tracked<'_> {
-        let target = job.demand.model.as_deref().unwrap_or(model);
-        let mut names = [model, target, &job.flow].map(|name| name.chars().take(MAX_LABEL_CHARS).collect::<String>());
+    pub(crate) fn track(&self, arrived: Instant, model: &str, request: &RoutingRequest, priority: i32) -> Tracked<'_> {
+        let target = request.model.as_deref().unwrap_or(model);
+        let flow = if request.tenant.is_empty() { DEFAULT_FLOW } else { &request.tenant };
+        let mut names = [model, target, flow].map(|name| name.chars().take(MAX_LABEL_CHARS).collect::<String>());
         let mut combinations = self.combinations.lock().unwrap_or_else(PoisonError::into_inner);
         if combinations.len() < MAX_COMBINATIONS {
             combinations.insert(names.clone());
         } else if !combinations.contains(&names) {
             names.fill("other".to_owned());
         }
-        let values = names.into_iter().chain([job.priority.to_string()]);
+        let values = names.into_iter().chain([priority.to_string()]);
         let labels = ["model_name", "target_model_name", "fairness_id", "priority"].into_iter().zip(values).collect();
-        let (bytes, standing) = (job.demand.bytes, Standing::Queued(Instant::now()));
+        let (bytes, standing) = (request.bytes, Standing::Queued(Instant::now()));
         let tracked = Tracked { metrics: self, labels, arrived, bytes, standing };
         tracked.count_as_queued(1);
         tracked
     }
 
     /// The pool's gauges are read from the scheduler at each scrape.
-    pub(crate) fn page(&self, dispatcher: &Dispatcher, options: &PickerOptions) -> Response {
-        let (mut names, pool) = (Names(Registry::default()), options.pool_name.clone());
-        dispatcher.peek(|scheduler, now| {
-            let is_fresh = |pod: &&Pod| now - pod.read_at <= options.stale_after.as_secs_f64();
-            let fresh = scheduler.pods().iter().filter(is_fresh);
+    pub(crate) fn page(&self, fleet: &Fleet, pool: &str, stale_after: Duration) -> Response {
+        let (mut names, pool) = (Names(Registry::default()), pool.to_owned());
+        fleet.peek(|scheduler, now| {
+            let is_fresh = |pod: &&Pod| now - pod.read_at <= stale_after.as_secs_f64();
+            let fresh = scheduler.pods().filter(is_fresh);
             let mean =
                 |read: fn(&Pod) -> f64| fresh.clone().map(read).sum::<f64>() / fresh.clone().count().max(1) as f64;
             for (name, older, value) in [
@@ -192,7 +193,11 @@ impl Metrics {
                 ("average_queue_size", "average_queue_size", mean(|pod| pod.readings.waiting)),
                 ("ready_endpoints", "ready_pods", scheduler.pods().len() as f64),
             ] {
-                let gauge = names.twin([name, &format!("inference_pool_{older}")], "Of the pool", Level::default);
+                let gauge = names.twin(
+                    [name, &format!("inference_pool_{older}")],
+                    "A figure of the whole pool",
+                    Level::default,
+                );
                 gauge.record(&vec![("name", pool.clone())], |gauge| _ = gauge.set(value));
             }
             let per_endpoint = ["per_endpoint_queue_size", "inference_pool_per_pod_queue_size"];
@@ -206,9 +211,9 @@ impl Metrics {
                 }
             }
             let saturation = By::<Level>::new_with_constructor(Level::default);
-            let saturation = names.both("flow_control_pool_saturation", EXTENSION, "1 is full", saturation);
-            for (stage, name) in [(Stage::Prefill, "prefill"), (Stage::Decode, "decode")] {
-                let labels = vec![("inference_pool", pool.clone()), ("stage", name.to_owned())];
+            let saturation = names.both("flow_control_pool_saturation", EXTENSION, "Saturation; 1 is full", saturation);
+            for stage in [Role::Prefill, Role::Decode] {
+                let labels = vec![("inference_pool", pool.clone()), ("stage", stage.name().to_owned())];
                 scheduler.saturation(now, stage).inspect(|&value| _ = saturation.get_or_create(&labels).set(value));
             }
             names
@@ -236,14 +241,15 @@ pub(crate) struct Tracked<'a> {
 }
 
 impl Tracked<'_> {
-    pub(crate) fn left_queue(&mut self, outcome: Result<&Decision, &Refusal>) {
+    pub(crate) fn left_queue(&mut self, outcome: Result<&Route, &Refusal>) {
         let Standing::Queued(since) = self.standing else { return };
         let (metrics, labels) = (self.metrics, &self.labels);
         let word = outcome.map_or_else(|refusal| refusal.reason.unwrap_or("rejected"), |_| "Dispatched");
         metrics.queue_time.get_or_create(&self.with("outcome", word)).observe(since.elapsed().as_secs_f64());
         self.count_as_queued(-1);
         self.standing = if outcome.is_ok() { Standing::Running } else { Standing::Refused };
-        let Ok(Decision { prefill, encode, prefix, .. }) = outcome else { return };
+        let Ok(Route { decode, prefill, encode, .. }) = outcome else { return };
+        let prefix = decode.placement.prefix;
         metrics.requests.record(labels, |requests| _ = requests.inc());
         metrics.running.record(labels, |running| _ = running.inc());
         metrics.sizes[0].record(labels, |sizes| sizes.observe(self.bytes as f64));

@@ -2,13 +2,13 @@
 
 use http::StatusCode;
 use kvloom_api::ApiError;
-use kvloom_route::profiles::Rejection;
+use kvloom_route::Rejection;
 
 #[derive(Debug)]
 pub(crate) struct Refusal {
     pub status: StatusCode,
     pub message: String,
-    /// For `x-llm-d-request-dropped-reason`.
+    /// The value of `x-llm-d-request-dropped-reason`.
     pub reason: Option<&'static str>,
 }
 
@@ -55,9 +55,13 @@ impl Refusal {
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {
         let (status, reason) = match rejection {
-            Rejection::NoEndpoints => (StatusCode::SERVICE_UNAVAILABLE, Some("rejected-no-endpoints")),
+            Rejection::NoEndpoint | Rejection::UnknownModel => {
+                (StatusCode::SERVICE_UNAVAILABLE, Some("rejected-no-endpoints"))
+            }
             Rejection::NotCached => (StatusCode::PRECONDITION_FAILED, None),
-            Rejection::Filtered | Rejection::QueueFull => (StatusCode::TOO_MANY_REQUESTS, Some("rejected-saturated")),
+            Rejection::Filtered | Rejection::QueueFull { .. } => {
+                (StatusCode::TOO_MANY_REQUESTS, Some("rejected-saturated"))
+            }
             Rejection::Expired => (StatusCode::TOO_MANY_REQUESTS, Some("rejected-ttl-expired")),
             Rejection::Evicted => (StatusCode::TOO_MANY_REQUESTS, Some("evicted")),
             Rejection::Shed | Rejection::Denied | Rejection::UnknownProfile => (StatusCode::TOO_MANY_REQUESTS, None),

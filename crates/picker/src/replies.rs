@@ -1,8 +1,9 @@
 //! What a picker says to the proxy, and the metadata that it hears.
 
 use bytes::Bytes;
+use kvloom_fleet::{Member, Route};
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, SOURCE};
-use kvloom_route::profiles::{Decision, Subset};
+use kvloom_route::Subset;
 use prost_types::value::Kind;
 use prost_types::{Struct, Value};
 
@@ -25,13 +26,50 @@ impl From<Reply> for ProcessingResponse {
     }
 }
 
+/// Where a request goes, in the words of Envoy and of a sidecar. Every place is an `IP:PORT`.
+#[derive(Default)]
+pub(crate) struct Addresses {
+    /// The choice, then its fallbacks.
+    destinations: Vec<String>,
+    /// The data-parallel rank that the destination should hand the request to.
+    rank: Option<String>,
+    prefill: Option<String>,
+    encode: Vec<String>,
+    source: Option<String>,
+    scores: Vec<(String, f64)>,
+}
+
+impl Addresses {
+    pub(crate) fn only(destination: String) -> Self {
+        Self { destinations: vec![destination], ..Self::default() }
+    }
+
+    /// With a `primary_port`, the request goes to that port of its pod, and names its own port as the rank.
+    pub(crate) fn of(route: &Route, primary_port: Option<u16>) -> Self {
+        let choices = [&route.decode.member].into_iter().chain(&route.fallbacks);
+        Self {
+            destinations: choices.map(|member| destination_of(member, primary_port)).collect(),
+            rank: primary_port.map(|_| route.decode.member.address.clone()),
+            prefill: route.prefill.as_ref().map(|leg| leg.member.address.clone()),
+            encode: route.encode.iter().map(|leg| leg.member.address.clone()).collect(),
+            source: route.source.as_ref().map(|member| member.address.clone()),
+            scores: route.scores.iter().map(|(member, score)| (member.address.clone(), *score)).collect(),
+        }
+    }
+}
+
+/// The address that Envoy is told for a worker.
+pub(crate) fn destination_of(member: &Member, primary_port: Option<u16>) -> String {
+    let on_primary =
+        member.address.rsplit_once(':').zip(primary_port).map(|((host, _), port)| format!("{host}:{port}"));
+    on_primary.unwrap_or_else(|| member.address.clone())
+}
+
 /// A sidecar obeys the routing headers, so each is either set here or removed.
-pub(crate) fn destination(decision: &Decision, mut set: Headers, mut remove: Vec<String>) -> ProcessingResponse {
-    let list = decision.destinations.join(",");
-    let encoders = Some(decision.encode.join(",")).filter(|list| !list.is_empty());
-    for (name, value) in
-        [(PREFILLERS, &decision.prefill), (ENCODERS, &encoders), (RANK, &decision.rank), (SOURCE, &decision.source)]
-    {
+pub(crate) fn destination(to: &Addresses, mut set: Headers, mut remove: Vec<String>) -> ProcessingResponse {
+    let list = to.destinations.join(",");
+    let encoders = Some(to.encode.join(",")).filter(|list| !list.is_empty());
+    for (name, value) in [(PREFILLERS, &to.prefill), (ENCODERS, &encoders), (RANK, &to.rank), (SOURCE, &to.source)] {
         match value {
             Some(value) => set.push((name.to_string(), value.clone())),
             None => remove.push(name.to_string()),
@@ -39,8 +77,8 @@ pub(crate) fn destination(decision: &Decision, mut set: Headers, mut remove: Vec
     }
     set.push((DESTINATION.to_owned(), list.clone()));
     let mut fields = vec![(DESTINATION.to_owned(), Kind::StringValue(list))];
-    if !decision.scores.is_empty() {
-        let scores = decision.scores.iter().map(|(address, score)| (address.clone(), Kind::NumberValue(*score)));
+    if !to.scores.is_empty() {
+        let scores = to.scores.iter().map(|(address, score)| (address.clone(), Kind::NumberValue(*score)));
         fields.push((format!("{DESTINATION}-scores"), Kind::StructValue(structure(scores))));
     }
     let response =

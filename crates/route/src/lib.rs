@@ -1,31 +1,41 @@
-//! Every placement decision, free of I/O and of any clock, so that a proxy and a simulator can drive the same code.
+//! Every placement decision, free of I/O and of any clock, so that the proxy, the picker and the simulator drive the
+//! same code.
 //!
-//! A driver turns a request into a [`Demand`] and hands it to [`Router::submit`]. [`Router::poll`] answers with a
-//! [`Verdict`], at once or when a worker has room. The driver then reports what it sees of the request, its first
-//! token and its end, and from those the router learns each worker's speed and the size of its cache.
+//! A driver hands a [`RoutingRequest`] to [`Scheduler::submit`]. [`Scheduler::poll`] answers with a [`Decision`] that
+//! places all its legs, at once or when workers have room. The driver then reports each leg's first token and end,
+//! from which the scheduler learns each worker's speed and the size of its cache.
 #![forbid(unsafe_code)]
 
 mod affinity;
+mod config;
 mod cost;
+mod decision;
 mod endpoint;
-mod fleet;
+mod ids;
 mod index;
 pub mod profiles;
 mod queue;
 mod request;
-mod router;
+mod role;
+mod scheduler;
 
+pub use affinity::ledger::{Charge, ConversationId, Seat};
 pub use affinity::ranks::{Ranks, RanksConfig, Stay, Turn};
-pub use affinity::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat};
-pub use cost::policy::{Policy, UnknownPolicy};
-pub use endpoint::{EndpointId, Load, Role, Status};
+pub use affinity::{AffinityConfig, Homes, Pick};
+pub use config::{SchedulerConfig, Selector};
+pub use cost::policy::{Policy, PolicyConfig, QueueSize, UnknownPolicy};
+pub use decision::{Decision, Explanation, Outcome, Placement, Quote, Rejection};
+pub use endpoint::pod::{Pod, Readings};
+pub use endpoint::{Load, Status};
+pub use ids::{EndpointId, RequestId};
 pub use index::approximate::{CacheSize, PrefixIndex, PrefixMatch, Receipt};
 pub use index::miss::{Miss, MissReason};
 pub use index::precise::{CacheEvent, Coverage, GroupKind, PreciseIndex, Scope, StoredBlocks, Tier, TokenPrompt};
 pub use index::prompt::{Prompt, PromptBuilder, PromptKind};
-pub use queue::QueueSize;
-pub use request::{Demand, Ending, Explanation, Placement, Quote, Refusal, RequestId, Usage, Verdict};
-pub use router::{Router, RouterConfig};
+pub use queue::flow_config::{Band, Ceiling, Fairness, FlowControl, Holdback, Limits, Order, ProgramAware};
+pub use request::{Ending, RoutingRequest, Subset, Usage};
+pub use role::{Labels, Role};
+pub use scheduler::Scheduler;
 
 /// A count of tokens. Text that was not tokenized counts as one token for every four bytes.
 pub type Tokens = u64;

@@ -1,54 +1,69 @@
-//! What a driver tells the router about a request, and what it is told.
+//! What a driver tells the scheduler about a request.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
-use crate::{ConversationId, EndpointId, Miss, PrefixMatch, Prompt, Role, Seconds, TokenPrompt, Tokens};
+use hashbrown::HashSet;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(crate) u64);
+use crate::{ConversationId, Prompt, Seconds, TokenPrompt, Tokens};
 
-/// All that the router knows of a request.
+/// All that the scheduler knows of a request.
 #[derive(Clone, Debug, Default)]
-pub struct Demand {
+pub struct RoutingRequest {
     pub prompt: Prompt,
-    /// The same in the workers' tokens, for the precise index. Only a plain prompt has them.
+    /// The prompt as the workers' token ids, for the precise index. A prompt with images or spans has none.
     pub tokens: Option<Arc<TokenPrompt>>,
+    /// The images and sounds that encode workers could compute, each as a prompt of its own.
+    pub media: Vec<Prompt>,
     pub conversation: Option<ConversationId>,
     /// The data-parallel rank that the client asked for. Only a conversation's home overrides it.
     pub rank: Option<usize>,
-    /// With none, any worker will do.
+    /// The endpoints that the gateway allows, if it says.
+    pub subset: Option<Subset>,
+    /// The model that a worker must serve. With none, any worker will do.
     pub model: Option<String>,
-    /// Whether the driver will report the first token. If not, the router predicts it.
+    /// Whether the driver will report the first token. If not, the scheduler predicts it.
     pub streamed: bool,
-    /// Lower goes first, as in vLLM.
+    /// Whether the decode worker must compute the prompt itself, because the KV connector cannot split this request.
+    pub never_split: bool,
+    /// Higher goes first, as in llm-d. A body's `priority`, where lower goes first, is negated when it is read.
     pub priority: i64,
-    /// Tenants of one priority share the fleet equally.
-    pub tenant: u64,
+    /// Whether the request may be refused or evicted when the workers are saturated.
+    pub sheddable: bool,
+    /// The fairness id. Tenants of one priority share the workers equally.
+    pub tenant: String,
     /// The memory that the driver spends on holding the request.
     pub bytes: u64,
+    /// The request's headers, for the plugins that a config points at one.
+    pub headers: Vec<(String, String)>,
+    /// The client's objective for the time to the first token.
+    pub first_token_target: Option<Seconds>,
+    /// The client's objective for the time between later tokens.
+    pub token_target: Option<Seconds>,
+    pub max_output: Option<Tokens>,
+    /// Whether to refuse the request unless its decode worker has part of the prompt cached.
+    pub only_if_cached: bool,
 }
 
-pub type Verdict = Result<Placement, Refusal>;
+impl RoutingRequest {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        let named = self.headers.iter().find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_empty());
+        named.map(|(_, value)| value.as_str())
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement {
-    pub endpoint: EndpointId,
-    /// What the endpoint held before this request.
-    pub prefix: PrefixMatch,
-    pub miss: Miss,
-    /// Whether an endpoint in the [`Role::Prefill`] should compute the prompt.
-    pub split: bool,
+    pub(crate) fn prompt_tokens(&self) -> Tokens {
+        self.tokens.as_ref().map_or(self.prompt.tokens(), |ids| ids.tokens())
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Refusal {
-    UnknownModel,
-    /// Every endpoint that could take the request is down, draining or to be avoided.
-    NoEndpoint,
-    QueueFull {
-        retry_after: Seconds,
-    },
+/// Some endpoints, each as `IP:PORT`, or as `IP` for all of a pod's ports.
+#[derive(Clone, Debug, Default)]
+pub struct Subset(pub(crate) HashSet<String>);
+
+impl Subset {
+    /// Each of `lists` may have several entries, between commas.
+    pub fn new<'a>(lists: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(lists.into_iter().flat_map(|list| list.split(',')).map(|entry| entry.trim().to_owned()).collect())
+    }
 }
 
 /// A worker's count of a request, in its own tokens.
@@ -59,55 +74,12 @@ pub struct Usage {
     pub output: Tokens,
 }
 
+/// How a leg of a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Served(Option<Usage>),
     /// The client left, or the worker found fault with the request. Neither says anything of the worker.
     Abandoned,
-    /// By the worker's fault.
+    /// The worker failed.
     Failed,
-}
-
-/// How the router would place a request.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Explanation {
-    pub quotes: Vec<Quote>,
-    pub choice: Placement,
-}
-
-/// One endpoint that could take a request.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Quote {
-    pub endpoint: EndpointId,
-    pub prefix: PrefixMatch,
-    pub first_token: Seconds,
-    /// In the policy's own unit. The lowest wins.
-    pub cost: f64,
-}
-
-/// A request that looks for an endpoint.
-#[derive(Debug)]
-pub(crate) struct Search {
-    pub demand: Arc<Demand>,
-    pub role: Role,
-    /// In order.
-    pub avoid: Vec<EndpointId>,
-    /// From the last time that it was priced and had to wait.
-    pub wish: Cell<Option<Wish>>,
-}
-
-impl Search {
-    pub(crate) fn new(demand: Arc<Demand>, role: Role, mut avoid: Vec<EndpointId>) -> Self {
-        avoid.sort_unstable();
-        Self { demand, role, avoid, wish: Cell::new(None) }
-    }
-}
-
-/// The endpoint that a held request waits for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wish {
-    pub endpoint: EndpointId,
-    /// Its prefill there.
-    pub work: Seconds,
-    pub stands_until: Seconds,
 }

@@ -21,6 +21,11 @@ impl Cache {
         Self { capacity, pins: HashMap::new(), pinned_tokens: 0, idle: LruCache::unbounded(), idle_tokens: 0 }
     }
 
+    /// The share of it that running requests use.
+    pub(super) fn usage(&self) -> f64 {
+        self.pinned_tokens as f64 / self.capacity as f64
+    }
+
     pub(super) fn matched(&self, blocks: &[Block]) -> Tokens {
         let held = blocks.iter().take_while(|(key, _)| self.pins.contains_key(key) || self.idle.contains(key));
         held.map(|(_, tokens)| tokens).sum()

@@ -1,5 +1,5 @@
-//! The production router on a virtual clock, before modelled workers. This is to it what the proxy is: it submits
-//! each request, runs the legs that the verdicts call for, and reports first tokens and usage.
+//! The production scheduler on a virtual clock, before modelled workers. This is to it what the proxy is: it submits
+//! each request, runs the legs of the decision, and reports first tokens, usage and the workers' metrics.
 
 mod agenda;
 mod cache;
@@ -11,8 +11,8 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 use indicatif::ProgressBar;
 use kvloom_route::{
-    CacheSize, ConversationId, Demand, Ending, Prompt, PromptKind, RequestId, Role, Router, RouterConfig, Seconds,
-    Tokens, Usage, Verdict,
+    CacheSize, ConversationId, Decision, Ending, EndpointId, Outcome, Placement, Pod, Prompt, PromptKind, Rejection,
+    RequestId, Role, RoutingRequest, Scheduler, SchedulerConfig, Seconds, Tokens, Usage,
 };
 use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -25,18 +25,20 @@ use crate::run::{Run, Served, Shape};
 use crate::speeds::Speeds;
 use crate::workload::{Passage, Voice, Workload};
 
-/// In a request's body.
+/// The bytes that a token takes in a request's body.
 const TOKEN_BYTES: u64 = 4;
+/// The pause between two readings of the workers' metrics, for a config that reads them.
+const SCRAPE_INTERVAL: Seconds = 0.05;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fleet<'a> {
-    pub router: RouterConfig,
-    /// At least one.
+    pub scheduler: &'a SchedulerConfig,
+    /// The workers that decode. There is at least one.
     pub workers: usize,
     pub prefill_workers: usize,
-    /// Of each worker. A rank has a cache and a batch of its own.
+    /// The ranks of each worker. A rank has a cache and a batch of its own.
     pub ranks: usize,
-    /// Of each rank.
+    /// The speeds and the cache of each rank.
     pub speeds: &'a Speeds,
 }
 
@@ -54,18 +56,9 @@ struct Flight {
     session: usize,
     turn: usize,
     blocks: Vec<Block>,
-    demand: Arc<Demand>,
     record: Served,
-    decode: Leg,
-    /// Set from the decision to split until the prompt is computed.
-    prefill: Option<Leg>,
-}
-
-#[derive(Clone, Copy)]
-struct Leg {
-    request: RequestId,
-    /// Meaningless until it is placed.
-    worker: usize,
+    /// The legs that have yet to end, the current one last. Empty until the request is placed.
+    legs: Vec<Placement>,
 }
 
 struct Simulation<'a> {
@@ -74,12 +67,16 @@ struct Simulation<'a> {
     now: Seconds,
     agenda: Agenda<Event>,
     rng: Rng,
-    router: Router,
-    router_alarm: Option<Slot>,
+    scheduler: Scheduler,
+    config: &'a SchedulerConfig,
+    /// The endpoint of each worker.
+    endpoints: Vec<EndpointId>,
+    next_scrape: Seconds,
+    scheduler_alarm: Option<Slot>,
     /// By endpoint, each with its alarm.
     workers: Vec<(Worker<'a>, Option<Slot>)>,
     flights: Slab<Flight>,
-    /// The flights that wait for a verdict.
+    /// The flights that wait for a decision.
     asking: HashMap<RequestId, usize>,
     sessions_begun: usize,
     run: Run,
@@ -90,12 +87,16 @@ impl Fleet<'_> {
     /// The same arguments give the same run.
     pub fn simulate(&self, workload: &Workload, seed: u64) -> Run {
         let Self { workers, prefill_workers, ranks, speeds, .. } = *self;
-        let (mut router, policy) = (Router::new(self.router), self.router.policy.name());
-        for number in 0..(workers + prefill_workers) * ranks {
-            let id = router.add(if number < workers * ranks { Role::Decode } else { Role::Prefill });
-            router.set_cache_size(id, CacheSize::new(speeds.cache_tokens, BLOCK_TOKENS));
-            router.set_up(0.0, id, true);
-        }
+        let (mut scheduler, policy) = (Scheduler::new(self.scheduler.clone(), seed), self.scheduler.name());
+        let add = |number| {
+            let (name, role) =
+                (format!("worker-{number}"), if number < workers * ranks { Role::Decode } else { Role::Prefill });
+            let id = scheduler.add(Pod::new(name.clone(), name, role.labels()));
+            scheduler.set_cache_size(id, CacheSize::new(speeds.cache_tokens, BLOCK_TOKENS));
+            scheduler.set_up(0.0, id, true);
+            id
+        };
+        let endpoints = (0..(workers + prefill_workers) * ranks).map(add).collect();
         let name = match prefill_workers {
             0 => format!("{policy} on {workers}"),
             _ => format!("{policy} on {prefill_workers}P+{workers}D"),
@@ -106,8 +107,11 @@ impl Fleet<'_> {
             now: 0.0,
             agenda: Agenda::new(),
             rng: Rng::with_seed(seed),
-            router,
-            router_alarm: None,
+            scheduler,
+            config: self.scheduler,
+            endpoints,
+            next_scrape: 0.0,
+            scheduler_alarm: None,
             workers: (0..(workers + prefill_workers) * ranks).map(|_| (Worker::new(speeds), None)).collect(),
             flights: Slab::new(),
             asking: HashMap::new(),
@@ -134,7 +138,7 @@ impl Simulation<'_> {
                 Event::Send(session, turn) => self.send(session, turn),
                 Event::Arrive(flight) => self.arrive(flight),
                 Event::Step(worker) => self.step(worker),
-                Event::Wake => self.poll_router(),
+                Event::Wake => self.poll(),
             }
         }
         debug_assert!(self.flights.is_empty(), "a request was left waiting");
@@ -154,62 +158,75 @@ impl Simulation<'_> {
         }
         let (now, user) = (self.now, &self.workload.sessions[session]);
         let (asked, blocks) = (&user.turns[turn], chain(user.salt, &user.turns[turn].prompt, self.speeds));
-        let demand = Arc::new(Demand {
+        let conversation = user.conversation ^ user.salt;
+        let session_header = self.config.runs_profiles().then(|| ("x-session-id".to_owned(), conversation.to_string()));
+        let request = Arc::new(RoutingRequest {
             prompt: Prompt::from_blocks(PromptKind::Conversation, blocks.iter().copied(), asked.is_cut),
-            conversation: Some(ConversationId::new("", &(user.conversation ^ user.salt).to_le_bytes())),
+            conversation: Some(ConversationId::new("", &conversation.to_le_bytes())),
             streamed: true,
             bytes: TOKEN_BYTES * blocks.iter().map(|(_, tokens)| tokens).sum::<Tokens>(),
-            ..Demand::default()
+            headers: session_header.into_iter().collect(),
+            max_output: Some(asked.output.into()),
+            ..RoutingRequest::default()
         });
-        let (prompt, output) = (demand.prompt.tokens(), Tokens::from(asked.output));
+        let (prompt, output) = (request.prompt.tokens(), Tokens::from(asked.output));
         if prompt + output > self.speeds.cache_tokens {
             self.run.fail("the prompt and its reply do not fit a worker's cache");
             return self.move_on(session, turn);
         }
-        let decode = Leg { request: self.router.submit(now, demand.clone(), Role::Decode, &[]), worker: 0 };
+        self.scrape();
         let record = Served { due: now, first_token: now, last_token: now, prompt, cached: None, output };
-        let flight = self.flights.insert(Flight { session, turn, blocks, demand, record, decode, prefill: None });
-        self.asking.insert(decode.request, flight);
-        self.poll_router();
+        let flight = self.flights.insert(Flight { session, turn, blocks, record, legs: Vec::new() });
+        self.asking.insert(self.scheduler.submit(now, request, &[]), flight);
+        self.poll();
     }
 
-    fn poll_router(&mut self) {
-        while let Some((request, verdict)) = self.router.poll(self.now) {
-            let flight = self.asking.remove(&request).expect("a request has one verdict");
-            self.hear(flight, verdict);
-        }
-        self.agenda.reset(&mut self.router_alarm, self.router.next_wake(self.now), Event::Wake);
-    }
-
-    fn hear(&mut self, id: usize, verdict: Verdict) {
-        let Ok(placement) = verdict else {
-            let Flight { session, turn, decode, prefill, .. } = self.flights.remove(id);
-            for leg in prefill.into_iter().chain([decode]) {
-                self.router.finish(self.now, leg.request, Ending::Abandoned);
+    /// Only a config has a saturation detector, and only a config's plugins read the workers' metrics.
+    fn scrape(&mut self) {
+        if self.config.detector.is_some() && self.now >= self.next_scrape {
+            self.next_scrape = self.now + SCRAPE_INTERVAL;
+            for (&id, (worker, _)) in self.endpoints.iter().zip(&self.workers) {
+                let pod = self.scheduler.pod_mut(id).expect("no worker leaves");
+                (pod.readings, pod.read_at) = (worker.readings(), self.now);
             }
-            self.run.fail("the router's queue was full");
-            return self.move_on(session, turn);
-        };
-        let flight = &mut self.flights[id];
-        flight.prefill.as_mut().unwrap_or(&mut flight.decode).worker = placement.endpoint.index();
-        if placement.split {
-            let request = self.router.submit(self.now, flight.demand.clone(), Role::Prefill, &[]);
-            flight.prefill = Some(Leg { request, worker: 0 });
-            self.asking.insert(request, id);
-        } else {
-            self.agenda.add(self.now + self.speeds.request_s, Event::Arrive(id));
+        }
+    }
+
+    fn poll(&mut self) {
+        self.scrape();
+        while let Some((request, outcome)) = self.scheduler.poll(self.now) {
+            let flight = self.asking.remove(&request).expect("no request is sheddable, so each has one outcome");
+            self.hear(flight, outcome);
+        }
+        self.agenda.reset(&mut self.scheduler_alarm, self.scheduler.next_wake(self.now), Event::Wake);
+    }
+
+    fn hear(&mut self, id: usize, outcome: Outcome) {
+        match outcome {
+            Ok(Decision { decode, prefill, .. }) => {
+                self.flights[id].legs = [decode].into_iter().chain(prefill).collect();
+                self.agenda.add(self.now + self.speeds.request_s, Event::Arrive(id));
+            }
+            Err(rejection) => {
+                let Flight { session, turn, .. } = self.flights.remove(id);
+                match rejection {
+                    Rejection::QueueFull { .. } => self.run.fail("the router's queue was full"),
+                    other => self.run.fail(&other.to_string()),
+                }
+                self.move_on(session, turn);
+            }
         }
     }
 
     fn arrive(&mut self, id: usize) {
-        let Flight { blocks, record, decode, prefill, .. } = &self.flights[id];
-        let (leg, output) = prefill.map_or((*decode, record.output), |leg| (leg, 1));
+        let Flight { blocks, record, legs, .. } = &self.flights[id];
+        let (number, output) = (legs[legs.len() - 1].endpoint.index(), if legs.len() > 1 { 1 } else { record.output });
         // A reply takes room in the cache too, though no later prompt matches it.
         let blocks = blocks.iter().copied().chain([(self.rng.u64(..), output)]).collect();
         let task = Task { flight: id, blocks, prompt: record.prompt, output, is_imported: record.cached.is_some() };
-        let (worker, alarm) = &mut self.workers[leg.worker];
+        let (worker, alarm) = &mut self.workers[number];
         worker.add(self.now, task, &mut self.rng);
-        self.agenda.reset(alarm, worker.due(), Event::Step(leg.worker));
+        self.agenda.reset(alarm, worker.due(), Event::Step(number));
     }
 
     fn step(&mut self, number: usize) {
@@ -222,31 +239,33 @@ impl Simulation<'_> {
         for one in news {
             match one {
                 News::FirstToken { flight, cached } => {
-                    let Flight { record, decode, prefill, .. } = &mut self.flights[flight];
+                    let Flight { record, legs, .. } = &mut self.flights[flight];
                     // Of a split request, the prefill worker's count stands.
                     (record.first_token, record.cached) = (self.now, record.cached.or(Some(cached)));
-                    self.router.first_token(self.now, prefill.unwrap_or(*decode).request);
+                    self.scheduler.first_token(self.now, legs[legs.len() - 1].leg);
                 }
                 News::Finished { flight } => self.finish_leg(flight),
             }
         }
-        self.poll_router();
+        self.poll();
     }
 
     fn finish_leg(&mut self, id: usize) {
-        let Flight { blocks, record, decode, prefill, .. } = &mut self.flights[id];
+        let Flight { blocks, record, legs, .. } = &mut self.flights[id];
         let Served { prompt, cached, output, .. } = *record;
         let served = |output| Ending::Served(Some(Usage { prompt, cached, output }));
-        if let Some(prefill) = prefill.take() {
-            self.router.finish(self.now, prefill.request, served(1));
-            let missing = prompt - self.workers[decode.worker].0.cache.matched(blocks);
+        let ended = legs.pop().expect("it was running");
+        if let Some(decode) = legs.last() {
+            self.scheduler.finish(self.now, ended.leg, served(1));
+            let missing = prompt - self.workers[decode.endpoint.index()].0.cache.matched(blocks);
             let delay = self.speeds.request_s + self.speeds.transfer_token_s * missing as f64;
             self.agenda.add(self.now + delay, Event::Arrive(id));
         } else {
-            let Flight { session, turn, record, decode, .. } = self.flights.remove(id);
-            self.router.finish(self.now, decode.request, served(output));
+            let Flight { session, turn, record, .. } = self.flights.remove(id);
+            self.scheduler.finish(self.now, ended.leg, served(output));
             self.run.served.push(Served { last_token: self.now, ..record });
-            self.run.by_worker[decode.worker].1 += 1;
+            // A profile without a role filter may give a whole request to a prefill worker.
+            self.run.by_worker.get_mut(ended.endpoint.index()).into_iter().for_each(|(_, count)| *count += 1);
             self.move_on(session, turn);
         }
     }

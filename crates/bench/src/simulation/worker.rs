@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
-use kvloom_route::{Seconds, Tokens};
+use kvloom_route::{Readings, Seconds, Tokens};
 
 use super::cache::{Block, Cache};
 use crate::speeds::Speeds;
@@ -71,6 +71,12 @@ impl<'a> Worker<'a> {
     /// When it must next be advanced.
     pub(super) fn due(&self) -> Option<Seconds> {
         self.stride.map(|Stride { start, each, steps }| start + each * steps as f64)
+    }
+
+    /// What its metrics page would say.
+    pub(super) fn readings(&self) -> Readings {
+        let (waiting, running) = (self.waiting.len() as f64, (self.prefilling.len() + self.decoding.len()) as f64);
+        Readings { waiting, running, kv_usage: self.cache.usage(), ..Readings::default() }
     }
 
     /// The task must fit an empty cache.

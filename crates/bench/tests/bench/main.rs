@@ -7,7 +7,7 @@ use kvloom_bench::run::{Summary, Targets};
 use kvloom_bench::simulation::Fleet;
 use kvloom_bench::speeds::Speeds;
 use kvloom_bench::workload::{TraceOptions, Workload};
-use kvloom_route::RouterConfig;
+use kvloom_route::{PolicyConfig, SchedulerConfig};
 
 const TARGETS: Targets = Targets { ttft_target_s: 5.0, tpot_target_s: 0.1 };
 
@@ -32,7 +32,8 @@ fn speeds() -> Speeds {
 }
 
 fn fleet(workers: usize, speeds: &Speeds) -> Fleet<'_> {
-    Fleet { router: RouterConfig::default(), workers, prefill_workers: 0, ranks: 1, speeds }
+    static COST: std::sync::LazyLock<SchedulerConfig> = std::sync::LazyLock::new(SchedulerConfig::default);
+    Fleet { scheduler: &COST, workers, prefill_workers: 0, ranks: 1, speeds }
 }
 
 fn simulate(fleet: Fleet, workload: &Workload) -> Summary {

@@ -13,8 +13,8 @@ fn the_default_keeps_conversations_cached_and_is_no_slower_than_its_rivals() {
         let shape = Synthetic { requests: 600.max(40 * workers), rate: 2.0 * workers as f64, ..shape };
         let workload = shape.generate(0).unwrap();
         let run = |policy| {
-            let router = RouterConfig { policy, ..RouterConfig::default() };
-            simulate(Fleet { router, ..fleet(workers, &speeds) }, &workload)
+            let policy = PolicyConfig { policy, ..PolicyConfig::default() };
+            simulate(Fleet { scheduler: &policy.into(), ..fleet(workers, &speeds) }, &workload)
         };
         let default = run(Policy::Cost);
         assert!(default.hit_rate > Some(0.55), "{default:?}");

@@ -48,16 +48,16 @@ fn any_fleet_ends_every_request_and_repeats_its_run() {
         let (kind, rate) = (Kind::ALL[rng.usize(..3)], 10_f64.powf(rng.f64() * 3.0));
         let shape = Synthetic { kind, rate, requests: 120, ..Synthetic::default() };
         let workload = shape.generate(seed).unwrap().in_closed_loop(rng.bool().then(|| rng.usize(1..40)));
-        let router = RouterConfig {
+        let policy = PolicyConfig {
             policy: Policy::ALL[rng.usize(..8) % 5 * usize::from(rng.bool())],
             queue_limit: QueueSize { requests: rng.usize(..100), bytes: 1 << 20 },
             max_in_flight: rng.bool().then(|| rng.u64(1..4)),
             affinity: (rng.u8(..4) == 0).then(AffinityConfig::default),
-            ..RouterConfig::default()
+            ..PolicyConfig::default()
         };
         let speeds = Speeds { cache_tokens: rng.u64(800..8000), ..speeds() };
         let (workers, prefill_workers, ranks) = ([1, 3, 70][rng.usize(..3)], rng.usize(..3), rng.usize(1..3));
-        let fleet = Fleet { router, workers, prefill_workers, ranks, speeds: &speeds };
+        let fleet = Fleet { scheduler: &policy.into(), workers, prefill_workers, ranks, speeds: &speeds };
         assert_eq!(simulate(fleet, &workload).requests, 120, "seed {seed}");
         assert_eq!(fleet.simulate(&workload, seed), fleet.simulate(&workload, seed), "seed {seed}");
     }

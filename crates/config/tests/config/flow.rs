@@ -1,7 +1,6 @@
 //! Admission and flow control.
 
-use kvloom_route::profiles::{Job, JobId, Rejection};
-use kvloom_route::{Ending, Usage};
+use kvloom_route::{Ending, Rejection, RequestId, RoutingRequest, Usage};
 
 use crate::{Pool, at_priority, prompt};
 
@@ -20,10 +19,10 @@ flowControl: {{saturationDetector: {{pluginRef: concurrency-detector}}, {setting
     Pool::new(&config, &[""])
 }
 
-/// The order in which `jobs` run, if they all come while another does.
-fn order(pool: &mut Pool, jobs: impl IntoIterator<Item = Job>) -> Vec<usize> {
+/// The order in which `requests` run, if they all come while another does.
+fn order(pool: &mut Pool, requests: impl IntoIterator<Item = RoutingRequest>) -> Vec<usize> {
     let (mut running, _) = pool.start(prompt([]));
-    let ids: Vec<JobId> = jobs.into_iter().map(|job| pool.submit(job)).collect();
+    let ids: Vec<RequestId> = requests.into_iter().map(|request| pool.submit(request)).collect();
     let mut order = Vec::new();
     while order.len() < ids.len() {
         assert_eq!(pool.after(0.01), []);
@@ -34,8 +33,8 @@ fn order(pool: &mut Pool, jobs: impl IntoIterator<Item = Job>) -> Vec<usize> {
     order
 }
 
-fn of(flow: &str) -> Job {
-    Job { flow: flow.into(), ..prompt([]) }
+fn of(flow: &str) -> RoutingRequest {
+    RoutingRequest { tenant: flow.into(), ..prompt([]) }
 }
 
 #[test]
@@ -47,7 +46,8 @@ fn priority_comes_first_and_then_fairness() {
         order(&mut gated("defaultPriorityBand: {fairnessPolicyRef: round-robin-fairness-policy}"), flows()),
         [0, 3, 4, 1, 2]
     );
-    let wanting = [None, Some(9.0), Some(1.0)].map(|first_token_target| Job { first_token_target, ..prompt([]) });
+    let wanting =
+        [None, Some(9.0), Some(1.0)].map(|first_token_target| RoutingRequest { first_token_target, ..prompt([]) });
     assert_eq!(
         order(&mut gated("priorityBands: [{priority: 0, orderingPolicyRef: slo-deadline-ordering-policy}]"), wanting),
         [2, 1, 0]
@@ -70,7 +70,7 @@ fn a_full_queue_refuses_the_newcomer() {
         let mut pool = gated(limit);
         _ = pool.start(prompt([]));
         let waiting = [pool.submit(prompt([])), pool.submit(prompt([]))];
-        assert_eq!(pool.run(prompt([])), Err(Rejection::QueueFull), "{limit}");
+        assert_eq!(pool.run(prompt([])), Err(Rejection::QueueFull { retry_after: 0.0 }), "{limit}");
         pool.finish(waiting[0]);
         pool.submit(prompt([]));
         assert_eq!(pool.outcomes(), [], "{limit}");
@@ -86,7 +86,7 @@ fn waiting_ends_and_its_clock_restarts_when_the_pool_empties_or_fills() {
     let id = pool.submit(prompt([]));
     pool.now += 0.9;
     pool.scheduler.remove(pool.now, pool.ids[0]);
-    assert_eq!((pool.after(59.5), pool.after(1.0)), (vec![], vec![(id, Err(Rejection::NoEndpoints))]));
+    assert_eq!((pool.after(59.5), pool.after(1.0)), (vec![], vec![(id, Err(Rejection::NoEndpoint))]));
     let id = pool.submit(prompt([]));
     assert_eq!(pool.after(30.0), []);
     pool.add("");

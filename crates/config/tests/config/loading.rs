@@ -1,6 +1,6 @@
 use kvloom_config::{Parser, PickerConfig};
 
-use crate::{HEAD, Pool, number, prompt};
+use crate::{HEAD, Pool, prompt};
 
 const CLEAN: &str = "apiVersion: llm-d.ai/v1alpha1
 kind: EndpointPickerConfig
@@ -163,10 +163,10 @@ fn upstream_samples_load_and_route() {
         };
         for from in (0..10).map(|round| round * 1000) {
             let (first, again) = (run(from), run(from));
-            assert!(!text.contains("decode-filter") || number(&first.destinations[0]) < 2, "{path:?}");
+            assert!(!text.contains("decode-filter") || first.decode.endpoint.index() < 2, "{path:?}");
             assert_eq!(first.prefill.is_some(), text.contains("prefix-based-pd-decider"), "{path:?}");
             if text.contains("pluginRef: prefix-cache-scorer") && !text.contains("burst") {
-                assert_eq!((again.destinations, again.prefill), (first.destinations, None), "{path:?}");
+                assert_eq!((again.decode.endpoint, again.prefill), (first.decode.endpoint, None), "{path:?}");
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Each scorer and filter on a case worked by hand.
 
-use kvloom_route::profiles::{Job, Rejection};
+use kvloom_route::{Rejection, RoutingRequest};
 
 use crate::{Pool, only_on, prompt, with_header, with_media};
 
@@ -208,7 +208,8 @@ fn pickers() {
     );
     let mut pool =
         three("type: kv-cache-utilization-scorer, {type: max-score-picker, parameters: {maxNumOfEndpoints: 2}}");
-    assert_eq!(pool.run(prompt([])).unwrap().destinations, ["10.0.0.2:8000", "10.0.0.1:8000"]);
+    let decision = pool.run(prompt([])).unwrap();
+    assert_eq!((decision.decode.endpoint, decision.fallbacks), (pool.ids[2], vec![pool.ids[1]]));
 }
 
 #[test]
@@ -224,15 +225,22 @@ fn objectives_are_judged_by_learned_speeds() {
             pool.finish(id);
         }
     }
-    let wanting = |seconds, from: u32| Job { first_token_target: Some(seconds), ..prompt(from..from + 1000) };
+    let wanting =
+        |seconds, from: u32| RoutingRequest { first_token_target: Some(seconds), ..prompt(from..from + 1000) };
     // The least headroom wins, which keeps the fast pod free for tighter objectives.
     assert_eq!(pool.scored(wanting(4.0, 100_000)), [(0, 0.01), (1, 1.0)]);
     assert_eq!(pool.pick(wanting(0.001, 200_000)), 0);
     (0..3).for_each(|pod| _ = pool.start(only_on(pod, prompt([]))));
-    assert_eq!(pool.run(Job { priority: -1, ..wanting(0.001, 300_000) }), Err(Rejection::Shed));
+    assert_eq!(
+        pool.run(RoutingRequest { priority: -1, sheddable: true, ..wanting(0.001, 300_000) }),
+        Err(Rejection::Shed)
+    );
     pool = pool.with_load(&[(0.0, 0.1); 3]);
-    assert_eq!(pool.run(Job { priority: -1, ..wanting(0.001, 300_000) }), Err(Rejection::Denied));
-    assert!(pool.run(Job { priority: -1, ..wanting(4.0, 300_000) }).is_ok());
+    assert_eq!(
+        pool.run(RoutingRequest { priority: -1, sheddable: true, ..wanting(0.001, 300_000) }),
+        Err(Rejection::Denied)
+    );
+    assert!(pool.run(RoutingRequest { priority: -1, sheddable: true, ..wanting(4.0, 300_000) }).is_ok());
 }
 
 #[test]

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use kvloom_config::PickerConfig;
-use kvloom_route::profiles::{Job, Rejection, Subset};
-use kvloom_route::{CacheEvent, Demand, Scope, StoredBlocks, Tier, TokenPrompt};
+use kvloom_route::{CacheEvent, Rejection, RoutingRequest, Scope, StoredBlocks, Subset, Tier, TokenPrompt};
 
-use crate::{Pool, address, number, only_on, prompt, with_header, with_media};
+use crate::{Pool, address, only_on, prompt, with_header, with_media};
 
 const PROFILES: &str = "schedulingProfiles:
 - {name: encode, plugins: [pluginRef: encode-filter]}
@@ -32,13 +31,10 @@ fn staged(handler: &str, pods: &[&str]) -> Pool {
 
 /// The pods that decode, prefill and encode.
 #[track_caller]
-fn stages(pool: &mut Pool, job: Job) -> (usize, Option<usize>, Option<usize>) {
-    let decision = pool.run(job).unwrap();
-    (
-        number(&decision.destinations[0]),
-        decision.prefill.as_deref().map(number),
-        decision.encode.first().map(|one| number(one)),
-    )
+fn stages(pool: &mut Pool, request: RoutingRequest) -> (usize, Option<usize>, Option<usize>) {
+    let decision = pool.run(request).unwrap();
+    let number = |leg: &kvloom_route::Placement| leg.endpoint.index();
+    (number(&decision.decode), decision.prefill.as_ref().map(number), decision.encode.first().map(number))
 }
 
 #[test]
@@ -63,10 +59,10 @@ fn the_decider_reads_the_precise_index_too() {
     let mut pool = staged(&format!("{SPLITTER}\n- type: precise-prefix-cache-producer"), &PODS);
     let (scope, ids) = (Scope::new(None, None), Vec::from_iter(0..512));
     let stored = StoredBlocks { parent: None, scope, hashes: (1..=32).collect(), tokens: ids, tier: Tier::Device };
-    pool.scheduler.router().apply_events(pool.ids[0], &[CacheEvent::Cleared, CacheEvent::Stored(stored)]);
+    pool.scheduler.apply_events(pool.ids[0], &[CacheEvent::Cleared, CacheEvent::Stored(stored)]);
     let tokenized = |ids: std::ops::Range<u32>| {
         let tokens = Some(Arc::new(TokenPrompt::new(scope, ids.clone().collect())));
-        Job { demand: Arc::new(Demand { tokens, ..(*prompt(ids).demand).clone() }), ..Job::default() }
+        RoutingRequest { tokens, ..prompt(ids) }
     };
     assert_eq!(stages(&mut pool, tokenized(0..560)), (0, None, None));
     assert_eq!(stages(&mut pool, tokenized(1..560)), (0, Some(1), None));
@@ -91,19 +87,11 @@ fn a_header_chooses_the_profile() {
 }
 
 #[test]
-fn a_rank_is_reached_through_the_primary_port() {
-    let mut pool =
-        Pool::new("plugins: [{type: data-parallel-profile-handler, parameters: {primaryPort: 7000}}]", &[""]);
-    let decision = pool.run(prompt([])).unwrap();
-    assert_eq!((decision.destinations, decision.rank), (vec!["10.0.0.0:7000".to_owned()], Some(address(0))));
-}
-
-#[test]
 fn a_better_cached_peer_is_named_as_the_source() {
     let mut pool =
         Pool::new("plugins: [type: p2p-source-producer, type: queue-scorer]", &["", ""]).with_load(&[(5.0, 0.0)]);
     assert_eq!(pool.run(only_on(0, prompt(0..500))).unwrap().source, None);
-    assert_eq!(pool.run(prompt(0..500)).unwrap().source, Some(address(0)));
+    assert_eq!(pool.run(prompt(0..500)).unwrap().source, Some(pool.ids[0]));
 }
 
 #[test]
@@ -125,7 +113,7 @@ fn a_burst_is_held_and_each_prompt_goes_to_one_pod() {
         let mut pool = Pool::new(&config, &[""; 4]);
         [0, 1000, 0, 1000, 0, 0].into_iter().for_each(|from| _ = pool.submit(prompt(from..from + 300)));
         assert_eq!((pool.after(0.099), pool.scheduler.next_wake(0.099)), (vec![], Some(0.1)));
-        Vec::from_iter(pool.after(0.002).into_iter().map(|(_, outcome)| number(&outcome.unwrap().destinations[0])))
+        Vec::from_iter(pool.after(0.002).into_iter().map(|(_, outcome)| outcome.unwrap().decode.endpoint.index()))
     };
     assert_eq!(places("{}"), [0, 1, 0, 1, 0, 0]);
     assert_eq!(places("{maxPerReplica: 2}"), [0, 2, 0, 2, 1, 1]);
@@ -145,10 +133,10 @@ fn subsets_and_conditional_requests_are_obeyed_by_profiles_and_by_the_policy() {
     for mut pool in
         [Pool::new("plugins: [type: prefix-cache-scorer]", &["", ""]), Pool::of(PickerConfig::default(), &["", ""])]
     {
-        let within = |list| Job { subset: Some(Subset::new([list])), ..prompt([]) };
+        let within = |list| RoutingRequest { subset: Some(Subset::new([list])), ..prompt([]) };
         assert_eq!(["10.0.0.1", "10.9.9.9:1, 10.0.0.0:8000"].map(|list| pool.pick(within(list))), [1, 0]);
-        assert!(["", "10.0.0.1:1"].into_iter().all(|list| pool.run(within(list)) == Err(Rejection::NoEndpoints)));
-        let conditional = || Job { only_if_cached: true, ..prompt(0..200) };
+        assert!(["", "10.0.0.1:1"].into_iter().all(|list| pool.run(within(list)) == Err(Rejection::NoEndpoint)));
+        let conditional = || RoutingRequest { only_if_cached: true, ..prompt(0..200) };
         assert!((0..2).all(|_| pool.run(conditional()) == Err(Rejection::NotCached)));
         assert_eq!(pool.pick(prompt(0..200)), pool.pick(conditional()));
     }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kvloom_config::{Fault, read_yaml};
-use kvloom_route::profiles::Labels;
+use kvloom_route::Labels;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::watch;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use kvloom_net::headers::{OBJECTIVE, control};
-use kvloom_route::profiles::Labels;
+use kvloom_route::Labels;
 use tokio::sync::watch;
 
 pub use self::file::{FileError, watch_file};
@@ -47,6 +47,10 @@ pub struct Endpoint {
 }
 
 impl Pool {
+    pub(crate) fn has_objectives(&self) -> bool {
+        !self.objectives.is_empty()
+    }
+
     /// Of the objective that a request names. Higher goes first.
     pub fn priority(&self, headers: &HeaderMap) -> Option<i32> {
         self.objectives.get(control(headers, OBJECTIVE)?).copied()

@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use kube::core::{NotUsed, Object};
-use kvloom_route::profiles::Labels;
+use kvloom_route::Labels;
 use serde::Deserialize;
 
 use super::Endpoint;

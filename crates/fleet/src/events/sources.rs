@@ -83,7 +83,7 @@ impl EventSources {
             }
             let mut owners = HashMap::new();
             for (&worker, rank) in workers.iter().flat_map(|worker| (0..ranks).map(move |rank| (worker, rank))) {
-                if let Some(address) = resolve(rules, worker, rank)
+                if let Some(address) = resolve(rules, worker, 0, rank)
                     && let Some(other) = owners.insert(address.to_string(), worker).filter(|&other| other != worker)
                 {
                     return Err(SourceError::Shared(other.to_string(), worker.to_string(), address));
@@ -93,17 +93,19 @@ impl EventSources {
         Ok(())
     }
 
-    /// The live stream and the replay socket of one rank of a worker, if it publishes.
-    pub fn of(&self, worker: &BaseUrl, rank: usize) -> Option<(Live, Option<Address>)> {
+    /// The live stream and the replay socket of one rank of a worker, if it publishes. `earlier_ranks` is how many
+    /// ranks the worker's pod has on its earlier ports, whose publishers come first unless a rule names the worker.
+    pub fn of(&self, worker: &BaseUrl, earlier_ranks: usize, rank: usize) -> Option<(Live, Option<Address>)> {
         let listened = || Some(Live::Listen(self.listeners.get(rank)?.inbox(worker.address().to_string())));
-        let live = resolve(&self.live, worker, rank).map(Live::Dial).or_else(listened)?;
-        Some((live, resolve(&self.replay, worker, rank)))
+        let live = resolve(&self.live, worker, earlier_ranks, rank).map(Live::Dial).or_else(listened)?;
+        Some((live, resolve(&self.replay, worker, earlier_ranks, rank)))
     }
 }
 
-fn resolve(rules: &[Rule], worker: &BaseUrl, rank: usize) -> Option<Address> {
+fn resolve(rules: &[Rule], worker: &BaseUrl, earlier_ranks: usize, rank: usize) -> Option<Address> {
     let rule_for = |wanted: Option<&BaseUrl>| rules.iter().rfind(|rule| rule.worker.as_ref() == wanted);
-    match rule_for(Some(worker)).or_else(|| rule_for(None))?.endpoint.for_rank(rank).ok()? {
+    let own = rule_for(Some(worker)).map(|rule| rule.endpoint.for_rank(rank));
+    match own.or_else(|| Some(rule_for(None)?.endpoint.for_rank(earlier_ranks + rank)))?.ok()? {
         Address::Tcp { host, port } if host == "*" => {
             format!("tcp://{}", worker.address().with_port(port)).parse().ok()
         }

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use humantime::parse_duration;
-use kvloom_api::limits;
+use kvloom_api::{AutoSpans, limits};
 use kvloom_config::PickerConfig;
 use kvloom_fleet::Election;
 use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
@@ -18,8 +18,9 @@ use tokio::sync::watch;
 use crate::cli::go_flags::{LoggingFlags, go_style};
 use crate::cli::listen::{bind, stop_signal};
 use crate::cli::values::time_limit;
-use crate::cli::yaml::read_text;
+use crate::routing::placement::{SchedulerFlags, note_unused, read_picker_config};
 use crate::routing::pool::{Found, PoolFlags, pod_name};
+use crate::worker::ranks::AffinityFlags;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_args = go_style)]
@@ -27,7 +28,7 @@ pub(crate) struct Command {
     /// An EndpointPickerConfig [default: kvloom's own policy]
     #[arg(id = "picker_config", long = "config-file", value_name = "FILE", conflicts_with = "config_text")]
     config_file: Option<PathBuf>,
-    /// The same, given in place
+    /// The text of an EndpointPickerConfig, in place of --config-file
     #[arg(long, value_name = "YAML", allow_hyphen_values = true)]
     config_text: Option<String>,
     /// Let the config use the plugins that llm-d calls experimental
@@ -45,12 +46,19 @@ pub(crate) struct Command {
     /// Give the proxy every candidate's score, as metadata
     #[arg(long)]
     emit_endpoint_scores: Option<bool>,
-    /// Between two fetches of a worker's metrics; at least 50ms
+    /// The pause between two fetches of a worker's metrics; at least 50ms
     #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
     refresh_metrics_interval: Duration,
-    /// Older readings are left out of the pool's averages
+    /// Leave a worker's metrics out of the pool's averages once they are this old
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     metrics_staleness_threshold: Duration,
+    /// The --auto-spans that the workers run with, so that the picker counts the same documents
+    #[arg(long, value_name = "SEPARATOR", num_args = 0..=1, default_missing_value = "")]
+    auto_spans: Option<String>,
+    #[command(flatten)]
+    scheduler: SchedulerFlags,
+    #[command(flatten)]
+    conversations: AffinityFlags,
     #[command(flatten)]
     ports: PortFlags,
     #[command(flatten)]
@@ -65,13 +73,13 @@ struct PortFlags {
     /// The address to listen on [default: every interface]
     #[arg(long)]
     host: Option<String>,
-    /// Envoy's port; 0 takes a free one
+    /// The port that Envoy connects to; 0 takes a free one
     #[arg(long, value_name = "PORT", default_value_t = 9002)]
     grpc_port: u16,
     /// The port of gRPC health checks, without TLS
     #[arg(long, value_name = "PORT", default_value_t = 9003)]
     grpc_health_port: u16,
-    /// The port of /metrics
+    /// The port of /metrics, the live page and /kvloom/explain
     #[arg(long, value_name = "PORT", default_value_t = 9090)]
     metrics_port: u16,
     /// Answer health checks on Envoy's port too, always with SERVING
@@ -83,28 +91,28 @@ struct PortFlags {
     /// A folder with tls.crt and tls.key, which may be replaced at any time [default: a self-signed certificate]
     #[arg(long, value_name = "FOLDER")]
     cert_path: Option<String>,
-    /// Older versions than 1.2 are never served
+    /// The oldest TLS version to accept. Versions before 1.2 are never served
     #[arg(long, value_name = "VERSION", value_parser = ["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
     tls_min_version: Option<String>,
-    /// Of TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
+    /// The cipher suites to allow with TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
     #[arg(long, value_name = "NAMES")]
     tls_cipher_suites: Vec<String>,
-    /// With Kubernetes, serve /metrics only to bearer tokens that may get it [default: true]
+    /// With Kubernetes, serve each path of the metrics port only to bearer tokens that may get it [default: true]
     #[arg(long)]
     metrics_endpoint_auth: Option<bool>,
     /// Serve /metrics over TLS, with the tls.crt and tls.key in this folder
     #[arg(long, value_name = "FOLDER")]
     metrics_cert_dir: Option<PathBuf>,
-    /// And only to clients with a certificate that one in this file has signed
+    /// Serve the metrics port only to clients whose certificate is signed by one in this file
     #[arg(long, value_name = "FILE", requires = "metrics_cert_dir")]
     metrics_client_ca_file: Option<PathBuf>,
-    /// Of one message from Envoy
+    /// The largest gRPC message that the picker accepts from Envoy
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     grpc_max_recv_msg_size: ByteSize,
-    /// Of one message to Envoy [default: no limit]
+    /// The largest gRPC message that the picker sends to Envoy [default: no limit]
     #[arg(long, value_name = "SIZE")]
     grpc_max_send_msg_size: Option<ByteSize>,
-    /// Larger requests get 413
+    /// The largest request body to accept. A larger one gets 413
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
     max_body_size: ByteSize,
     /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size
@@ -132,7 +140,7 @@ struct ToleratedFlags {
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let (config, ports) = (self.config()?, &self.ports);
-        let (tls, metrics_tls) = ports.tls()?;
+        let (mut fleet, (tls, metrics_tls)) = (self.scheduler.fleet(&self.conversations, Some(&config))?, ports.tls()?);
         let found = self.pool.open(config.endpoints_file.clone())?;
         let Found { pool, name, cluster } =
             found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;
@@ -147,7 +155,9 @@ impl Command {
         let processor = bind(host, ports.grpc_port).await?;
         let (health, metrics) = (bind(host, ports.grpc_health_port).await?, bind(host, ports.metrics_port).await?);
         let (leader, leads) = watch::channel(false);
-        let picker = Picker::start(config, self.options(name, election.is_some().then_some(leads)), pool).await?;
+        (fleet.pool, fleet.auto_spans) = (Some(pool), self.auto_spans.as_deref().map(AutoSpans::new));
+        fleet.refresh_interval = self.refresh_metrics_interval.max(fleet.refresh_interval);
+        let picker = Picker::start(fleet, self.options(config, name, election.is_some().then_some(leads))).await?;
 
         let signal = stop_signal()?.shared();
         let stop = async {
@@ -167,7 +177,7 @@ impl Command {
         tokio::join!(
             picker.clone().serve(processor, tls, stop.clone()),
             picker.clone().serve_health(health, stop.clone()),
-            serve_with(metrics, metrics_tls, picker.clone().metrics_app(gate), Timeouts::default(), stop.clone()),
+            serve_with(metrics, metrics_tls, picker.clone().operator_app(gate), Timeouts::default(), stop.clone()),
             OptionFuture::from(election.map(|election| election.run(leader, signal.clone()))),
         );
         Ok(())
@@ -179,10 +189,7 @@ impl Command {
             "the --*-metric flags are gone; name the series in core-metrics-extractor's engineConfigs"
         );
         let mut config = match (&self.config_file, self.config_text.as_deref()) {
-            (Some(path), _) => {
-                let config = read_text(path).and_then(|text| Ok(PickerConfig::compile(&text)?));
-                config.with_context(|| path.display().to_string())?
-            }
+            (Some(path), _) => read_picker_config(path)?,
             (None, None | Some("")) => PickerConfig::default(),
             (None, Some(text)) => PickerConfig::compile(text).context("--config-text")?,
         };
@@ -192,15 +199,17 @@ impl Command {
             config.experimental.join(", ")
         );
         note_unused(&config);
-        config.plan.emit_scores = self.emit_endpoint_scores == Some(true);
+        config.scheduler.emit_scores = self.emit_endpoint_scores == Some(true);
         Ok(config)
     }
 
-    fn options(&self, pool_name: String, leads: Option<watch::Receiver<bool>>) -> PickerOptions {
+    fn options(&self, config: PickerConfig, pool_name: String, leads: Option<watch::Receiver<bool>>) -> PickerOptions {
         let bytes = |size: ByteSize| size.as_u64().try_into().unwrap_or(usize::MAX);
         PickerOptions {
             pool_name,
-            refresh_interval: self.refresh_metrics_interval.max(PickerOptions::default().refresh_interval),
+            parsers: config.parsers,
+            primary_port: config.primary_port,
+            echoes_served: config.echoes_served,
             stale_after: self.metrics_staleness_threshold,
             max_body_size: bytes(self.ports.max_body_size),
             max_total_body_size: bytes(self.ports.max_total_body_size),
@@ -215,7 +224,7 @@ impl Command {
 }
 
 impl PortFlags {
-    /// Of Envoy's port, and of the metrics'.
+    /// The TLS of Envoy's port, and that of the metrics port.
     fn tls(&self) -> anyhow::Result<(Option<ServerTls>, Option<ServerTls>)> {
         let policy = TlsPolicy {
             only_tls13: self.tls_min_version.as_deref() == Some("VersionTLS13"),
@@ -231,11 +240,5 @@ impl PortFlags {
         let policy = TlsPolicy { client_roots: self.metrics_client_ca_file.clone(), http2: false, ..policy };
         let metrics = self.metrics_cert_dir.as_deref().map(|folder| ServerTls::from_folder(folder)?.under(&policy));
         Ok((processor, metrics.transpose()?))
-    }
-}
-
-pub(crate) fn note_unused(config: &PickerConfig) {
-    if !config.unused.is_empty() {
-        tracing::info!("these settings have no effect in kvloom: {}", config.unused.join(", "));
     }
 }

@@ -26,13 +26,13 @@ pub(crate) struct PoolFlags {
     /// Follow the pods that match this label selector, such as app=vllm
     #[arg(long, value_name = "SELECTOR", requires = "endpoint_target_ports", conflicts_with = "endpoints_file")]
     endpoint_selector: Option<String>,
-    /// The ports of those pods. Each is an endpoint
+    /// The ports of the pods that --endpoint-selector matches. Each is an endpoint
     #[arg(long, value_name = "PORTS", value_delimiter = ',')]
     endpoint_target_ports: Vec<NonZeroU16>,
     /// Follow the endpoints that this YAML file lists, with no Kubernetes
     #[arg(long, value_name = "FILE")]
     endpoints_file: Option<PathBuf>,
-    /// [default: $KUBECONFIG, the pod's service account, or ~/.kube/config]
+    /// The kubeconfig file [default: $KUBECONFIG, the pod's service account, or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 }

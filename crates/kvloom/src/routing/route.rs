@@ -4,20 +4,22 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use kvloom_api::AutoSpans;
+use kvloom_config::PickerConfig;
 use kvloom_disagg::{Connector, EcConnector};
-use kvloom_fleet::WorkerSpec;
+use kvloom_fleet::{FleetConfig, WorkerSpec};
 use kvloom_net::{ApiKey, BaseUrl, ReplyTimeouts, Upstream};
 use kvloom_proxy::{Gateway, GatewayConfig};
-use kvloom_route::{Policy, Role};
+use kvloom_route::Role;
 
 use crate::cli::config_file::ConfigFlag;
 use crate::cli::environment::Env;
 use crate::cli::listen::ListenFlags;
 use crate::cli::values::time_limit;
 use crate::disagg::connector_ports::ConnectorPorts;
-use crate::routing::placement::PlacementFlags;
+use crate::routing::placement::{PickerConfigFlag, SchedulerFlags};
 use crate::routing::pool::PoolFlags;
 use crate::routing::subscribe::SubscribeFlags;
+use crate::worker::ranks::RankFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -30,10 +32,10 @@ pub(crate) struct Command {
     /// A worker that only encodes images, for the others. Repeat it for more
     #[arg(long, value_name = "URL")]
     encode: Vec<BaseUrl>,
-    /// Sent to the workers as a bearer token
+    /// The API key that the router sends to its workers, as a bearer token
     #[arg(long, value_name = "KEY", env = "KVLOOM_WORKER_API_KEY", hide_env_values = true)]
     worker_api_key: Option<ApiKey>,
-    /// The workers' own --auto-spans, so that the router counts the same documents
+    /// The --auto-spans that the workers run with, so that the router counts the same documents
     #[arg(long, value_name = "SEPARATOR", num_args = 0..=1, default_missing_value = "")]
     auto_spans: Option<String>,
     #[command(flatten)]
@@ -50,19 +52,20 @@ pub(crate) struct Command {
 
 impl Command {
     pub(crate) async fn run(mut self) -> anyhow::Result<()> {
-        self.listen.default_total_body_size(self.router.placement.max_queue_bytes);
+        self.listen.default_total_body_size(self.router.scheduler.placement.max_queue_bytes);
         self.listen.serve(self.start()).await
     }
 
     async fn start(&self) -> anyhow::Result<axum::Router> {
-        let auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
-        let (config, urls) =
-            (self.router.config(&self.listen)?, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
-        let events = self.events.open(&urls, config.data_parallel_size).await?;
-        let pool = self.pool.open(None)?.map(|found| found.pool);
-        let config = GatewayConfig { auto_spans, events, pool, worker_key: self.worker_api_key.clone(), ..config };
+        let picker = self.router.picker_config.read()?;
+        let mut config = self.router.config(&self.listen, picker.as_ref())?;
+        let (fleet, urls) = (&mut config.fleet, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
+        fleet.auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
+        fleet.events = self.events.open(&urls, fleet.data_parallel_size).await?;
+        fleet.pool = self.pool.open(picker.and_then(|picker| picker.endpoints_file))?.map(|found| found.pool);
+        fleet.worker_key.clone_from(&self.worker_api_key);
         ensure!(
-            !self.workers.is_empty() || config.admin_key.is_some() || config.pool.is_some(),
+            !self.workers.is_empty() || config.admin_key.is_some() || config.fleet.pool.is_some(),
             "give the URL of a worker, a pool to follow, or --admin-key to add workers later"
         );
         let mut workers = Vec::new();
@@ -75,16 +78,17 @@ impl Command {
                 cache: None,
             }));
         }
-        Ok(Gateway::start(config, workers).await.into_app(Default::default()))
+        Ok(Gateway::start(config, workers).await?.into_app(Default::default()))
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Router")]
 pub(crate) struct RouterFlags {
-    /// How a worker is chosen: cost, round-robin, least-load, weighted or lmetric
-    #[arg(long, default_value_t)]
-    policy: Policy,
+    #[command(flatten)]
+    pub(crate) scheduler: SchedulerFlags,
+    #[command(flatten)]
+    pub(crate) picker_config: PickerConfigFlag,
     /// How KV gets from a prefill worker to a decode worker: nixlv2, shared-storage, mooncake, offloading or sglang
     #[arg(long, value_name = "NAME", default_value_t)]
     kv_connector: Connector,
@@ -98,7 +102,7 @@ pub(crate) struct RouterFlags {
     retries: u32,
     /// The pause between health checks of a worker
     #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u32).range(1..))]
-    #[arg(default_value_t = GatewayConfig::default().health_interval.as_millis() as u32)]
+    #[arg(default_value_t = FleetConfig::default().health_interval.as_millis() as u32)]
     health_interval_ms: u32,
     /// How long a worker may take over a health check. A slower one is down, unless it is delivering tokens
     /// [default: 10s, or --worker-timeout if that is less]
@@ -106,7 +110,7 @@ pub(crate) struct RouterFlags {
     health_timeout: Option<Duration>,
     /// When a worker has passed no health check for this long, its stalled requests move to others; 0 is never
     #[arg(long, value_name = "SECONDS")]
-    #[arg(default_value_t = GatewayConfig::default().worker_timeout.unwrap_or_default().as_secs())]
+    #[arg(default_value_t = FleetConfig::default().worker_timeout.unwrap_or_default().as_secs())]
     worker_timeout: u64,
     /// How long a worker may take over the first byte of a reply, or all of an unstreamed one; 0 is no limit
     /// [default: 1h]
@@ -122,38 +126,36 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<ApiKey>,
     #[command(flatten)]
-    pub(crate) placement: PlacementFlags,
+    ranks: RankFlags,
 }
 
 impl RouterFlags {
-    pub(crate) fn config(&self, listen: &ListenFlags) -> anyhow::Result<GatewayConfig> {
-        let default = GatewayConfig::default();
+    pub(crate) fn config(&self, listen: &ListenFlags, picker: Option<&PickerConfig>) -> anyhow::Result<GatewayConfig> {
+        let default = self.scheduler.fleet(&self.ranks.conversations, picker)?;
         let worker_timeout = (self.worker_timeout > 0).then(|| Duration::from_secs(self.worker_timeout));
         let health_timeout = default.health_timeout.min(worker_timeout.unwrap_or(Duration::MAX));
         Ok(GatewayConfig {
-            router: self.placement.config(self.policy)?,
+            fleet: FleetConfig {
+                data_parallel_size: self.ranks.data_parallel_size,
+                health_interval: Duration::from_millis(self.health_interval_ms.into()),
+                health_timeout: self.health_timeout.unwrap_or(health_timeout),
+                worker_timeout,
+                reply_timeouts: ReplyTimeouts {
+                    first_byte: self.reply_timeout.unwrap_or(default.reply_timeouts.first_byte),
+                    stall: self.stall_timeout.unwrap_or(default.reply_timeouts.stall),
+                },
+                ..default
+            },
             disagg: kvloom_disagg::Config {
                 connector: self.kv_connector,
                 ec_connector: Some(self.ec_connector),
                 ..self.connector_ports.config(&Env::PROCESS, 1)?
             },
-            auto_spans: None,
-            data_parallel_size: self.placement.ranks.data_parallel_size,
-            events: None,
-            pool: None,
             max_body_size: listen.max_body_size(),
             max_total_body_size: listen.max_total_body_size(),
-            health_interval: Duration::from_millis(self.health_interval_ms.into()),
-            health_timeout: self.health_timeout.unwrap_or(health_timeout),
-            worker_timeout,
-            reply_timeouts: ReplyTimeouts {
-                first_byte: self.reply_timeout.unwrap_or(default.reply_timeouts.first_byte),
-                stall: self.stall_timeout.unwrap_or(default.reply_timeouts.stall),
-            },
             retries: self.retries,
             api_keys: self.api_key.clone(),
             admin_key: self.admin_key.clone(),
-            worker_key: None,
         })
     }
 }

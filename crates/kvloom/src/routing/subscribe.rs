@@ -14,7 +14,7 @@ pub(crate) struct SubscribeFlags {
     /// 5557, or tcp://HOST:PORT or ipc://PATH. Repeat it to give workers their own
     #[arg(long, value_name = "[URL=]ENDPOINT")]
     kv_events: Vec<Rule>,
-    /// Their replay sockets, which fill in what the router missed
+    /// The replay sockets of the workers' KV events, which fill in what the router missed
     #[arg(long, value_name = "[URL=]ENDPOINT")]
     kv_events_replay: Vec<Rule>,
     /// Take the events of workers that dial the router, such as tcp://*:5557. Their topics must be kv@HOST:PORT@MODEL

@@ -10,7 +10,7 @@ use kvloom_config::PickerConfig;
 use crate::cli::config_file::{self, find_flag, translate};
 use crate::cli::yaml::{self, Setting};
 use crate::disagg::{coordinator, sidecar};
-use crate::routing::epp;
+use crate::routing::placement::note_unused;
 
 const SIDECAR: &str = "sidecar";
 
@@ -49,7 +49,7 @@ fn resolve(program: &clap::Command, path: &Path) -> anyhow::Result<String> {
         return resolve_flags(program, &text, &settings).with_context(name);
     }
     let config = PickerConfig::compile(&text).with_context(name)?;
-    epp::note_unused(&config);
+    note_unused(&config);
     if !config.experimental.is_empty() {
         tracing::info!("`kvloom epp` needs --allow-experimental-plugins for {}", config.experimental.join(", "));
     }

@@ -8,12 +8,13 @@ use kvloom_bench::planning::{Goal, Plan};
 use kvloom_bench::report::Report;
 use kvloom_bench::simulation::Fleet;
 use kvloom_bench::speeds::{Preset, Speeds};
-use kvloom_route::{Policy, UnknownPolicy};
+use kvloom_route::{Policy, SchedulerConfig, UnknownPolicy};
 
 use crate::cli::values::{named, number, whole};
-use crate::routing::placement::PlacementFlags;
+use crate::routing::placement::{PickerConfigFlag, PlacementFlags};
 use crate::tools::report::ReportFlags;
 use crate::tools::workload::WorkloadFlags;
+use crate::worker::ranks::RankFlags;
 
 /// Workers, and ranks in all.
 const MAX_WORKERS: u64 = 100_000;
@@ -26,11 +27,12 @@ pub(crate) struct Command {
     #[arg(long, visible_alias = "decode", value_name = "N", value_delimiter = ',', default_value = "8")]
     #[arg(value_parser = whole::<usize>(1..=MAX_WORKERS))]
     workers: Vec<usize>,
-    /// More workers, which only compute long prompts for those
+    /// Workers that only compute long prompts, for the --workers to decode
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<usize>(0..=MAX_WORKERS))]
     prefill: usize,
-    /// cost, round-robin, least-load, weighted or lmetric. A list, or `all`, compares them
-    #[arg(long, value_delimiter = ',', default_value = "cost", value_parser = policies)]
+    /// How a worker is chosen: cost, round-robin, least-load, weighted or lmetric. A list, or `all`, compares them
+    /// with each other and with --picker-config [default: cost, unless --picker-config is given]
+    #[arg(long, value_delimiter = ',', value_parser = policies)]
     policy: Vec<Policies>,
     /// A worker's speeds, as estimated for a model on some GPUs
     #[arg(long, default_value = Preset::ALL[0].name, value_parser = named(Preset::ALL, |preset| preset.name))]
@@ -47,7 +49,7 @@ pub(crate) struct Command {
     /// Find the smallest fleet that meets the targets, unsplit and with the best share of prefill workers
     #[arg(long, help_heading = "Planning", conflicts_with_all = ["workers", "prefill"])]
     plan: bool,
-    /// The share of requests that must meet them
+    /// The share of requests that must meet the latency targets
     #[arg(long, value_name = "SHARE", help_heading = "Planning", requires = "plan")]
     #[arg(default_value_t = 0.9, value_parser = number(0.01..=1.0))]
     attainment: f64,
@@ -58,7 +60,11 @@ pub(crate) struct Command {
     #[command(flatten)]
     workload: WorkloadFlags,
     #[command(flatten)]
+    picker_config: PickerConfigFlag,
+    #[command(flatten)]
     placement: PlacementFlags,
+    #[command(flatten)]
+    ranks: RankFlags,
     #[command(flatten)]
     report: ReportFlags,
 }
@@ -74,7 +80,8 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         let mut speeds = self.calibration.as_deref().map_or_else(|| Ok(self.preset.speeds()), Speeds::read)?;
         speeds.cache_tokens = self.cache_tokens.unwrap_or(speeds.cache_tokens);
-        let fleets = self.fleets(&speeds)?;
+        let schedulers = self.schedulers()?;
+        let fleets = self.fleets(&schedulers, &speeds)?;
         let (workload, description) = self.workload.build(self.trace.as_deref(), self.seed)?;
         self.report.prepare()?;
 
@@ -94,15 +101,27 @@ impl Command {
         self.report.write(&Report::new(notes, targets, runs, attempts))
     }
 
-    fn fleets<'a>(&self, speeds: &'a Speeds) -> anyhow::Result<Vec<Fleet<'a>>> {
-        let (mut fleets, ranks) = (Vec::new(), self.placement.ranks.data_parallel_size);
+    fn schedulers(&self) -> anyhow::Result<Vec<SchedulerConfig>> {
+        let (config, affinity) = (self.picker_config.read()?, &self.ranks.conversations);
+        let policies = self.policy.iter().flat_map(|Policies(policies)| policies);
+        let by_policy = policies.map(|&policy| self.placement.scheduler(Some(policy), affinity, None));
+        let other = (config.is_some() || self.policy.is_empty())
+            .then(|| self.placement.scheduler(None, affinity, config.as_ref()));
+        by_policy.chain(other).collect()
+    }
+
+    fn fleets<'a>(&self, schedulers: &'a [SchedulerConfig], speeds: &'a Speeds) -> anyhow::Result<Vec<Fleet<'a>>> {
+        let (mut fleets, ranks) = (Vec::new(), self.ranks.data_parallel_size);
         for &workers in &self.workers {
             let most = if self.plan { self.max_workers } else { workers + self.prefill };
             ensure!((most * ranks) as u64 <= MAX_WORKERS, "a simulated fleet has at most {MAX_WORKERS} ranks in all");
-            for &policy in self.policy.iter().flat_map(|Policies(policies)| policies) {
-                let router = self.placement.config(policy)?;
-                fleets.push(Fleet { router, workers, prefill_workers: self.prefill, ranks, speeds });
-            }
+            fleets.extend(schedulers.iter().map(|scheduler| Fleet {
+                scheduler,
+                workers,
+                prefill_workers: self.prefill,
+                ranks,
+                speeds,
+            }));
         }
         Ok(fleets)
     }

@@ -37,7 +37,8 @@ pub(crate) struct Command {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        let layout = Layout { workers: 1, ranks: self.ranks.data_parallel_size, affinity: self.ranks.affinity()? };
+        let layout =
+            Layout { workers: 1, ranks: self.ranks.data_parallel_size, affinity: self.ranks.conversations.affinity()? };
         let start = async {
             let Started { workers, .. } = self.engine.start_on(&self.listen.host, layout, &self.listen).await?;
             Ok(require_keys(workers[0].router(), &self.api_key))

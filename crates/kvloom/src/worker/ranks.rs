@@ -15,11 +15,18 @@ pub(crate) struct RankFlags {
     /// The data-parallel ranks of each worker. Each has its own scheduler and KV cache
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(1..=MAX_RANKS))]
     pub(crate) data_parallel_size: usize,
+    #[command(flatten)]
+    pub(crate) conversations: AffinityFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Ranks and conversations")]
+pub(crate) struct AffinityFlags {
     /// Keep each conversation, as x-conversation-id names it, where its first turn ran
-    #[arg(long)]
+    #[arg(long, default_value = "false")]
     conversation_affinity: bool,
     /// Start a conversation where the fewest tokens live, and not on the next rank or worker in turn
-    #[arg(long, env = "TLLM_ADP_TOKEN_AWARE_PLACEMENT", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "TLLM_ADP_TOKEN_AWARE_PLACEMENT", value_parser = BoolishValueParser::new(), default_value = "false")]
     token_aware_placement: bool,
     /// A silent conversation stops counting after this many tokens for each rank are written; 0 is never
     /// [default: what a rank's cache holds]
@@ -31,7 +38,7 @@ pub(crate) struct RankFlags {
     max_conversations: usize,
 }
 
-impl RankFlags {
+impl AffinityFlags {
     pub(crate) fn affinity(&self) -> anyhow::Result<Option<AffinityConfig>> {
         let Self { token_aware_placement: token_aware, token_aware_window: window, max_conversations, .. } = *self;
         ensure!(

@@ -2,11 +2,13 @@
 
 use axum::Json;
 use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use http::StatusCode;
 use kvloom_api::{ApiError, BodyBudget, read_body};
 use kvloom_fleet::WorkerSpec;
-use kvloom_fleet::scrape::model_ids;
+use kvloom_net::keys::unauthorized;
 use kvloom_net::{BaseUrl, Upstream};
 use kvloom_route::Role;
 use serde::Deserialize;
@@ -26,8 +28,20 @@ struct Named {
     encode: bool,
 }
 
-pub(crate) fn routes() -> axum::Router<Gateway> {
-    axum::Router::new().route("/kvloom/workers", get(list).post(add)).route("/kvloom/workers/drain", post(drain))
+pub(crate) fn routes(gateway: &Gateway) -> axum::Router<Gateway> {
+    let routes =
+        axum::Router::new().route("/kvloom/workers", get(list).post(add)).route("/kvloom/workers/drain", post(drain));
+    routes.route_layer(from_fn_with_state(gateway.clone(), require_admin_key))
+}
+
+async fn require_admin_key(State(gateway): State<Gateway>, request: Request, next: Next) -> Response {
+    match &gateway.config.admin_key {
+        Some(key) if key.is_in(request.headers()) => next.run(request).await,
+        None if gateway.config.api_keys.is_empty() => {
+            ApiError::new(StatusCode::FORBIDDEN, "This route is off; --admin-key turns it on.").into_response()
+        }
+        _ => unauthorized(&request, "This route needs the key that was given as --admin-key."),
+    }
 }
 
 async fn list(State(gateway): State<Gateway>) -> Json<Value> {
@@ -35,13 +49,13 @@ async fn list(State(gateway): State<Gateway>) -> Json<Value> {
         json!({
             "url": member.upstream.worker(),
             "rank": member.upstream.rank(),
-            "prefill": member.role == Role::Prefill,
-            "encode": member.role == Role::Encode,
+            "prefill": member.role == Some(Role::Prefill),
+            "encode": member.role == Some(Role::Encode),
             "up": status.up,
             "draining": status.draining,
             "breaker_open": status.breaker_open,
             "requests_in_flight": status.load.requests,
-            "models": model_ids(&member.models.borrow()),
+            "models": member.model_ids(),
         })
     });
     Json(json!({"workers": workers.collect::<Vec<_>>()}))
@@ -58,10 +72,10 @@ async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Va
         (true, true) => return Err(ApiError::bad_value("encode", "A worker has one role: `prefill` or `encode`.")),
     };
     let upstream = Upstream::network(&[url]).map_err(|error| ApiError::internal(error.to_string()))?.remove(0);
-    match gateway.enlist(WorkerSpec { upstream, role, cache: None }) {
+    match gateway.fleet.add(WorkerSpec { upstream, role, cache: None }) {
         // In a task of its own, so that a caller who hangs up leaves no worker unwatched.
-        Ok(ranks) => _ = tokio::spawn(gateway.watch(ranks)).await,
-        Err(known) if known.role == role => _ = gateway.set_draining(known.upstream.worker(), false),
+        Ok(first_check) => _ = tokio::spawn(first_check).await,
+        Err(known) if known.role == Some(role) => _ = gateway.fleet.set_draining(known.upstream.worker(), false),
         Err(known) => {
             return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has another role.", known.name())));
         }
@@ -73,7 +87,7 @@ async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Va
 async fn drain(State(gateway): State<Gateway>, request: Request) -> Result<Json<Value>, ApiError> {
     let Named { url, .. } = read(request).await?;
     let name = url.parse::<BaseUrl>().map_or(url, |url| url.to_string());
-    if !gateway.set_draining(&name, true) {
+    if !gateway.fleet.set_draining(&name, true) {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "There is no such worker."));
     }
     Ok(list(State(gateway)).await)

@@ -4,77 +4,68 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::request::Parts;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request};
-use kvloom_api::outline::Outline;
 use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, Warm};
-use kvloom_fleet::prompt::Fields;
+use kvloom_fleet::discovery::Restorer;
+use kvloom_fleet::{Incoming, Prepared};
 use kvloom_net::headers;
-use kvloom_net::intake::Sender;
-use kvloom_net::keys::KeyHolder;
-use kvloom_route::Demand;
-use xxhash_rust::xxh3::xxh3_64;
+use kvloom_route::{Role, RoutingRequest};
 
-use super::auth::authorize_for_worker;
-use super::pool::Objective;
-use super::ranks::read_wishes;
 use crate::Gateway;
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 /// A longer body has a buffer of its own.
 const SHARED_BUFFER_BYTES: usize = 8192;
 
-/// In the extensions of a request whose body has already been through the intake.
-#[derive(Clone)]
-pub(super) struct ReadBody(pub Bytes);
-
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
     /// `None` on a route that generates nothing, such as `/tokenize`.
     pub api: Option<ApiType>,
     pub request: Request<Bytes>,
-    pub demand: Arc<Demand>,
+    pub routing: Arc<RoutingRequest>,
+    /// The names of the workers that have encoded its media, ready for a response.
+    pub encoders: Option<HeaderValue>,
 }
 
 impl Call {
+    /// If the request's model is rewritten, it comes with what puts the client's name back in the reply.
     pub(crate) async fn read(
         gateway: &Gateway,
         api: Option<ApiType>,
         request: Request<Body>,
-    ) -> Result<Self, ApiError> {
-        let (mut head, body) = request.into_parts();
-        let body = match head.extensions.remove() {
-            Some(ReadBody(body)) => body,
-            None => gateway.intake.read(&mut head, body, Sender::Client).await?,
+    ) -> Result<(Self, Option<Restorer>), ApiError> {
+        let (fleet, (mut head, body)) = (&gateway.fleet, request.into_parts());
+        let sender = fleet.sender(&head.headers);
+        let body = gateway.intake.read(&mut head, body, sender).await?;
+        let incoming = Incoming {
+            is_json: api.is_some() || !body.is_empty() && !is_form(&head.headers),
+            warms_spans: head.uri.path() == Warm::PATH,
+            key_holder: head.extensions.get().copied(),
+            ..Incoming::new(api, &head.headers, body.clone())
         };
-        let config = &gateway.config;
-        let mut demand = Demand::default();
-        if api.is_some() || !body.is_empty() && !is_form(&head.headers) {
-            let outline = Outline::of(&body);
-            let fields = Fields::read(&outline)?;
-            demand = match &fields {
-                Some(fields) if head.uri.path() == Warm::PATH => fields.warming_demand(),
-                Some(fields) => fields.demand(api, config.auto_spans.as_ref()),
-                None => demand,
-            };
+        let Prepared { request: routing, edited_body, restorer, .. } = fleet.read_request(incoming).await?;
+        if edited_body.is_some() {
+            head.headers.remove(CONTENT_LENGTH);
         }
-        read_wishes(config, &head.headers, &body, &mut demand)?;
-        if head.extensions.get::<KeyHolder>().is_some() {
-            // A tenant may yield to the others, but not put itself before them.
-            demand.priority = demand.priority.max(0);
-        }
-        demand.priority = head.extensions.get().map_or(demand.priority, |&Objective(priority)| -i64::from(priority));
-        if demand.streamed {
+        if routing.streamed {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
         }
-        let demand = Arc::new(Demand { tenant: tenant(&head), bytes: body.len() as u64, ..demand });
-        let mut request = headers::for_worker(Request::from_parts(head, body));
-        authorize_for_worker(config, request.headers_mut());
-        Ok(Self { api, request, demand })
+        let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
+        fleet.config.authorize(request.headers_mut());
+        let mut call = Self { api, request, routing: Arc::new(routing), encoders: None };
+        if fleet.has(Role::Prefill) && !call.for_connector().is_some_and(|whole| gateway.protocol.can_split(&whole)) {
+            Arc::make_mut(&mut call.routing).never_split = true;
+        }
+        Ok((call, restorer))
     }
 
-    /// For keeping as long as a stream lasts. As it was read, it holds on to the connection's whole buffer.
+    /// The request as the connectors take it. `None` on a route that generates nothing.
+    pub(crate) fn for_connector(&self) -> Option<kvloom_disagg::Call> {
+        kvloom_disagg::Call::new(self.api?, self.request.clone()).ok()
+    }
+
+    /// A copy to keep for as long as a stream lasts. As it was read, it holds on to the connection's whole buffer.
     pub(crate) fn compacted(mut self) -> Self {
         let request = &mut self.request;
         if request.body().len() < SHARED_BUFFER_BYTES {
@@ -101,9 +92,4 @@ pub(crate) fn assign_id(headers: &mut HeaderMap) -> HeaderValue {
     let id = headers.get(REQUEST_ID).filter(fit).cloned().unwrap_or_else(fresh);
     headers.insert(REQUEST_ID, id.clone());
     id
-}
-
-fn tenant(head: &Parts) -> u64 {
-    let named = || headers::control(&head.headers, headers::FAIRNESS_ID).map_or(0, |name| xxh3_64(name.as_bytes()));
-    head.extensions.get().map_or_else(named, |&KeyHolder(number)| number)
 }

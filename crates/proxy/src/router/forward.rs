@@ -1,44 +1,36 @@
 //! Getting a request answered: place it, send it, and try elsewhere while the client has seen nothing.
 
-use std::sync::Arc;
-
+use axum::body::Body;
 use axum::response::Response;
-use http::{HeaderName, HeaderValue, StatusCode};
-use kvloom_api::{ApiError, RANK_HEADER, WORKER_HEADER};
-use kvloom_fleet::body::{FirstToken, is_workers_fault, watch};
-use kvloom_fleet::fleet::Member;
-use kvloom_fleet::ticket::Ticket;
-use kvloom_net::headers;
+use futures_util::StreamExt;
+use http::StatusCode;
+use kvloom_api::ApiError;
+use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
+use kvloom_fleet::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
+use kvloom_fleet::{Member, Route};
 use kvloom_net::upstream::SendError;
-use kvloom_route::{EndpointId, Miss, Role};
+use kvloom_route::{EndpointId, Rejection};
 
 use super::call::Call;
-use super::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
+use super::labels::{ENCODE_HEADER, label, label_miss};
 use crate::Gateway;
-
-/// Why the router expects a request's uncached tokens to be uncached.
-pub const MISS_HEADER: HeaderName = HeaderName::from_static("x-kvloom-miss");
-
-/// In the extensions of a worker's response.
-#[derive(Clone, Debug)]
-pub(super) struct Answerer(pub Arc<Member>);
 
 impl Gateway {
     /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
     /// body, cancels the request.
-    pub(super) async fn forward(&self, call: &Call, mut avoid: Vec<EndpointId>) -> Response {
+    pub(super) async fn forward(&self, call: &mut Call, mut avoid: Vec<EndpointId>) -> Response {
         let (mut retries, mut last_failure, mut not_found) = (self.config.retries, None, None);
         loop {
-            let ticket = match self.fleet.place(&call.demand, Role::Decode, &avoid).await {
-                Ok(ticket) => ticket,
-                Err(refusal) => {
+            let route = match self.fleet.submit(call.routing.clone(), &avoid).await {
+                Ok(route) => route,
+                Err(rejection) => {
                     let unserved = |not_found| model_may_be_loading(&self.fleet, call.api).unwrap_or(not_found);
                     let answer = last_failure.or_else(|| not_found.map(unserved));
-                    return answer.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.demand, refusal));
+                    return answer.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.routing, rejection));
                 }
             };
-            let member = ticket.member.clone();
-            let failure = match self.attempt(call, ticket).await {
+            let member = route.decode.member.clone();
+            let failure = match self.attempt(call, route).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
                 // One worker's word is not the fleet's: those that have listed no models may yet serve this one.
                 Ok(response) if let Some(model) = refused_model(call, &response, &member) => {
@@ -66,49 +58,51 @@ impl Gateway {
         }
     }
 
-    async fn attempt(&self, call: &Call, mut ticket: Ticket) -> Result<Response, SendError> {
+    /// Runs the legs of one route, in order.
+    async fn attempt(&self, call: &mut Call, mut route: Route) -> Result<Response, SendError> {
         if call.api.is_some() {
-            ticket.begin_visit(call.demand.tenant);
+            route.decode.show_on_live_page(&call.routing.tenant);
         }
-        let first_token =
-            if call.api.is_some() && call.demand.streamed { FirstToken::InStream } else { FirstToken::Unseen };
-        if ticket.placement.split {
-            // Boxed, so that requests that are not split do not carry its state.
-            match Box::pin(self.split(call, &mut ticket)).await {
-                Some(sent) => return watch(sent, ticket, first_token).await,
-                None => ticket.unsplit(),
-            }
+        // The early legs are boxed, so that requests without them do not carry their state.
+        if !route.encode.is_empty()
+            && let Err(rejection) = Box::pin(self.encode(call, &mut route)).await
+        {
+            return Ok(refuse(&self.fleet, call.api, &call.routing, rejection));
         }
-        let mut sent = ticket.member.upstream.send(call.request.clone()).await;
-        if let (Some(_), Ok(response)) = (call.api, &mut sent) {
-            label_miss(response, ticket.placement.miss);
+        let has_peer = route.prefill.is_some() || route.source.is_some();
+        let sent = if has_peer { Box::pin(self.split(call, &mut route)).await } else { None };
+        let Route { decode, mut eviction, reply_headers, .. } = route;
+        let answer = async {
+            let sent = match sent {
+                Some(sent) => sent,
+                None => decode.member.upstream.send(call.request.clone()).await.map(|mut response| {
+                    call.api.inspect(|_| label_miss(&mut response, decode.placement.miss));
+                    response
+                }),
+            };
+            let is_stream = call.api.is_some() && call.routing.streamed;
+            watch(sent, decode, if is_stream { FirstToken::InStream } else { FirstToken::Unseen }).await
+        };
+        let mut response = tokio::select! {
+            biased;
+            response = answer => response?,
+            () = eviction.happens() => return Ok(refuse(&self.fleet, call.api, &call.routing, Rejection::Evicted)),
+        };
+        let added =
+            reply_headers.into_iter().filter_map(|(name, value)| name.try_into().ok().zip(value.try_into().ok()));
+        response.headers_mut().extend(added.chain(call.encoders.clone().map(|names| (ENCODE_HEADER, names))));
+        if eviction.is_possible() {
+            // A stream that is cut short is resumed by failover, through flow control again.
+            let evicted = async move { eviction.happens().await };
+            response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(evicted)));
         }
-        watch(sent, ticket, first_token).await
+        Ok(response)
     }
 }
 
 /// The request's model, if a worker that does not list it has answered 404. On a route that not every worker has, a 404
 /// from a worker that lists nothing is taken to be about the route.
 fn refused_model<'a>(call: &'a Call, response: &Response, member: &Member) -> Option<&'a str> {
-    let model = call.demand.model.as_deref().filter(|_| response.status() == StatusCode::NOT_FOUND)?;
+    let model = call.routing.model.as_deref().filter(|_| response.status() == StatusCode::NOT_FOUND)?;
     member.lists(model).map_or(call.api.is_some(), |lists| !lists).then_some(model)
-}
-
-pub(super) fn is_worth_retrying(status: StatusCode) -> bool {
-    is_workers_fault(status) || status == StatusCode::TOO_MANY_REQUESTS
-}
-
-/// Makes a worker's response the router's.
-pub(super) fn label(response: Response, member: &Arc<Member>) -> Response {
-    let mut response = headers::for_client(response);
-    response.extensions_mut().insert(Answerer(member.clone()));
-    response.headers_mut().insert(WORKER_HEADER, member.header.clone());
-    if let Some(rank) = member.upstream.rank() {
-        response.headers_mut().insert(RANK_HEADER, HeaderValue::from(rank));
-    }
-    response
-}
-
-pub(super) fn label_miss(response: &mut Response, miss: Miss) {
-    response.headers_mut().insert(MISS_HEADER, HeaderValue::from_static(miss.name()));
 }

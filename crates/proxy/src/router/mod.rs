@@ -1,27 +1,17 @@
 //! The router as an HTTP proxy.
 //!
-//! A request is read into a `Call`, gets a `Ticket` from the `Fleet` once a worker has room for it, and is sent by
-//! `forward`. The reply's body owns the ticket, and tells it of the first token and of the usage.
+//! A request is read into a `ClientRequest`. The fleet gives it a `Route` once workers have room for it, and `forward`
+//! runs its legs. The reply's body owns the decode leg, and tells it of the first token and of the usage.
 
 mod admin;
-mod auth;
-pub(crate) mod call;
-mod config;
+mod call;
 mod encode;
-mod explain;
 mod failover;
 mod forward;
-mod health;
-mod live;
-mod pool;
-mod precise;
-mod proxy;
-mod ranks;
-mod refusal;
+mod gateway;
+mod labels;
+mod routes;
 mod split;
 
-pub use config::GatewayConfig;
-pub use encode::ENCODE_HEADER;
-pub use forward::MISS_HEADER;
-pub use proxy::Gateway;
-pub use split::PREFILL_HEADER;
+pub use gateway::{Gateway, GatewayConfig};
+pub use labels::{ENCODE_HEADER, MISS_HEADER, PREFILL_HEADER};

@@ -1,4 +1,4 @@
-//! Drives the `disagg` protocols with a prefill worker of the router's choosing.
+//! Runs a request's prefill and decode legs through the KV connector.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -6,72 +6,73 @@ use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderName, Request};
+use http::Request;
 use kvloom_disagg::{Address, Failure, Link, PrefillFailure, Prefiller, SendError, Unsplit};
-use kvloom_fleet::body::{FirstToken, watch};
-use kvloom_fleet::ticket::Ticket;
+use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
+use kvloom_fleet::refusal::refuse;
+use kvloom_fleet::{Leg, Route};
 use kvloom_net::Upstream;
-use kvloom_route::{Refusal, Role};
+use kvloom_route::Role;
 
 use super::call::Call;
-use super::forward::{is_worth_retrying, label_miss};
-use super::refusal::refuse;
+use super::labels::{PREFILL_HEADER, label_miss};
 use crate::Gateway;
 
-/// Names the worker that computed the prompt, if that is not the one that answered.
-pub const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-kvloom-prefill");
-
 impl Gateway {
-    /// The outcome of the decode leg, or a prefill worker's verdict on the request. `None` if the request cannot be
-    /// split after all.
-    pub(super) async fn split(&self, call: &Call, decode: &mut Ticket) -> Option<Result<Response, SendError>> {
-        let legs = kvloom_disagg::Call::new(call.api?, call.request.clone()).ok()?;
-        let mut avoid = Vec::new();
-        while self.protocol.can_split(&legs) && avoid.len() <= self.config.retries as usize {
-            let prefill = match self.fleet.place(&call.demand, Role::Prefill, &avoid).await {
-                Ok(ticket) => ticket,
-                Err(full @ Refusal::QueueFull { .. }) => {
-                    return Some(Ok(refuse(&self.fleet, call.api, &call.demand, full)));
-                }
-                Err(_) => break,
-            };
-            let (member, placement) = (prefill.member.clone(), prefill.placement);
-            let link = PrefillLink { upstream: member.upstream.clone(), ticket: Mutex::new(Some(prefill)) };
-            let prefiller = Prefiller::new(Arc::new(link));
-            let mut response = match self.protocol.split(legs.clone(), prefiller, decode.member.upstream.clone()).await
-            {
+    /// The outcome of the decode leg, or a prefill worker's verdict on the request. `None` if the decode worker is to
+    /// be sent the request as it is.
+    pub(super) async fn split(&self, call: &Call, route: &mut Route) -> Option<Result<Response, SendError>> {
+        let source =
+            route.source.as_ref().filter(|_| self.protocol.pulls_from_peers()).map(|peer| peer.upstream.address());
+        let whole = call.for_connector().map(|whole| kvloom_disagg::Call { source, ..whole });
+        let (decoder, mut retries) = (route.decode.member.upstream.clone(), self.config.retries);
+        while let Some((leg, whole)) = route.prefill.take().zip(whole.clone()) {
+            let (member, placement) = (leg.member.clone(), leg.placement);
+            let link = PrefillLink { upstream: member.upstream.clone(), leg: Mutex::new(Some(leg)) };
+            let mut response = match self.protocol.split(whole, Prefiller::new(Arc::new(link)), decoder.clone()).await {
                 Ok(response) => response,
                 Err(Failure::Prefill(PrefillFailure::Refused(reply))) if !is_worth_retrying(reply.status()) => {
                     reply.map(Body::from)
                 }
                 Err(Failure::Prefill(failure)) => {
                     tracing::warn!("prefill worker {} {failure}", member.name());
-                    avoid.push(member.id);
-                    continue;
+                    let Some(fewer) = retries.checked_sub(1) else { break };
+                    retries = fewer;
+                    match route.retry(Role::Prefill, &[member.id]).await {
+                        Ok(()) => continue,
+                        Err(rejection) => return Some(Ok(refuse(&self.fleet, call.api, &call.routing, rejection))),
+                    }
                 }
-                Err(Failure::DecodeUnreachable(cause)) => return Some(Err(SendError::Unreachable(cause))),
-                Err(Failure::Exhausted(cause)) => return Some(Err(SendError::Exhausted(cause))),
-                Err(Failure::DecodeBroken(cause) | Failure::DecodeMalformed(cause)) => {
-                    return Some(Err(SendError::Failed(cause)));
-                }
+                Err(failure) => return Some(Err(decode_error(failure))),
             };
             if response.extensions().get::<Unsplit>().is_some() {
-                label_miss(&mut response, decode.placement.miss);
+                label_miss(&mut response, route.decode.placement.miss);
             } else {
                 response.headers_mut().insert(PREFILL_HEADER, member.header.clone());
                 label_miss(&mut response, placement.miss);
-                decode.prefilled_by(&member, placement);
+                route.decode.prefilled_by(&member, placement);
             }
             return Some(Ok(response));
         }
-        None
+        route.decode.unsplit();
+        let pulling = whole.filter(|whole| whole.source.as_ref().is_some_and(|source| *source != decoder.address()))?;
+        Some(self.protocol.decode(pulling, decoder).await.map_err(decode_error))
+    }
+}
+
+fn decode_error(failure: Failure) -> SendError {
+    match failure {
+        Failure::DecodeUnreachable(cause) => SendError::Unreachable(cause),
+        Failure::Exhausted(cause) => SendError::Exhausted(cause),
+        Failure::DecodeBroken(cause) | Failure::DecodeMalformed(cause) => SendError::Failed(cause),
+        Failure::Prefill(failure) => SendError::Failed(failure.to_string()),
     }
 }
 
 /// Its first request is the prefill leg, which is watched like any other. A later one gives back a lease.
 struct PrefillLink {
     upstream: Arc<Upstream>,
-    ticket: Mutex<Option<Ticket>>,
+    leg: Mutex<Option<Leg>>,
 }
 
 impl Link for PrefillLink {
@@ -80,11 +81,11 @@ impl Link for PrefillLink {
     }
 
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
-        let ticket = self.ticket.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let leg = self.leg.lock().unwrap_or_else(PoisonError::into_inner).take();
         Box::pin(async move {
             let sent = self.upstream.send(request).await;
-            match ticket {
-                Some(ticket) => watch(sent, ticket, FirstToken::WithReply).await,
+            match leg {
+                Some(leg) => watch(sent, leg, FirstToken::WithReply).await,
                 None => sent,
             }
         })

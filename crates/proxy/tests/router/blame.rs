@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::body::to_bytes;
+use kvloom_fleet::FleetConfig;
 use kvloom_proxy::GatewayConfig;
 use serde_json::json;
 use tokio::time::timeout;
@@ -24,9 +25,15 @@ async fn requests_that_fail_everywhere_open_no_breaker() {
 
 #[tokio::test]
 async fn a_worker_that_delivers_tokens_stays_up_however_slow_its_health_check() {
-    let fleet =
-        Fleet::with(Transport::Network, 1, GatewayConfig { health_timeout: Duration::from_secs(1), ..quick_checks() })
-            .await;
+    let fleet = Fleet::with(
+        Transport::Network,
+        1,
+        GatewayConfig {
+            fleet: FleetConfig { health_timeout: Duration::from_secs(1), ..quick_checks().fleet },
+            ..quick_checks()
+        },
+    )
+    .await;
     let reader = tokio::spawn(body_of(fleet.router.post("/v1/completions?trickle", BODY).await));
     fleet.workers[0].health_status.store(0, Relaxed);
     fleet.refresh().await;
@@ -37,7 +44,10 @@ async fn a_worker_that_delivers_tokens_stays_up_however_slow_its_health_check() 
 
 #[tokio::test]
 async fn a_worker_that_fails_its_checks_loses_its_stalled_streams_and_keeps_the_rest() {
-    let config = GatewayConfig { worker_timeout: Some(Duration::from_secs(1)), ..quick_checks() };
+    let config = GatewayConfig {
+        fleet: FleetConfig { worker_timeout: Some(Duration::from_secs(1)), ..quick_checks().fleet },
+        ..quick_checks()
+    };
     let fleet = Fleet::with(Transport::Network, 1, config).await;
     let moving = tokio::spawn(body_of(fleet.router.post("/v1/completions?trickle", BODY).await));
     let stalled = fleet.router.post("/v1/completions?stall-stream", BODY).await;

@@ -2,6 +2,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::response::Response;
+use kvloom_fleet::FleetConfig;
 use kvloom_proxy::GatewayConfig;
 use serde_json::Value;
 
@@ -18,7 +19,10 @@ async fn check_error(response: Response, status: u16, cause: &str) {
 
 #[tokio::test]
 async fn a_refused_connection_is_retried_until_no_worker_is_left() {
-    let config = GatewayConfig { health_interval: Duration::from_secs(3600), ..GatewayConfig::default() };
+    let config = GatewayConfig {
+        fleet: FleetConfig { health_interval: Duration::from_secs(3600), ..FleetConfig::default() },
+        ..GatewayConfig::default()
+    };
     let mut fleet = Fleet::with(Transport::Network, 2, config).await;
     assert_eq!(fleet.worker_for(COMPLETIONS, BODY).await, 0);
 

@@ -2,9 +2,10 @@ use std::time::Duration;
 
 use axum::response::Response;
 use http::Request;
+use kvloom_fleet::FleetConfig;
 use kvloom_net::Timeouts;
 use kvloom_proxy::{GatewayConfig, MISS_HEADER};
-use kvloom_route::{QueueSize, RouterConfig};
+use kvloom_route::{PolicyConfig, QueueSize};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -18,8 +19,16 @@ async fn post_with(fleet: &Fleet, path: &str, header: (&str, &str), body: &Value
 #[tokio::test]
 async fn a_full_queue_answers_429_and_a_held_request_may_leave_or_run() {
     let queue_limit = QueueSize { requests: 1, bytes: 1000 };
-    let router = RouterConfig { max_in_flight: Some(1), queue_limit, ..RouterConfig::default() };
-    let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { router, ..GatewayConfig::default() }).await;
+    let policy = PolicyConfig { max_in_flight: Some(1), queue_limit, ..PolicyConfig::default() };
+    let fleet = Fleet::with(
+        Transport::Network,
+        1,
+        GatewayConfig {
+            fleet: FleetConfig { scheduler: policy.into(), ..FleetConfig::default() },
+            ..GatewayConfig::default()
+        },
+    )
+    .await;
     let running = fleet.router.post("/v1/completions?stall-stream", BODY).await;
     assert_eq!(fleet.router.post(COMPLETIONS, BODY.to_owned() + &" ".repeat(1000)).await.status(), 429);
 
@@ -79,7 +88,12 @@ async fn the_index_follows_a_workers_metrics_and_shrugs_off_garbage() {
 #[tokio::test]
 async fn a_client_needs_a_key_and_the_worker_gets_its_own() {
     let (api_keys, worker_key) = (vec!["one".parse().unwrap(), "two".parse().unwrap()], "inner".parse().ok());
-    let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, worker_key, ..Default::default() }).await;
+    let fleet = Fleet::with(
+        Transport::Network,
+        1,
+        GatewayConfig { api_keys, fleet: FleetConfig { worker_key, ..FleetConfig::default() }, ..Default::default() },
+    )
+    .await;
     for (header, status) in [
         (("authorization", "Bearer one"), 200),
         (("x-api-key", "two"), 200),
@@ -160,10 +174,18 @@ async fn a_miss_is_predicted_in_a_header_and_confirmed_in_a_metric() {
 #[tokio::test]
 async fn a_tenant_cannot_push_another_out_of_the_queue_by_its_priority() {
     let queue_limit = QueueSize { requests: 1, bytes: 1000 };
-    let router = RouterConfig { max_in_flight: Some(1), queue_limit, ..RouterConfig::default() };
+    let policy = PolicyConfig { max_in_flight: Some(1), queue_limit, ..PolicyConfig::default() };
     let api_keys = ["meek", "pushy"].map(|key| key.parse().unwrap()).into();
-    let fleet =
-        Fleet::with(Transport::Network, 1, GatewayConfig { router, api_keys, ..GatewayConfig::default() }).await;
+    let fleet = Fleet::with(
+        Transport::Network,
+        1,
+        GatewayConfig {
+            fleet: FleetConfig { scheduler: policy.into(), ..FleetConfig::default() },
+            api_keys,
+            ..GatewayConfig::default()
+        },
+    )
+    .await;
     let _running = post_with(&fleet, "/v1/completions?stall-stream", ("x-api-key", "meek"), &json!({})).await;
     let held = async || {
         let request = Request::get("/kvloom/live").header("x-api-key", "meek").body(Default::default()).unwrap();
@@ -176,4 +198,15 @@ async fn a_tenant_cannot_push_another_out_of_the_queue_by_its_priority() {
         post_with(&fleet, COMPLETIONS, ("x-api-key", "pushy"), &json!({"priority": -9})).await.status()
     };
     assert_eq!(tokio::time::timeout(PATIENCE, pushed).await.unwrap(), 429);
+}
+
+#[tokio::test]
+async fn a_tenants_priority_reaches_the_worker_only_if_it_yields() {
+    let api_keys = ["one", "two"].map(|key| key.parse().unwrap()).into();
+    let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, ..GatewayConfig::default() }).await;
+    for (asked, sent) in [(-3, 0), (3, 3)] {
+        post_with(&fleet, COMPLETIONS, ("x-api-key", "one"), &json!({"priority": asked, "prompt": "a"})).await;
+        let received = fleet.workers[0].received.lock().unwrap().pop().unwrap();
+        assert_eq!(received.body(), &json!({"priority": sent, "prompt": "a"}).to_string());
+    }
 }

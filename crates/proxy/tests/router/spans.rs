@@ -1,4 +1,5 @@
 use kvloom_api::AutoSpans;
+use kvloom_fleet::FleetConfig;
 use kvloom_proxy::GatewayConfig;
 use serde_json::{Value, json};
 
@@ -10,7 +11,12 @@ fn chat(parts: Value) -> Value {
 
 /// Each case is a request, and how many of its tokens are in spans that the warmed worker holds.
 async fn check(auto_spans: Option<AutoSpans>, documents: Value, cases: &[(Value, u64)]) {
-    let fleet = Fleet::with(Transport::InProcess, 2, GatewayConfig { auto_spans, ..GatewayConfig::default() }).await;
+    let fleet = Fleet::with(
+        Transport::InProcess,
+        2,
+        GatewayConfig { fleet: FleetConfig { auto_spans, ..FleetConfig::default() }, ..GatewayConfig::default() },
+    )
+    .await;
     fleet.worker_for(CHAT, "{}").await;
     assert_eq!(fleet.worker_for("/kvloom/spans", &json!({"spans": documents}).to_string()).await, 1);
     for (request, tokens) in cases {

@@ -18,7 +18,7 @@ use http::{Request, StatusCode};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use kvloom_api::WORKER_HEADER;
-use kvloom_fleet::WorkerSpec;
+use kvloom_fleet::{FleetConfig, WorkerSpec};
 use kvloom_net::{Timeouts, Upstream, serve};
 use kvloom_proxy::{Gateway, GatewayConfig};
 use kvloom_route::Role;
@@ -207,7 +207,10 @@ pub(crate) struct Fleet {
 }
 
 pub(crate) fn quick_checks() -> GatewayConfig {
-    GatewayConfig { health_interval: Duration::from_millis(5), ..GatewayConfig::default() }
+    GatewayConfig {
+        fleet: FleetConfig { health_interval: Duration::from_millis(5), ..FleetConfig::default() },
+        ..GatewayConfig::default()
+    }
 }
 
 impl Fleet {
@@ -231,7 +234,7 @@ impl Fleet {
         }
         let names = upstreams.iter().map(|upstream| upstream.name().to_owned()).collect();
         let specs = upstreams.into_iter().map(|upstream| WorkerSpec { upstream, role: Role::Decode, cache: None });
-        let app = Gateway::start(config, specs.collect()).await.into_app(Registry::default());
+        let app = Gateway::start(config, specs.collect()).await.unwrap().into_app(Registry::default());
         Self { router: Server::start(app.clone(), Timeouts::default()).await, workers, servers, names, app }
     }
 

@@ -69,12 +69,12 @@ pub(crate) async fn sidecar(config: SidecarConfig) -> Vec<SocketAddr> {
 /// It splits every request.
 pub(crate) async fn router(disagg: Config, workers: &[(Role, &Worker)]) -> SocketAddr {
     let mut config = GatewayConfig { disagg, max_body_size: 16 << 20, ..GatewayConfig::default() };
-    config.router.min_split_tokens = 0;
+    config.fleet.scheduler.policy.min_split_tokens = 0;
     let specs = workers.iter().map(|&(role, worker)| {
         let upstream = Upstream::network(&[format!("http://{}", worker.address).parse().unwrap()]).unwrap().remove(0);
         WorkerSpec { upstream, role, cache: None }
     });
-    host(free_port().await, None, Gateway::start(config, specs.collect()).await.into_app(Default::default()))
+    host(free_port().await, None, Gateway::start(config, specs.collect()).await.unwrap().into_app(Default::default()))
 }
 
 /// `server` and `gateway` are the settings of those sections, and `steps` the types of the steps.
@@ -90,7 +90,7 @@ pub(crate) async fn coordinator(worker: &Worker, server: Value, gateway: Value, 
 pub(crate) async fn plain_router(config: GatewayConfig, worker: &Worker) -> SocketAddr {
     let upstream = Upstream::network(&[format!("http://{}", worker.address).parse().unwrap()]).unwrap().remove(0);
     let gateway = Gateway::start(config, vec![WorkerSpec { upstream, role: Role::Decode, cache: None }]).await;
-    host(free_port().await, None, gateway.into_app(Default::default()))
+    host(free_port().await, None, gateway.unwrap().into_app(Default::default()))
 }
 
 /// A port that refuses connections for as long as the socket lives.

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use kvloom_api::ApiType::Chat;
 use kvloom_disagg::Config;
+use kvloom_fleet::FleetConfig;
 use kvloom_net::ReplyTimeouts;
 use kvloom_proxy::{GatewayConfig, SidecarConfig};
 use serde_json::json;
@@ -20,7 +21,11 @@ const BRIEF: Duration = Duration::from_millis(200);
 /// A router and a sidecar.
 async fn proxies(worker: &Worker, reply_timeouts: ReplyTimeouts) -> [SocketAddr; 2] {
     [
-        plain_router(GatewayConfig { reply_timeouts, ..Default::default() }, worker).await,
+        plain_router(
+            GatewayConfig { fleet: FleetConfig { reply_timeouts, ..FleetConfig::default() }, ..Default::default() },
+            worker,
+        )
+        .await,
         sidecar(SidecarConfig { reply_timeouts, ..sidecar_config(Config::default(), worker.address) }).await[0],
     ]
 }

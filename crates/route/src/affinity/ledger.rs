@@ -1,9 +1,30 @@
 //! Which conversations live where, and how many tokens that makes at each place.
 
 use lru::LruCache;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{ConversationId, Seat};
-use crate::Tokens;
+use crate::{Seconds, Tokens};
+
+/// A hash of the name that the client gave, so that memory depends on the number of conversations alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConversationId(u128);
+
+impl ConversationId {
+    /// A conversation with two models needs a home for each.
+    pub fn new(model: &str, name: &[u8]) -> Self {
+        Self(xxh3_128_with_seed(name, xxh3_64(model.as_bytes())))
+    }
+}
+
+/// A place that could take a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Seat {
+    pub place: usize,
+    /// In flight there.
+    pub requests: u64,
+    /// How much of the prompt it holds.
+    pub cached: Tokens,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Account {
@@ -22,7 +43,7 @@ impl Account {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Binding {
     home: usize,
     length: Tokens,
@@ -30,6 +51,8 @@ struct Binding {
     /// The number of its last turn among all, and [`Ledger::written`] just after it.
     turn: u64,
     mark: Tokens,
+    /// When a session last made a request. Conversations age by tokens, and leave it at 0.
+    seen: Seconds,
 }
 
 /// A request in flight. Give it to [`super::Homes::finish`].
@@ -88,16 +111,14 @@ impl Ledger {
         };
         self.turns += 1;
         let shared = known.map_or(cached, |known| known.shared);
-        let binding = Binding { home: place, length: tokens, shared, turn: self.turns, mark: self.written };
+        let binding = Binding { home: place, length: tokens, shared, turn: self.turns, mark: self.written, seen: 0.0 };
         let earlier = self.live.put(conversation, binding);
         match earlier {
             Some(earlier) => self.unpin(earlier),
             None => _ = self.dormant.pop(&conversation),
         }
         self.pin(binding);
-        if self.len() > self.max_conversations && self.dormant.pop_lru().is_none() {
-            self.live.pop_lru().inspect(|&(_, oldest)| self.unpin(oldest));
-        }
+        self.trim();
         let earlier_length = earlier.map_or(0, |earlier| earlier.length);
         Charge(Entry::AtHome { conversation, turn: self.turns, earlier_length })
     }
@@ -118,6 +139,22 @@ impl Ledger {
             }
         }
         self.write(reply.unwrap_or(0));
+    }
+
+    pub(super) fn bind_session(&mut self, now: Seconds, session: ConversationId, home: usize) {
+        self.dormant.put(session, Binding { home, seen: now, ..Binding::default() });
+        self.trim();
+    }
+
+    pub(super) fn session(&self, session: ConversationId, since: Seconds) -> Option<usize> {
+        self.dormant.peek(&session).filter(|binding| binding.seen >= since).map(|binding| binding.home)
+    }
+
+    /// Forgets the conversation that has been silent longest, if there are too many.
+    fn trim(&mut self) {
+        if self.len() > self.max_conversations && self.dormant.pop_lru().is_none() {
+            self.live.pop_lru().inspect(|&(_, oldest)| self.unpin(oldest));
+        }
     }
 
     /// Takes time linear in the number of conversations.

@@ -3,28 +3,14 @@
 //! A place is a data-parallel rank or a worker, known by a small number. Nothing here reads a clock, draws a random
 //! number or depends on a table's order, so replicas that make the same calls agree.
 
-mod ledger;
+pub(crate) mod ledger;
 pub(crate) mod ranks;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
-
-pub use self::ledger::Charge;
-use self::ledger::Ledger;
-use crate::Tokens;
+use self::ledger::{Charge, ConversationId, Ledger, Seat};
+use crate::{Seconds, Tokens};
 
 /// A place takes no new conversation while it has this many times its share of the requests.
 const FAIR_SHARES: u64 = 2;
-
-/// Of one size whatever the client called it, so memory depends on the number of conversations alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ConversationId(u128);
-
-impl ConversationId {
-    /// A conversation with two models needs a home for each.
-    pub fn new(model: &str, name: &[u8]) -> Self {
-        Self(xxh3_128_with_seed(name, xxh3_64(model.as_bytes())))
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AffinityConfig {
@@ -41,16 +27,6 @@ impl Default for AffinityConfig {
     fn default() -> Self {
         Self { token_aware: false, window: None, max_conversations: 1 << 16 }
     }
-}
-
-/// A place that could take a request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Seat {
-    pub place: usize,
-    /// In flight there.
-    pub requests: u64,
-    /// How much of the prompt it holds.
-    pub cached: Tokens,
 }
 
 /// Where a request goes.
@@ -130,6 +106,16 @@ impl Homes {
     /// `output` is the number of tokens generated, and `None` if the prompt was never computed.
     pub fn finish(&mut self, charge: Charge, output: Option<Tokens>) {
         self.ledger.close(charge, output);
+    }
+
+    /// Binds an llm-d session to a place, wherever it was before. A session weighs nothing in token-aware placement.
+    pub(crate) fn bind_session(&mut self, now: Seconds, session: ConversationId, place: usize) {
+        self.ledger.bind_session(now, session, place);
+    }
+
+    /// The place of a session whose last request came at `since` or later.
+    pub(crate) fn session(&self, session: ConversationId, since: Seconds) -> Option<usize> {
+        self.ledger.session(session, since)
     }
 
     /// The place has gone, or has lost its cache. Its conversations find new homes with their next turns.

@@ -1,10 +1,10 @@
 //! Placement among the data-parallel ranks of one engine. It is the router's rules for a caller that can look into
 //! the caches, holds nothing back and has no clock: costs are in tokens.
 
-use crate::cost::policy::Candidate;
+use crate::cost::price::Candidate;
 use crate::{
     AffinityConfig, CacheSize, Charge, ConversationId, EndpointId, Homes, Load, Pick, Policy, PrefixIndex, PrefixMatch,
-    Prompt, Seat, Tokens,
+    Prompt, Tokens,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +83,9 @@ impl Ranks {
         let allowed = turn.rank.filter(|_| !has_home).map_or(0..self.ranks.len(), |rank| rank..rank + 1);
         let candidates: Vec<_> = allowed.map(|rank| self.candidate(rank, &turn)).collect();
         let pick = match named {
-            Some((homes, conversation)) => homes.choose(conversation, &candidates.iter().map(seat).collect::<Vec<_>>()),
+            Some((homes, conversation)) => {
+                homes.choose(conversation, &candidates.iter().map(Candidate::seat).collect::<Vec<_>>())
+            }
             None => self.follow_prefix(turn.prompt, candidates),
         };
         let pick = pick.expect("there is a rank");
@@ -147,10 +149,6 @@ impl Ranks {
         if candidates.iter().any(|other| other.id != winner.id && other.cost == winner.cost) {
             self.cursor = winner.id.0 + 1;
         }
-        Some(Pick { seat: seat(winner), in_turn: false })
+        Some(Pick { seat: winner.seat(), in_turn: false })
     }
-}
-
-pub(crate) fn seat(candidate: &Candidate) -> Seat {
-    Seat { place: candidate.id.0, requests: candidate.load.requests, cached: candidate.prefix.matched }
 }

@@ -13,6 +13,7 @@ struct Prefill {
     id: RequestId,
     tokens: Tokens,
     work: Tokens,
+    priority: i64,
     /// When it is taken to be done, if its reply will not show that.
     unseen_until: Option<Seconds>,
 }
@@ -63,14 +64,36 @@ impl Backlog {
         pace.contention * self.remaining(now).max(overdue).max(UNPROVEN * whole)
     }
 
-    pub(crate) fn push(&mut self, now: Seconds, id: RequestId, prefix: PrefixMatch, streamed: bool, pace: &Pace) {
+    pub(crate) fn push(
+        &mut self,
+        now: Seconds,
+        id: RequestId,
+        prefix: PrefixMatch,
+        priority: i64,
+        streamed: bool,
+        pace: &Pace,
+    ) {
         let (tokens, work) = (prefix.uncached(), prefix.work());
         self.busy_until = self.busy_until.max(now) + pace.prefill_time(work);
         if !streamed {
             self.unseen_until = self.busy_until;
         }
         (self.tokens, self.work) = (self.tokens + tokens, self.work + work);
-        self.prefills.push_back(Prefill { id, tokens, work, unseen_until: (!streamed).then_some(self.busy_until) });
+        self.prefills.push_back(Prefill {
+            id,
+            tokens,
+            work,
+            priority,
+            unseen_until: (!streamed).then_some(self.busy_until),
+        });
+    }
+
+    /// Whether a worker that interleaves prompts would run a new one ahead of these: it is more urgent than all of
+    /// them, or as urgent and, with the others that have overtaken, under half of the longest.
+    pub(crate) fn yields_to(&self, priority: i64, work: Tokens) -> bool {
+        let most_urgent = self.prefills.iter().map(|prefill| prefill.priority).max().unwrap_or(i64::MIN);
+        let longest = self.prefills.iter().map(|prefill| prefill.work).max().unwrap_or(0);
+        priority > most_urgent || priority == most_urgent && self.work - longest + work < longest / 2
     }
 
     pub(crate) fn next_expiry(&self) -> Seconds {

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{EndpointId, Load, PrefixMatch, PromptKind, Seconds, Tokens, cost};
+use super::price::{self, Candidate, price_each};
+use crate::{AffinityConfig, PromptKind, Seconds, Tokens};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
@@ -20,19 +21,40 @@ pub enum Policy {
     LMetric,
 }
 
-/// Everything that a policy may know of one endpoint.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Candidate {
-    pub id: EndpointId,
-    pub prefix: PrefixMatch,
-    pub load: Load,
-    pub capacity: Tokens,
-    /// For its unfinished prefill, and for the held requests that will go there first.
-    pub wait: Seconds,
-    /// Unknown until it has been timed often enough, and lately.
-    pub per_token: Option<Seconds>,
-    /// Set by the policy.
-    pub cost: f64,
+/// The policy, and the limits on the requests that it holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PolicyConfig {
+    pub policy: Policy,
+    /// Held requests are shed once the queue is larger than this.
+    pub queue_limit: QueueSize,
+    /// Held requests are shed once their prefill would take the fleet longer than this.
+    pub max_queue_time: Option<Seconds>,
+    /// The most requests that one endpoint is given at a time.
+    pub max_in_flight: Option<u64>,
+    /// With prefill endpoints, a request is split if its decode endpoint lacks this many of its tokens.
+    pub min_split_tokens: Tokens,
+    /// If set, a request that names its conversation goes to that conversation's home, whatever the prices.
+    pub affinity: Option<AffinityConfig>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueSize {
+    pub requests: usize,
+    pub bytes: u64,
+}
+
+impl Default for PolicyConfig {
+    fn default() -> Self {
+        let queue_limit = QueueSize { requests: 4096, bytes: 1 << 30 };
+        Self {
+            policy: Policy::default(),
+            queue_limit,
+            max_queue_time: None,
+            max_in_flight: None,
+            min_split_tokens: 256,
+            affinity: None,
+        }
+    }
 }
 
 impl Policy {
@@ -52,10 +74,10 @@ impl Policy {
         self == Self::Cost
     }
 
-    /// `per_token` is the typical endpoint's.
+    /// Sets each candidate's cost. `per_token` is the typical endpoint's time for a token of prefill.
     pub(crate) fn price(self, kind: PromptKind, per_token: Seconds, candidates: &mut [Candidate]) {
         match self {
-            Self::Cost => cost::price(kind, per_token, candidates),
+            Self::Cost => price::price(kind, per_token, candidates),
             Self::RoundRobin => price_each(candidates, |_| 0.0),
             Self::LeastLoad => price_each(candidates, |candidate| candidate.load.requests as f64),
             Self::Weighted => price_by_scores(candidates),
@@ -64,10 +86,6 @@ impl Policy {
             }),
         }
     }
-}
-
-pub(crate) fn price_each(candidates: &mut [Candidate], cost: impl Fn(&Candidate) -> f64) {
-    candidates.iter_mut().for_each(|candidate| candidate.cost = cost(candidate));
 }
 
 /// The cost is what a candidate falls short of the full score.

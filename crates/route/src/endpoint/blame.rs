@@ -4,33 +4,21 @@
 //! some endpoint then serves it, the request was sound, and they count after all.
 
 use hashbrown::HashMap;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::InFlight;
 use crate::endpoint::roster::Roster;
-use crate::{Demand, Ending, EndpointId, Role, Seconds, Tokens};
+use crate::{Ending, EndpointId, Role, RoutingRequest, Seconds, Tokens};
 
-/// Beyond this, all are forgotten.
+/// With more failed requests than this, all of them are forgotten.
 const MAX_REQUESTS: usize = 4096;
 const MAX_ENDPOINTS_PER_REQUEST: usize = 16;
 
-/// Equal for a request and its retries, be they the router's or the client's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Fingerprint(u64);
-
-impl Fingerprint {
-    pub(crate) fn of(demand: &Demand, endpoint: &Endpoint) -> Self {
-        // Behind a sidecar, the stages of a request share one reply, so neither is a second opinion on the other.
-        let stage = if endpoint.behind_sidecar { endpoint.role as u64 } else { 0 };
-        let parts = [demand.prompt.key_at(Tokens::MAX).unwrap_or(0), demand.bytes, demand.tenant, stage];
-        Self(parts.iter().fold(0, |hash, part| xxh3_64_with_seed(&part.to_le_bytes(), hash)))
-    }
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Blame {
-    /// For each request that has failed and not been served since: where, and how many failures count there.
-    failed: HashMap<Fingerprint, Vec<(EndpointId, u32)>>,
+    /// For the fingerprint of each request that has failed and not been served since: where it failed, and how many
+    /// failures count there.
+    failed: HashMap<u64, Vec<(EndpointId, u32)>>,
 }
 
 impl Blame {
@@ -38,18 +26,24 @@ impl Blame {
         &mut self,
         now: Seconds,
         fleet: &mut Roster,
-        request: Fingerprint,
-        id: EndpointId,
+        leg: &InFlight,
         ending: Ending,
+        behind_sidecar: bool,
     ) {
+        // Behind a sidecar, the legs of a request share one reply, so neither is a second opinion on the other.
+        let request = || fingerprint(&leg.request, if behind_sidecar { leg.role as u64 } else { 0 });
+        // A prefill leg is capped at one token, so its success does not show that the whole request is sound.
+        let is_whole = leg.role != Role::Prefill || behind_sidecar;
         match ending {
-            Ending::Served(_) => self.served(now, fleet, request, id),
-            Ending::Failed => self.failed(now, fleet, request, id),
-            Ending::Abandoned => {}
+            Ending::Served(_) if is_whole && !self.failed.is_empty() => {
+                self.served(now, fleet, request(), leg.placement.endpoint)
+            }
+            Ending::Failed => self.failed(now, fleet, request(), leg.placement.endpoint),
+            Ending::Served(_) | Ending::Abandoned => {}
         }
     }
 
-    fn failed(&mut self, now: Seconds, fleet: &mut Roster, request: Fingerprint, id: EndpointId) {
+    fn failed(&mut self, now: Seconds, fleet: &mut Roster, request: u64, id: EndpointId) {
         if self.failed.len() >= MAX_REQUESTS {
             self.failed.clear();
         }
@@ -67,18 +61,19 @@ impl Blame {
         }
     }
 
-    fn served(&mut self, now: Seconds, fleet: &mut Roster, request: Fingerprint, id: EndpointId) {
-        // A prefill leg is capped at one token, so its success does not show that the whole request is sound.
-        let is_whole = |endpoint: &Endpoint| endpoint.role != Role::Prefill || endpoint.behind_sidecar;
-        if !self.failed.is_empty()
-            && fleet.find(id).is_some_and(is_whole)
-            && let Some(places) = self.failed.remove(&request).filter(|places| places.len() > 1)
-        {
+    fn served(&mut self, now: Seconds, fleet: &mut Roster, request: u64, id: EndpointId) {
+        if let Some(places) = self.failed.remove(&request).filter(|places| places.len() > 1) {
             for (place, _) in places.into_iter().filter(|&(place, _)| place != id) {
                 fleet.update(place, |endpoint| endpoint.breaker.failed(now));
             }
         }
     }
+}
+
+/// Equal for a request and its retries, be they the router's or the client's.
+fn fingerprint(request: &RoutingRequest, stage: u64) -> u64 {
+    let parts = [request.prompt.key_at(Tokens::MAX).unwrap_or(0), request.bytes, stage];
+    parts.iter().fold(xxh3_64(request.tenant.as_bytes()), |hash, part| xxh3_64_with_seed(&part.to_le_bytes(), hash))
 }
 
 /// When several endpoints all fail, the requests are the likelier cause. Left open, their breakers would send all

@@ -2,54 +2,34 @@
 
 pub(crate) mod blame;
 pub(crate) mod breaker;
+pub(crate) mod pod;
 pub(crate) mod roster;
 
 use std::sync::Arc;
 
 use crate::cost::backlog::Backlog;
 use crate::cost::pace::{Pace, Sample};
-use crate::endpoint::blame::Fingerprint;
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
 use crate::index::recency::Fork;
-use crate::request::Search;
 use crate::{
-    Charge, Coverage, Demand, Ending, Miss, Placement, PreciseIndex, PrefixIndex, PrefixMatch, RequestId, Seconds,
-    TokenPrompt, Tokens, Usage,
+    Charge, Coverage, Ending, EndpointId, Miss, Placement, Pod, PreciseIndex, PrefixIndex, PrefixMatch, RequestId,
+    Role, RoutingRequest, Seconds, Tokens, Usage,
 };
-
-/// An endpoint's number in the router that issued it. They count from 0, and none is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct EndpointId(pub(crate) usize);
-
-impl EndpointId {
-    pub fn index(self) -> usize {
-        self.0
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Writes replies, and computes the prompts of requests that are not split.
-    Decode,
-    Prefill,
-    /// Turns images into embeddings. Its requests are single images, so its index is of the images that it holds.
-    Encode,
-}
 
 /// The work that an endpoint has been given and has not finished.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub requests: u64,
-    /// The prompt tokens of those.
+    /// The prompt tokens of its requests.
     pub context: Tokens,
     /// Requests whose prompts are not yet computed.
     pub prefilling: u64,
-    /// The uncached tokens of those.
+    /// The uncached tokens of the prompts that are not yet computed.
     pub queued_prefill: Tokens,
 }
 
-/// An endpoint as the router sees it at one moment.
+/// An endpoint as the scheduler sees it at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Status {
     pub up: bool,
@@ -67,27 +47,35 @@ pub struct Status {
     pub prefill_rate: Option<f64>,
 }
 
-/// A request that has been placed and has not ended.
+/// A leg that has been placed and has not ended.
 #[derive(Debug)]
-pub(crate) struct Flight {
+pub(crate) struct InFlight {
     pub placement: Placement,
-    pub fingerprint: Fingerprint,
-    id: RequestId,
+    pub role: Role,
+    /// The request that it is a leg of.
+    pub parent: RequestId,
+    /// Whether a prefill endpoint computes the prompt for this decode leg.
+    pub split: bool,
+    /// What it adds to its pod's tokens in flight.
+    pub load: Tokens,
+    /// Its entry in the accounts of conversations.
+    pub charge: Option<Charge>,
+    /// When its first token came.
+    pub answered: Option<Seconds>,
+    pub request: Arc<RoutingRequest>,
+    /// Whether the driver will report its first token.
     streamed: bool,
     receipt: Receipt,
-    tokens: Option<Arc<TokenPrompt>>,
-    pub charge: Option<Charge>,
     /// Set while the endpoint is computing the prompt, or may be.
     timer: Option<Timer>,
-    answered: bool,
 }
 
-impl Flight {
+impl InFlight {
     /// The tokens that it generated as far as is known, or `None` if its prompt was not computed.
     pub(crate) fn output(&self, ending: Ending) -> Option<Tokens> {
         match ending {
             Ending::Served(usage) => Some(usage.map_or(0, |usage| usage.output)),
-            Ending::Abandoned | Ending::Failed => self.answered.then_some(0),
+            Ending::Abandoned | Ending::Failed => self.answered.map(|_| 0),
         }
     }
 }
@@ -103,14 +91,16 @@ struct Timer {
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub id: EndpointId,
-    pub role: Role,
+    /// The one role that a policy uses it for. `None` if its labels name no known role.
+    pub role: Option<Role>,
+    pub pod: Pod,
     pub up: bool,
     pub draining: bool,
-    /// Another program sends it its part of a request, so the driver sees no reply of its own.
-    pub behind_sidecar: bool,
-    /// Empty if it has not said, and then it is taken to serve any.
+    /// Whether its engine runs short and urgent prompts between the chunks of a long one.
+    pub interleaves: bool,
+    /// The models that it serves. If it has listed none, it is taken to serve any.
     pub models: Vec<String>,
-    /// Which of its worker's data-parallel ranks it is, if the router tells them apart.
+    /// Which of its worker's data-parallel ranks it is, if the driver tells them apart.
     pub rank: Option<usize>,
     pub index: PrefixIndex,
     pub precise: PreciseIndex,
@@ -124,13 +114,14 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) fn new(id: EndpointId, role: Role) -> Self {
+    pub(crate) fn new(id: EndpointId, pod: Pod) -> Self {
         Self {
             id,
-            role,
+            role: Role::of(&pod.labels),
+            pod,
             up: false,
             draining: false,
-            behind_sidecar: false,
+            interleaves: false,
             models: Vec::new(),
             rank: None,
             index: PrefixIndex::default(),
@@ -148,6 +139,11 @@ impl Endpoint {
         self.up && !self.draining
     }
 
+    /// Whether it takes requests, is within this one's subset, and is none of `avoid`, which is in order of id.
+    pub(crate) fn is_allowed(&self, request: &RoutingRequest, avoid: &[EndpointId]) -> bool {
+        self.takes_requests() && avoid.binary_search(&self.id).is_err() && self.pod.is_in(request.subset.as_ref())
+    }
+
     pub(crate) fn has_slot(&self, max_in_flight: Option<u64>) -> bool {
         self.takes_requests() && max_in_flight.is_none_or(|most| self.requests < most)
     }
@@ -157,9 +153,9 @@ impl Endpoint {
     }
 
     /// The one place where a match is published.
-    pub(crate) fn prefix_match(&self, now: Seconds, demand: &Demand, fork: &mut Fork) -> PrefixMatch {
-        let guess = self.index.lookup_after(&demand.prompt, fork);
-        demand.tokens.as_ref().map_or(guess, |tokens| self.precise.lookup(now, tokens, guess))
+    pub(crate) fn prefix_match(&self, now: Seconds, request: &RoutingRequest, fork: &mut Fork) -> PrefixMatch {
+        let guess = self.index.lookup_after(&request.prompt, fork);
+        request.tokens.as_ref().map_or(guess, |tokens| self.precise.lookup(now, tokens, guess))
     }
 
     /// Until when it has enough prefill to stay busy.
@@ -187,82 +183,94 @@ impl Endpoint {
         }
     }
 
-    /// The request counts at once, in both load and index, so each request of a burst sees those before it.
-    pub(crate) fn start(&mut self, now: Seconds, id: RequestId, search: &Search, placement: Placement) -> Flight {
+    /// The leg counts at once, in both load and index, so each request of a burst sees those before it.
+    pub(crate) fn start(
+        &mut self,
+        now: Seconds,
+        parent: RequestId,
+        role: Role,
+        request: Arc<RoutingRequest>,
+        placement: Placement,
+        streamed: bool,
+    ) -> InFlight {
         self.requests += 1;
         self.context += placement.prefix.total;
-        self.last_request = id;
-        let receipt = self.index.insert(&search.demand.prompt);
-        let tokens = search.demand.tokens.clone().inspect(|tokens| self.precise.sent(now, tokens));
-        // Any other endpoint's whole reply is its first token.
-        let streamed = search.demand.streamed || self.role != Role::Decode && !self.behind_sidecar;
-        let fingerprint = Fingerprint::of(&search.demand, self);
-        let mut flight = Flight {
+        self.last_request = placement.leg;
+        let receipt = self.index.insert(&request.prompt);
+        request.tokens.iter().for_each(|tokens| self.precise.sent(now, tokens));
+        let load = placement.prefix.uncached();
+        self.pod.tokens += load;
+        InFlight {
             placement,
-            fingerprint,
-            id,
+            role,
+            parent,
+            split: false,
+            load,
+            charge: None,
+            answered: None,
+            request,
             streamed,
             receipt,
-            tokens,
-            charge: None,
             timer: None,
-            answered: false,
-        };
-        if !placement.split {
-            self.start_prefill(now, &mut flight);
         }
-        flight
     }
 
-    pub(crate) fn start_prefill(&mut self, now: Seconds, flight: &mut Flight) {
-        flight.placement.split = false;
+    /// The leg's prompt joins the backlog, and its timer starts. Only the first call counts.
+    pub(crate) fn start_prefill(&mut self, now: Seconds, flight: &mut InFlight) {
+        let Placement { leg, prefix, .. } = flight.placement;
+        flight.split = false;
         // A prompt that could not be read may be of any length, so its time would teach nothing.
-        if flight.timer.is_some() || flight.placement.prefix.total == 0 {
+        if flight.timer.is_some() || flight.answered.is_some() || prefix.total == 0 {
             return;
         }
         let overlapped_until = if flight.streamed { self.backlog.unseen_until } else { self.backlog.busy_until };
         flight.timer = Some(Timer { sent: now, backlog: self.backlog.remaining(now), overlapped_until });
-        self.backlog.push(now, flight.id, flight.placement.prefix, flight.streamed, &self.pace);
+        self.backlog.push(now, leg, prefix, flight.request.priority, flight.streamed, &self.pace);
         self.pace.sent();
     }
 
-    pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut Flight) {
-        flight.answered = true;
+    pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut InFlight) {
+        flight.answered = Some(now);
         self.index.computed(&flight.receipt);
         if let Some(mut timer) = flight.timer.take() {
             self.backlog.expire(now);
-            timer.overlapped_until = timer.overlapped_until.max(self.backlog.first_token(now, flight.id, &self.pace));
+            timer.overlapped_until =
+                timer.overlapped_until.max(self.backlog.first_token(now, flight.placement.leg, &self.pace));
             self.pace.observe(timer.sample(now, flight.placement.prefix.work(), 0));
         }
     }
 
     /// Returns the miss, if the worker's usage confirms it.
-    pub(crate) fn finish(&mut self, now: Seconds, flight: &Flight, ending: Ending) -> Option<Miss> {
+    pub(crate) fn finish(&mut self, now: Seconds, flight: &InFlight, ending: Ending) -> Option<Miss> {
         self.requests -= 1;
         self.context -= flight.placement.prefix.total;
+        self.pod.tokens -= flight.load;
         if flight.timer.is_some() {
-            self.backlog.remove(now, flight.id, &self.pace);
+            self.backlog.remove(now, flight.placement.leg, &self.pace);
         }
-        if let Some(tokens) = &flight.tokens {
+        if let Some(tokens) = &flight.request.tokens {
             self.precise.ended(now, tokens, flight.output(ending).is_some());
         }
         if let Ending::Served(usage) = ending {
             self.breaker.succeeded();
             self.index.computed(&flight.receipt);
             // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
-            return self.learn(now, flight, usage.filter(|_| !flight.placement.split && self.role != Role::Encode)?);
+            return self.learn(now, flight, usage.filter(|_| !flight.split && flight.role != Role::Encode)?);
         }
-        if !flight.answered {
+        if flight.answered.is_none() {
             self.index.retract(&flight.receipt);
         }
         None
     }
 
-    fn learn(&mut self, now: Seconds, flight: &Flight, usage: Usage) -> Option<Miss> {
+    fn learn(&mut self, now: Seconds, flight: &InFlight, usage: Usage) -> Option<Miss> {
         let Placement { prefix, miss, .. } = flight.placement;
         let estimate = self.index.confirm(&flight.receipt, usage);
-        let cached =
-            if flight.tokens.is_some() { usage.cached.map(|cached| cached.min(prefix.total)) } else { estimate };
+        let cached = if flight.request.tokens.is_some() {
+            usage.cached.map(|cached| cached.min(prefix.total))
+        } else {
+            estimate
+        };
         if let Some(timer) = flight.timer {
             let work = PrefixMatch { matched: cached.unwrap_or(prefix.matched), ..prefix }.work();
             self.pace.observe(timer.sample(now, work, usage.output.saturating_sub(1)));

@@ -3,13 +3,13 @@
 use std::ops::Deref;
 
 use crate::endpoint::Endpoint;
-use crate::{EndpointId, Role, RouterConfig, Seconds};
+use crate::{EndpointId, Pod, PolicyConfig, Role, Seconds};
 
 /// Whether an endpoint should be sent a request.
 #[derive(Clone, Copy, Debug)]
 struct Gate {
     id: EndpointId,
-    role: Role,
+    role: Option<Role>,
     has_slot: bool,
     fed_until: Seconds,
     resting_until: Seconds,
@@ -18,7 +18,7 @@ struct Gate {
 /// Invariant: endpoints change through [`Self::update`] alone, so all that is derived from them is current.
 #[derive(Debug)]
 pub(crate) struct Roster {
-    config: RouterConfig,
+    config: PolicyConfig,
     /// In order of id.
     endpoints: Vec<Endpoint>,
     gates: Vec<Gate>,
@@ -38,15 +38,15 @@ impl Deref for Roster {
 }
 
 impl Roster {
-    pub(crate) fn new(config: RouterConfig) -> Self {
+    pub(crate) fn new(config: PolicyConfig) -> Self {
         let (endpoints, gates, prefillers) = Default::default();
         Self { config, endpoints, gates, prefillers, listing: 0, next_expiry: Seconds::INFINITY }
     }
 
-    /// Its id is the highest yet.
-    pub(crate) fn add(&mut self, id: EndpointId, role: Role) {
-        let endpoint = Endpoint::new(id, role);
-        self.prefillers.extend((role == Role::Prefill).then_some(id));
+    /// `id` must be higher than all before it.
+    pub(crate) fn add(&mut self, id: EndpointId, pod: Pod) {
+        let endpoint = Endpoint::new(id, pod);
+        self.prefillers.extend((endpoint.role == Some(Role::Prefill)).then_some(id));
         self.gates.push(Gate::of(&endpoint, &self.config));
         self.endpoints.push(endpoint);
     }
@@ -71,6 +71,11 @@ impl Roster {
         self.gates[position] = Gate::of(endpoint, &self.config);
         self.next_expiry = self.next_expiry.min(endpoint.backlog.next_expiry());
         Some(outcome)
+    }
+
+    /// For changes that cannot affect whether the endpoint has room.
+    pub(crate) fn pod_mut(&mut self, id: EndpointId) -> Option<&mut Pod> {
+        self.position(id).map(|position| &mut self.endpoints[position].pod)
     }
 
     /// Drops the prefills that should have ended unseen.
@@ -99,7 +104,7 @@ impl Roster {
     /// Of [`Self::in_turn`], those in `role` that should be sent a request now.
     pub(crate) fn with_room(&self, now: Seconds, role: Role, turn: usize) -> impl Iterator<Item = &Endpoint> {
         let splits = self.can_split(now, None);
-        let is_open = move |gate: &Gate| gate.role == role && gate.is_open(now, splits);
+        let is_open = move |gate: &Gate| gate.role == Some(role) && gate.is_open(now, splits);
         self.positions_from(turn).filter(move |&at| is_open(&self.gates[at])).map(|at| &self.endpoints[at])
     }
 
@@ -133,7 +138,7 @@ impl Roster {
 }
 
 impl Gate {
-    fn of(endpoint: &Endpoint, config: &RouterConfig) -> Self {
+    fn of(endpoint: &Endpoint, config: &PolicyConfig) -> Self {
         Self {
             id: endpoint.id,
             role: endpoint.role,
@@ -145,6 +150,6 @@ impl Gate {
 
     /// With prefill workers, a decode worker's prompts are short, and the wait is for a prefill worker.
     fn is_open(&self, now: Seconds, splits: bool) -> bool {
-        self.has_slot && (now >= self.fed_until || splits && self.role == Role::Decode)
+        self.has_slot && (now >= self.fed_until || splits && self.role == Some(Role::Decode))
     }
 }

@@ -4,10 +4,9 @@ use std::num::NonZeroU64;
 
 use serde::Deserialize;
 
+use super::cycle::{Cycle, Facts};
 use super::latency::meets_objectives;
-use super::round::{Facts, Round};
-use super::{Pod, Readings};
-use crate::Seconds;
+use crate::{Pod, Readings, Seconds};
 
 /// Below this use of its KV cache, a worker is taken to have room whatever the forecast.
 const COLD_KV_USAGE: f64 = 0.02;
@@ -64,13 +63,13 @@ fn fullness(readings: &Readings, queue: f64, kv_usage: f64) -> f64 {
 
 impl Detector {
     /// The mean over pods and their requests in flight, where 1 is full. `None` if there are no pods.
-    pub(super) fn saturation<'a>(&self, now: Seconds, pods: impl Iterator<Item = (&'a Pod, u64)>) -> Option<f64> {
+    pub(crate) fn saturation<'a>(&self, now: Seconds, pods: impl Iterator<Item = (&'a Pod, u64)>) -> Option<f64> {
         let loads = pods.map(|(pod, requests)| self.load(now, pod, requests).unwrap_or(1.0));
         let (sum, count) = loads.fold((0.0, 0_u32), |(sum, count), load| (sum + load, count + 1));
         (count > 0).then(|| sum / f64::from(count))
     }
 
-    pub(super) fn has_headroom(&self, now: Seconds, pod: &Pod, requests: u64) -> bool {
+    pub(crate) fn has_headroom(&self, now: Seconds, pod: &Pod, requests: u64) -> bool {
         let (Self::Utilization(Utilization { headroom, .. }) | Self::Concurrency(Concurrency { headroom, .. })) = self;
         self.load(now, pod, requests).is_some_and(|load| load < 1.0 + headroom)
     }
@@ -115,19 +114,19 @@ impl Default for Probabilistic {
 }
 
 impl Admitter {
-    pub(super) fn admits(self, round: &mut Round) -> bool {
-        let job = round.job;
+    pub(crate) fn admits(self, cycle: &mut Cycle) -> bool {
+        let request = cycle.request;
         match self {
-            _ if job.priority >= 0 => true,
+            _ if !request.sheddable => true,
             Self::Probabilistic(Probabilistic { queue_depth_threshold, kv_cache_util_threshold, power, k }) => {
                 let load = |one: &Facts| fullness(&one.pod.readings, queue_depth_threshold, kv_cache_util_threshold);
-                let saturation = round.pool.iter().map(load).sum::<f64>() / round.pool.len() as f64;
-                round.rng.f64() >= k * saturation.powf(power)
+                let saturation = cycle.pool.iter().map(load).sum::<f64>() / cycle.pool.len() as f64;
+                cycle.rng.f64() >= k * saturation.powf(power)
             }
             Self::LatencySlo => {
                 let has_room = |one: &Facts| one.requests == 0 || one.pod.readings.kv_usage < COLD_KV_USAGE;
-                job.first_token_target.or(job.token_target).is_none()
-                    || round.pool.iter().any(|one| one.forecast.is_none() || meets_objectives(one) || has_room(one))
+                request.first_token_target.or(request.token_target).is_none()
+                    || cycle.pool.iter().any(|one| one.forecast.is_none() || meets_objectives(one) || has_room(one))
             }
         }
     }

@@ -6,15 +6,16 @@ use std::num::NonZeroU64;
 
 use serde::Deserialize;
 
-use super::{Job, JobId, Pod, Stage};
-use crate::{EndpointId, Seconds, Tokens};
+use crate::endpoint::Endpoint;
+use crate::{EndpointId, RequestId, Role, RoutingRequest, Seconds, Tokens};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Burst {
     window_duration_ms: Option<NonZeroU64>,
-    /// Below 1, there is no limit. So too for the batch.
+    /// The most requests with one prompt that one endpoint gets. Below 1, there is no limit.
     max_per_replica: i64,
+    /// The most requests in one window. Below 1, there is no limit.
     max_batch_size: i64,
     block_size_tokens: Tokens,
     min_colocate_blocks: Tokens,
@@ -48,46 +49,55 @@ fn limit(most: i64) -> usize {
 }
 
 impl Burst {
-    pub(super) fn window(&self) -> Seconds {
+    pub(crate) fn window(&self) -> Seconds {
         self.window_duration_ms.map_or(100, NonZeroU64::get) as f64 / 1000.0
     }
 
-    pub(super) fn batch(&self) -> usize {
+    pub(crate) fn batch(&self) -> usize {
         limit(self.max_batch_size)
     }
 
     /// A request that shares its prompt with no other is given no place.
-    pub(super) fn place(&self, jobs: &[(JobId, &Job)], pods: &[Pod]) -> BTreeMap<JobId, EndpointId> {
+    pub(crate) fn place(
+        &self,
+        requests: &[(RequestId, &RoutingRequest)],
+        endpoints: &[Endpoint],
+    ) -> BTreeMap<RequestId, EndpointId> {
         let whole = if self.max_prefix_tokens_to_match == 0 { Tokens::MAX } else { self.max_prefix_tokens_to_match };
         let shared = self.min_colocate_blocks.saturating_mul(self.block_size_tokens);
         // By the prefix that they share, then by their whole prompts.
-        let mut families = BTreeMap::<u64, BTreeMap<u64, Vec<(JobId, &Job)>>>::new();
-        for &(id, job) in jobs {
-            let key_at = |tokens| job.demand.prompt.key_at(tokens);
+        let mut families = BTreeMap::<u64, BTreeMap<u64, Vec<(RequestId, &RoutingRequest)>>>::new();
+        for &(id, request) in requests {
+            let key_at = |tokens| request.prompt.key_at(tokens);
             if let Some((family, own)) = key_at(if shared == 0 { whole } else { shared }).zip(key_at(whole)) {
-                families.entry(family).or_default().entry(own).or_default().push((id, job));
+                families.entry(family).or_default().entry(own).or_default().push((id, request));
             }
         }
-        let size = |family: &BTreeMap<u64, Vec<(JobId, &Job)>>| family.values().map(Vec::len).sum::<usize>();
+        let size =
+            |family: &BTreeMap<u64, Vec<(RequestId, &RoutingRequest)>>| family.values().map(Vec::len).sum::<usize>();
         let mut families: Vec<_> = families.into_values().filter(|family| size(family) > 1).collect();
         families.sort_by_key(|family| Reverse(size(family)));
 
-        let mut loads: Vec<_> = pods.iter().filter(|pod| pod.takes(Stage::Decode)).map(|pod| (pod, 0, 0)).collect();
-        let fair_share = jobs.len().div_ceil(loads.len().max(1));
+        let mut loads: Vec<_> = endpoints
+            .iter()
+            .filter(|one| one.pod.takes(Role::Decode) && one.takes_requests())
+            .map(|one| (one, 0, 0))
+            .collect();
+        let fair_share = requests.len().div_ceil(loads.len().max(1));
         let mut places = BTreeMap::new();
         for family in &families {
             let mut home: Option<usize> = None;
             for group in family.values() {
                 for (part, members) in group.chunks(limit(self.max_per_replica)).enumerate() {
-                    let lightest = (0..loads.len()).min_by_key(|&one| (loads[one].2, loads[one].0.tokens));
+                    let lightest = (0..loads.len()).min_by_key(|&one| (loads[one].2, loads[one].0.pod.tokens));
                     home = home.filter(|&home| part == 0 && loads[home].1 < fair_share).or(lightest);
-                    let Some((pod, requests, weight)) = home.map(|home| &mut loads[home]) else { return places };
-                    *requests += members.len();
+                    let Some((endpoint, count, weight)) = home.map(|home| &mut loads[home]) else { return places };
+                    *count += members.len();
                     *weight += match self.balance_by {
                         Balance::Requests => members.len() as Tokens,
                         Balance::Tokens => members[0].1.prompt_tokens(),
                     };
-                    places.extend(members.iter().map(|&(id, _)| (id, pod.id)));
+                    places.extend(members.iter().map(|&(id, _)| (id, endpoint.id)));
                 }
             }
         }

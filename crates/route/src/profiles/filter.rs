@@ -2,16 +2,17 @@
 
 use serde::Deserialize;
 
-use super::plan::Nearness;
-use super::round::{Candidate, Facts, Round, prefer};
-use super::{ContextLength, Detector, Labels, Session, SloTier, Stage, Subset};
+use super::cycle::{Candidate, Cycle, Facts, prefer};
+use super::producers::Nearness;
+use super::{ContextLength, Detector, Session, SloTier};
+use crate::{Labels, Role, Subset};
 
 /// The header in which the Gateway API Inference Extension's conformance tests name endpoints.
 const TEST_SELECTION: &str = "test-epp-endpoint-selection";
 
 #[derive(Clone, Debug)]
 pub enum Filter {
-    Stage(Stage),
+    Role(Role),
     ByLabel(ByLabel),
     Labels(LabelSelector),
     PrefixAffinity(PrefixAffinity),
@@ -26,33 +27,35 @@ pub enum Filter {
 }
 
 impl Filter {
-    pub(super) fn apply<'a>(&self, round: &mut Round<'a>, candidates: &mut Vec<Candidate<'a>>) {
+    pub(crate) fn apply<'a>(&self, cycle: &mut Cycle<'a>, candidates: &mut Vec<Candidate<'a>>) {
         match self {
-            Self::Stage(stage) => candidates.retain(|one| one.pod.takes(*stage)),
+            Self::Role(role) => candidates.retain(|one| one.pod.takes(*role)),
             Self::ByLabel(ByLabel { label, valid_values, allows_no_label }) => candidates
                 .retain(|one| one.pod.labels.get(label).map_or(*allows_no_label, |value| valid_values.contains(value))),
             Self::Labels(selector) => candidates.retain(|one| selector.matches(&one.pod.labels)),
-            Self::PrefixAffinity(affinity) => affinity.apply(round, candidates),
+            Self::PrefixAffinity(affinity) => affinity.apply(cycle, candidates),
             Self::Attribute(filter) => keep(candidates, filter.fallback_on_empty, |facts| filter.passes(facts)),
             Self::Topology(TopologyFilter { min_affinity }) => prefer(candidates, |facts| {
-                let nearness = round.peer.and_then(|peer| round.plan.topology.nearness(peer, facts.pod));
+                let nearness = cycle.peer.and_then(|peer| cycle.topology.nearness(peer, facts.pod));
                 nearness.is_some_and(|nearness| nearness <= *min_affinity)
             }),
-            Self::SloTier(tier) => tier.apply(round, candidates),
+            Self::SloTier(tier) => tier.apply(cycle, candidates),
             Self::Session(session) => {
-                let bound = session.bound(round);
-                prefer(candidates, |facts| bound == Some(facts.pod.id));
+                let bound = session.bound(cycle);
+                prefer(candidates, |facts| bound == Some(facts.id));
             }
             Self::Load(LoadFilter { conditions, fallback_on_empty }) => {
                 keep(candidates, *fallback_on_empty, |facts| conditions.iter().all(|limit| limit.holds(facts)));
             }
             Self::Saturation(detector) => {
                 let falls_back = matches!(detector, Detector::Utilization(_));
-                keep(candidates, falls_back, |facts| detector.has_headroom(round.now, facts.pod, facts.requests));
+                keep(candidates, falls_back, |facts| detector.has_headroom(cycle.now, facts.pod, facts.requests));
             }
-            Self::ContextLength(filter) => candidates.retain(|one| filter.admits(one.pod, round.job.prompt_tokens())),
+            Self::ContextLength(filter) => {
+                candidates.retain(|one| filter.admits(one.pod, cycle.request.prompt_tokens()))
+            }
             Self::TestSelection => {
-                let named = Subset::new(round.job.header(TEST_SELECTION));
+                let named = Subset::new(cycle.request.header(TEST_SELECTION));
                 candidates.retain(|one| one.pod.is_in(Some(&named)));
             }
         }
@@ -147,7 +150,7 @@ impl PrefixAffinity {
         self.ttft_source == TtftSource::LatencyPredictor
     }
 
-    fn apply(&self, round: &mut Round, candidates: &mut Vec<Candidate>) {
+    fn apply(&self, cycle: &mut Cycle, candidates: &mut Vec<Candidate>) {
         let is_sticky = |facts: &Facts| facts.share >= self.affinity_threshold;
         let first_token = |one: &Candidate| match self.ttft_source {
             TtftSource::PrefillThroughput => Some(one.pod.tokens as f64 / self.peak_prefill_throughput),
@@ -158,7 +161,7 @@ impl PrefixAffinity {
         };
         let trails = |(sticky, other): (f64, f64)| 1000.0 * (sticky - other) > self.max_penalty_ms;
         let is_too_slow = self.max_penalty_ms > 0.0 && best(true).zip(best(false)).is_some_and(trails);
-        if !is_too_slow && round.rng.f64() >= self.exploration_probability {
+        if !is_too_slow && cycle.rng.f64() >= self.exploration_probability {
             prefer(candidates, is_sticky);
         }
     }

@@ -2,15 +2,13 @@
 
 use serde::Deserialize;
 
-use super::round::{Facts, Ranking, Round};
-use super::{Job, Rejection};
-use crate::{RouterConfig, Tokens};
+use super::cycle::{Cycle, Facts};
+use super::profile::{Profile, Ranking};
+use crate::{Rejection, Role, RoutingRequest, Tokens};
 
-/// Profiles are named by their places in the plan.
+/// A profile handler. It names profiles by their positions in the config.
 #[derive(Clone, Debug)]
 pub enum Handler {
-    /// No profiles: the router places, holds and splits requests as it does for the proxy.
-    Policy(RouterConfig),
     Single,
     /// The profile that a header names.
     Header {
@@ -39,60 +37,65 @@ pub enum Decider {
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PrefixDecider {
-    /// 0 is never.
+    /// The uncached tokens from which a request is split. With 0, none is.
     non_cached_tokens: Tokens,
     prompt_tokens: Tokens,
 }
 
 impl Decider {
-    fn agrees(self, job: &Job, decode: Option<&Facts>) -> bool {
+    fn agrees(self, request: &RoutingRequest, decode: Option<&Facts>) -> bool {
         match self {
             Self::Always => true,
-            Self::IfMedia => !job.demand.prompt.attachments.is_empty(),
+            Self::IfMedia => !request.prompt.attachments.is_empty(),
             Self::Prefix(PrefixDecider { non_cached_tokens, prompt_tokens }) => {
                 let lacks_enough = decode.is_some_and(|decode| decode.uncached >= non_cached_tokens);
-                non_cached_tokens > 0 && job.prompt_tokens() >= prompt_tokens && lacks_enough
+                non_cached_tokens > 0 && request.prompt_tokens() >= prompt_tokens && lacks_enough
             }
         }
     }
 }
 
-pub(super) struct Rankings<'a> {
-    pub primary: Ranking<'a>,
-    pub prefill: Option<Ranking<'a>>,
-    pub encode: Option<Ranking<'a>>,
-}
+/// The ranking for each [`Role`] that a request has a leg in.
+pub(crate) type Rankings<'a> = [Option<Ranking<'a>>; 3];
 
 impl Handler {
-    pub(super) fn run<'a>(&self, round: &mut Round<'a>) -> Result<Rankings<'a>, Rejection> {
-        let profiles = &round.plan.profiles;
+    pub(crate) fn run<'a>(&self, profiles: &'a [Profile], cycle: &mut Cycle<'a>) -> Result<Rankings<'a>, Rejection> {
         let profile = match self {
-            Self::Disaggregation(stages) => return stages.run(round),
+            Self::Disaggregation(stages) => return stages.run(profiles, cycle),
             Self::Header { name, default } if profiles.len() > 1 => {
-                let wanted = round.job.header(name).unwrap_or(default).trim();
+                let wanted = cycle.request.header(name).unwrap_or(default).trim();
                 profiles.iter().find(|profile| profile.name == wanted)
             }
-            Self::Header { .. } | Self::Single | Self::Policy(_) => profiles.first(),
+            Self::Header { .. } | Self::Single => profiles.first(),
         };
-        let primary = round.run(profile.ok_or(Rejection::UnknownProfile)?).ok_or(Rejection::Filtered)?;
-        Ok(Rankings { primary, prefill: None, encode: None })
+        Ok([Some(profile.ok_or(Rejection::UnknownProfile)?.run(cycle).ok_or(Rejection::Filtered)?), None, None])
+    }
+
+    /// Runs only the profile of a prefill or encode leg, whose first endpoint has failed.
+    pub(crate) fn rerun<'a>(&self, role: Role, profiles: &'a [Profile], cycle: &mut Cycle<'a>) -> Rankings<'a> {
+        let mut rankings = Rankings::default();
+        if let Self::Disaggregation(Disaggregation { prefill, encode, .. }) = *self {
+            let stage = if role == Role::Prefill { prefill } else { encode };
+            rankings[role as usize] = stage.and_then(|(profile, _)| profiles[profile].run(cycle));
+        }
+        rankings
     }
 }
 
 impl Disaggregation {
     /// A stage that finds no worker is left to the decode worker.
-    fn run<'a>(&self, round: &mut Round<'a>) -> Result<Rankings<'a>, Rejection> {
-        let profiles = &round.plan.profiles;
-        let optional = |round: &mut Round<'a>, stage: Option<(usize, Decider)>, decode: Option<&Facts>| {
-            let (profile, _) = stage.filter(|(_, decider)| decider.agrees(round.job, decode))?;
-            round.run(&profiles[profile])
+    fn run<'a>(&self, profiles: &'a [Profile], cycle: &mut Cycle<'a>) -> Result<Rankings<'a>, Rejection> {
+        let optional = |cycle: &mut Cycle<'a>, stage: Option<(usize, Decider)>, decode: Option<&Facts>| {
+            let (profile, _) = stage.filter(|(_, decider)| decider.agrees(cycle.request, decode))?;
+            profiles[profile].run(cycle)
         };
-        let early = if self.prefill_first { optional(round, self.prefill, None) } else { None };
-        round.peer = early.as_ref().map(|prefill| prefill.best().pod);
-        let primary = round.run(&profiles[self.decode]).ok_or(Rejection::Filtered)?;
-        round.peer = Some(primary.best().pod);
-        let encode = optional(round, self.encode, Some(primary.best()));
-        let prefill = if self.prefill_first { early } else { optional(round, self.prefill, Some(primary.best())) };
-        Ok(Rankings { primary, prefill, encode })
+        let prefill = self.prefill.filter(|_| !cycle.request.never_split);
+        let early = if self.prefill_first { optional(cycle, prefill, None) } else { None };
+        cycle.peer = early.as_ref().map(|prefill| prefill.best().pod);
+        let decode = profiles[self.decode].run(cycle).ok_or(Rejection::Filtered)?;
+        cycle.peer = Some(decode.best().pod);
+        let encode = optional(cycle, self.encode, Some(decode.best()));
+        let prefill = if self.prefill_first { early } else { optional(cycle, prefill, Some(decode.best())) };
+        Ok([Some(decode), prefill, encode])
     }
 }

@@ -2,9 +2,8 @@
 
 use serde::Deserialize;
 
-use super::round::{Candidate, Facts, Round, Tally, position, prefer};
-use super::{Job, Pod};
-use crate::Seconds;
+use super::cycle::{Candidate, Cycle, Facts, Forecast, Scores, position, prefer};
+use crate::{Pod, RoutingRequest, Seconds};
 
 /// The least score of a candidate in the tier that is scored, so that a weighted draw can reach it.
 const FLOOR: f64 = 0.01;
@@ -13,7 +12,7 @@ const FLOOR: f64 = 0.01;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Predictor {
     slo_buffer_factor: f64,
-    pub(super) predict_in_produce: bool,
+    pub(crate) predict_in_produce: bool,
 }
 
 impl Default for Predictor {
@@ -22,18 +21,11 @@ impl Default for Predictor {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Forecast {
-    pub first_token: Seconds,
-    /// The objective less the forecast, for the first token and for a later one. A missing objective for the first
-    /// counts as 0, so that the soonest has the least deficit.
-    headroom: [Seconds; 2],
-}
-
 impl Predictor {
-    pub(super) fn forecast(self, job: &Job, pod: &Pod, first_token: Seconds) -> Forecast {
-        let later = job.token_target.zip(pod.token_time).map(|(target, time)| target * self.slo_buffer_factor - time);
-        let first = match (job.first_token_target, job.token_target) {
+    pub(crate) fn forecast(self, request: &RoutingRequest, pod: &Pod, first_token: Seconds) -> Forecast {
+        let later =
+            request.token_target.zip(pod.token_time).map(|(target, time)| target * self.slo_buffer_factor - time);
+        let first = match (request.first_token_target, request.token_target) {
             (None, Some(_)) => 0.0,
             (target, _) => target.unwrap_or(0.0) - first_token,
         };
@@ -41,7 +33,7 @@ impl Predictor {
     }
 }
 
-pub(super) fn meets_objectives(facts: &Facts) -> bool {
+pub(crate) fn meets_objectives(facts: &Facts) -> bool {
     facts.forecast.is_some_and(|forecast| forecast.headroom.iter().all(|&headroom| headroom >= 0.0))
 }
 
@@ -58,8 +50,8 @@ impl Default for SloTier {
 }
 
 impl SloTier {
-    pub(super) fn apply(self, round: &mut Round, candidates: &mut Vec<Candidate>) {
-        let explores = round.rng.f64() < self.epsilon_explore_neg;
+    pub(crate) fn apply(self, cycle: &mut Cycle, candidates: &mut Vec<Candidate>) {
+        let explores = cycle.rng.f64() < self.epsilon_explore_neg;
         prefer(candidates, |facts| meets_objectives(facts) != explores);
     }
 }
@@ -118,12 +110,12 @@ fn tier(facts: &Facts) -> Option<Tier> {
 
 impl LatencyScorer {
     /// Only the best tier is scored, by the size of its headrooms.
-    pub(super) fn apply(&self, tally: Tally) {
-        let Some(best) = tally.0.iter().filter_map(|one| tier(one)).min() else { return self.by_load(tally) };
+    pub(crate) fn apply(&self, scores: Scores) {
+        let Some(best) = scores.0.iter().filter_map(|one| tier(one)).min() else { return self.by_load(scores) };
         let sizes = |facts: &Facts| Some(facts.forecast.filter(|_| tier(facts) == Some(best))?.headroom.map(f64::abs));
-        let ranges = [0, 1].map(|which| tally.range(|facts| Some(sizes(facts)?[which])));
+        let ranges = [0, 1].map(|which| scores.range(|facts| Some(sizes(facts)?[which])));
         let wants_most = best == Tier::Meets && self.headroom_selection_strategy == Strategy::Most;
-        tally.add(|facts| {
+        scores.add(|facts| {
             let Some(sizes) = sizes(facts) else { return 0.0 };
             let size = match [0, 1].map(|which| position(sizes[which], ranges[which])) {
                 [Some(first), Some(later)] => mean([(self.ttft_weight, first), (self.tpot_weight, later)]),
@@ -133,9 +125,9 @@ impl LatencyScorer {
         });
     }
 
-    fn by_load(&self, tally: Tally) {
-        let (_, longest) = tally.range(|facts| Some(facts.pod.readings.waiting));
-        tally.add(|Facts { pod, share, .. }| {
+    fn by_load(&self, scores: Scores) {
+        let (_, longest) = scores.range(|facts| Some(facts.pod.readings.waiting));
+        scores.add(|Facts { pod, share, .. }| {
             mean([
                 (self.composite_kv_weight, 1.0 - pod.readings.kv_usage),
                 (self.composite_queue_weight, 1.0 - position(pod.readings.waiting, (0.0, longest)).unwrap_or(0.0)),
@@ -145,7 +137,7 @@ impl LatencyScorer {
     }
 }
 
-/// Of weights and values. With no weight at all, it is the first value.
+/// The weighted mean of `(weight, value)` terms. With no weight at all, it is the first value.
 fn mean<const N: usize>(terms: [(f64, f64); N]) -> f64 {
     let total: f64 = terms.iter().map(|(weight, _)| weight).sum();
     if total > 0.0 { terms.iter().map(|(weight, value)| weight * value).sum::<f64>() / total } else { terms[0].1 }

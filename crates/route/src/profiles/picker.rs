@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use fastrand::Rng;
 
-use super::round::Candidate;
+use super::cycle::Candidate;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Picker {
@@ -30,7 +30,7 @@ impl Default for Picker {
 
 impl Picker {
     /// Moves the picks to the front, and returns their number.
-    pub(super) fn pick(self, rng: &mut Rng, candidates: &mut [Candidate]) -> usize {
+    pub(crate) fn pick(self, rng: &mut Rng, candidates: &mut [Candidate]) -> usize {
         let picks = self.most.get().min(candidates.len());
         for place in 0..picks {
             let drawn = self.draw.one(rng, &candidates[place..]).unwrap_or(0);

@@ -4,10 +4,10 @@ use std::num::NonZeroU64;
 
 use serde::Deserialize;
 
-use super::plan::Nearness;
-use super::round::{Candidate, Facts, Round, Tally, position, quote_of, range};
-use super::{LatencyScorer, Pod, Session};
-use crate::{Seconds, Tokens};
+use super::cycle::{Candidate, Cycle, Facts, Scores, position, quote_of, range};
+use super::producers::Nearness;
+use super::{LatencyScorer, Session};
+use crate::{Pod, Seconds, Tokens};
 
 /// Keeps the ratio of two tiny prices near 1.
 const LEAST_PRICE: Seconds = 1e-3;
@@ -41,34 +41,34 @@ pub enum Scorer {
 }
 
 impl Scorer {
-    pub(super) fn apply<'a>(&self, round: &Round<'a>, tally: Tally<'_, 'a>) {
-        let job = round.job;
+    pub(crate) fn apply<'a>(&self, cycle: &Cycle<'a>, scores: Scores<'_, 'a>) {
+        let request = cycle.request;
         match self {
-            Self::Cost => cost(round, tally),
-            Self::Prefix(scorer) => tally.add(|facts| scorer.score(round, facts)),
-            Self::Queue => fewest(tally, |facts| facts.pod.readings.waiting),
-            Self::RunningRequests => fewest(tally, |facts| facts.pod.readings.running),
-            Self::KvUsage => tally.add(|facts| 1.0 - facts.pod.readings.kv_usage),
+            Self::Cost => cost(cycle, scores),
+            Self::Prefix(scorer) => scores.add(|facts| scorer.score(cycle, facts)),
+            Self::Queue => fewest(scores, |facts| facts.pod.readings.waiting),
+            Self::RunningRequests => fewest(scores, |facts| facts.pod.readings.running),
+            Self::KvUsage => scores.add(|facts| 1.0 - facts.pod.readings.kv_usage),
             Self::LoadAware { threshold } => {
-                tally.add(|facts| 0.5 * (1.0 - facts.pod.readings.waiting / threshold.get() as f64));
+                scores.add(|facts| 0.5 * (1.0 - facts.pod.readings.waiting / threshold.get() as f64));
             }
             Self::TokenLoad { threshold } => {
-                tally.add(|facts| 1.0 - (facts.pod.tokens + facts.uncached) as f64 / threshold.get() as f64);
+                scores.add(|facts| 1.0 - (facts.pod.tokens + facts.uncached) as f64 / threshold.get() as f64);
             }
             Self::ActiveRequest(ActiveRequest { idle_threshold, max_busy_score }) => {
-                let (_, most) = tally.range(|facts| Some(facts.requests as f64));
+                let (_, most) = scores.range(|facts| Some(facts.requests as f64));
                 let busy = |requests| max_busy_score * (most - requests as f64) / most;
-                tally.add(|facts| if facts.requests <= *idle_threshold { 1.0 } else { busy(facts.requests) });
+                scores.add(|facts| if facts.requests <= *idle_threshold { 1.0 } else { busy(facts.requests) });
             }
-            Self::LoraAffinity => tally.add(|facts| adapter_fit(facts.pod, job.demand.model.as_ref())),
-            Self::NoHitLru { size } => least_recent(tally, *size),
+            Self::LoraAffinity => scores.add(|facts| adapter_fit(facts.pod, request.model.as_ref())),
+            Self::NoHitLru { size } => least_recent(scores, *size),
             Self::Session(session) => {
-                let bound = session.bound(round);
-                tally.add(|facts| (bound == Some(facts.pod.id)).into());
+                let bound = session.bound(cycle);
+                scores.add(|facts| (bound == Some(facts.id)).into());
             }
-            Self::Attribute(scorer) => scorer.apply(tally),
+            Self::Attribute(scorer) => scorer.apply(scores),
             Self::Topology => {
-                tally.add(|facts| match round.peer.and_then(|peer| round.plan.topology.nearness(peer, facts.pod)) {
+                scores.add(|facts| match cycle.peer.and_then(|peer| cycle.topology.nearness(peer, facts.pod)) {
                     Some(Nearness::Host) => 1.0,
                     Some(Nearness::Rack) => 0.2,
                     Some(Nearness::Zone) => 0.05,
@@ -77,31 +77,31 @@ impl Scorer {
                 });
             }
             Self::Media => {
-                let media = &job.demand.prompt.attachments;
+                let media = &request.prompt.attachments;
                 let held = |pod: &Pod| media.iter().filter(|item| pod.media.contains(*item)).count();
-                tally.add(|facts| held(facts.pod) as f64 / media.len() as f64);
+                scores.add(|facts| held(facts.pod) as f64 / media.len() as f64);
             }
-            Self::Latency(scorer) => scorer.apply(tally),
+            Self::Latency(scorer) => scorer.apply(scores),
             Self::HeaderLabel(HeaderLabel { header_name, label_key }) => {
-                let wanted = job.header(header_name);
-                tally.add(|facts| (wanted.is_some() && facts.pod.label(label_key) == wanted).into());
+                let wanted = request.header(header_name);
+                scores.add(|facts| (wanted.is_some() && facts.pod.label(label_key) == wanted).into());
             }
-            Self::ContextLength(scorer) => tally.add(|facts| scorer.score(facts.pod, job.prompt_tokens())),
+            Self::ContextLength(scorer) => scores.add(|facts| scorer.score(facts.pod, request.prompt_tokens())),
         }
     }
 }
 
-fn cost(round: &Round, tally: Tally) {
-    let is_candidate = |id| tally.0.binary_search_by_key(&id, |one| one.pod.id).is_ok();
-    let quotes = round.router.quotes(round.now, &round.job.demand, is_candidate);
+fn cost(cycle: &Cycle, scores: Scores) {
+    let is_candidate = |id| scores.0.binary_search_by_key(&id, |one| one.id).is_ok();
+    let quotes = cycle.balancer.price(cycle.now, cycle.request, is_candidate);
     let (lowest, _) = range(quotes.iter().map(|quote| quote.cost));
     let score = |cost: f64| (lowest + LEAST_PRICE) / (cost + LEAST_PRICE);
-    tally.add(|facts| quote_of(&quotes, facts.pod.id).map_or(0.0, |quote| score(quote.cost)));
+    scores.add(|facts| quote_of(&quotes, facts.id).map_or(0.0, |quote| score(quote.cost)));
 }
 
-fn fewest<'a>(tally: Tally<'_, 'a>, count: impl Fn(&Facts<'a>) -> f64) {
-    let range = tally.range(|facts| Some(count(facts)));
-    tally.add(|facts| 1.0 - position(count(facts), range).unwrap_or(0.0));
+fn fewest<'a>(scores: Scores<'_, 'a>, count: impl Fn(&Facts<'a>) -> f64) {
+    let range = scores.range(|facts| Some(count(facts)));
+    scores.add(|facts| 1.0 - position(count(facts), range).unwrap_or(0.0));
 }
 
 fn adapter_fit(pod: &Pod, model: Option<&String>) -> f64 {
@@ -118,21 +118,21 @@ fn adapter_fit(pod: &Pod, model: Option<&String>) -> f64 {
 }
 
 /// Whether no candidate holds any of the prompt.
-pub(super) fn is_cold(candidates: &[Candidate]) -> bool {
+pub(crate) fn is_cold(candidates: &[Candidate]) -> bool {
     candidates.iter().all(|candidate| candidate.matched == 0)
 }
 
 /// Only the last `size` endpoints to be given a cold request are remembered.
-fn least_recent(tally: Tally, size: usize) {
-    if !is_cold(tally.0) {
-        return tally.add(|_| 0.5);
+fn least_recent(scores: Scores, size: usize) {
+    if !is_cold(scores.0) {
+        return scores.add(|_| 0.5);
     }
-    let mut used: Vec<_> = tally.0.iter().map(|one| one.pod.last_cold).filter(|&turn| turn > 0).collect();
+    let mut used: Vec<_> = scores.0.iter().map(|one| one.pod.last_cold).filter(|&turn| turn > 0).collect();
     used.sort_unstable();
     let used = &used[used.len().saturating_sub(size)..];
-    let (unused, last_rank) = (tally.0.len() - used.len(), (tally.0.len() - 1).max(1));
+    let (unused, last_rank) = (scores.0.len() - used.len(), (scores.0.len() - 1).max(1));
     let mut unused_ranks = 0..;
-    tally.add(|facts| {
+    scores.add(|facts| {
         let rank = used.binary_search(&facts.pod.last_cold).ok().map(|age| unused + age);
         1.0 - rank.or_else(|| unused_ranks.next()).unwrap_or(0) as f64 / last_rank as f64
     });
@@ -156,10 +156,10 @@ impl Default for PrefixScorer {
 }
 
 impl PrefixScorer {
-    fn score(&self, round: &Round, facts: &Facts) -> f64 {
+    fn score(&self, cycle: &Cycle, facts: &Facts) -> f64 {
         let (share, matched) = match self.reads_burst {
             false => (facts.share, facts.matched),
-            true if round.burst == Some(facts.pod.id) => (1.0, round.job.prompt_tokens()),
+            true if cycle.burst == Some(facts.id) => (1.0, cycle.request.prompt_tokens()),
             true => (0.0, 0),
         };
         let length = (matched as f64 / self.match_length_scale_tokens.get() as f64).min(1.0);
@@ -219,11 +219,11 @@ struct FixedRange {
 }
 
 impl AttributeScorer {
-    fn apply(&self, tally: Tally) {
+    fn apply(&self, scores: Scores) {
         let value = |facts: &Facts| facts.pod.attributes.get(&self.attribute_key).copied();
         let fixed = self.algorithm.normalization.fixed_range;
-        let range = fixed.map_or_else(|| tally.range(value), |FixedRange { min, max }| (min, max));
-        tally.add(|facts| match (value(facts).map(|value| position(value, range)), self.algorithm.r#type) {
+        let range = fixed.map_or_else(|| scores.range(value), |FixedRange { min, max }| (min, max));
+        scores.add(|facts| match (value(facts).map(|value| position(value, range)), self.algorithm.r#type) {
             (None, _) => 0.0,
             (Some(None), _) => 1.0,
             (Some(Some(position)), Direction::Lower) => 1.0 - position,
@@ -260,7 +260,7 @@ impl ContextLength {
         Some(bounds.and_then(|(low, high)| low.trim().parse().ok().zip(high.trim().parse().ok())))
     }
 
-    pub(super) fn admits(&self, pod: &Pod, tokens: Tokens) -> bool {
+    pub(crate) fn admits(&self, pod: &Pod, tokens: Tokens) -> bool {
         self.range(pod).is_none_or(|range| range.is_some_and(|(low, high)| (low..=high).contains(&tokens)))
     }
 

@@ -1,19 +1,10 @@
 //! Session affinity: by a token that names the endpoint, or by a table of session ids.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lru::LruCache;
 use serde::Deserialize;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::round::Round;
-use super::{Job, Pod};
-use crate::{EndpointId, Seconds};
-
-/// Beyond this, the session that has been silent longest is forgotten.
-const MAX_SESSIONS: usize = 1 << 18;
-
-/// For a session in a profile, its endpoint and the time of its last request.
-pub(super) type Sessions = LruCache<u64, (EndpointId, Seconds)>;
+use super::cycle::Cycle;
+use crate::{ConversationId, EndpointId, Pod, RoutingRequest, Seconds};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -67,37 +58,30 @@ impl Default for IdConfig {
 
 impl Session {
     /// The endpoint that the request is bound to.
-    pub(super) fn bound(&self, round: &Round) -> Option<EndpointId> {
+    pub(crate) fn bound(&self, cycle: &Cycle) -> Option<EndpointId> {
         match self.strategy {
             Strategy::EncodedEndpointHeader => {
-                let token = round.job.header(&self.encoded_endpoint_header_config.header)?;
+                let token = cycle.request.header(&self.encoded_endpoint_header_config.header)?;
                 let name = BASE64_STANDARD.decode(token).ok()?;
-                round.pool.iter().find(|facts| facts.pod.name.as_bytes() == name).map(|facts| facts.pod.id)
+                cycle.pool.iter().find(|facts| facts.pod.name.as_bytes() == name).map(|facts| facts.id)
             }
             Strategy::SessionId => {
-                let &(id, seen) = round.sessions.peek(&self.key(round.job)?)?;
-                (round.now - seen <= self.session_id_config.eviction_ttl_seconds).then_some(id)
+                let since = cycle.now - self.session_id_config.eviction_ttl_seconds;
+                cycle.balancer.homes.session(self.key(cycle.request)?, since).map(EndpointId)
             }
         }
     }
 
-    pub(super) fn key(&self, job: &Job) -> Option<u64> {
+    pub(crate) fn key(&self, request: &RoutingRequest) -> Option<ConversationId> {
         let mut sources =
             self.session_id_config.sources.iter().filter(|_| matches!(self.strategy, Strategy::SessionId));
-        let id = sources.find_map(|source| job.header(&source.header))?;
-        Some(xxh3_64_with_seed(id.as_bytes(), xxh3_64(self.profile.as_bytes())))
+        let id = sources.find_map(|source| request.header(&source.header))?;
+        Some(ConversationId::new(&self.profile, id.as_bytes()))
     }
 
     /// The header that binds a client's next request to `pod`.
-    pub(super) fn token(&self, pod: &Pod) -> Option<(String, String)> {
+    pub(crate) fn token(&self, pod: &Pod) -> Option<(String, String)> {
         let header = self.encoded_endpoint_header_config.header.to_lowercase();
         matches!(self.strategy, Strategy::EncodedEndpointHeader).then(|| (header, BASE64_STANDARD.encode(&pod.name)))
-    }
-}
-
-pub(super) fn bind(sessions: &mut Sessions, now: Seconds, key: u64, endpoint: EndpointId) {
-    sessions.put(key, (endpoint, now));
-    if sessions.len() > MAX_SESSIONS {
-        sessions.pop_lru();
     }
 }

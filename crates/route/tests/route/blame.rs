@@ -11,9 +11,9 @@ fn check(steps: &[(u32, usize, Ending)], open: [bool; 3]) {
     let mut fleet = Fleet::new(Policy::RoundRobin, 3, ROOMY);
     for &(request, worker, ending) in steps {
         let avoid: Vec<_> = fleet.ids.iter().copied().filter(|id| id.index() != worker).collect();
-        let id = fleet.router.submit(0.0, Arc::new(streamed(&completion([request; 8]))), Role::Decode, &avoid);
+        let id = fleet.scheduler.submit(0.0, Arc::new(streamed(&completion([request; 8]))), &avoid);
         assert_eq!(fleet.verdicts().len(), 1);
-        fleet.router.finish(0.0, id, ending);
+        fleet.scheduler.finish(0.0, id, ending);
     }
     assert_eq!([0, 1, 2].map(|worker| fleet.status(worker).breaker_open), open);
 }

@@ -82,7 +82,7 @@ fn a_worker_with_checkpoints_matches_up_to_an_interval_a_known_fork_or_the_end_o
     for (interval, at_a_new_fork) in [(512, 512), (0, 0)] {
         let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
         let size = CacheSize { checkpoint_interval: Some(interval), ..CacheSize::new(ROOMY, 16) };
-        fleet.router.set_cache_size(fleet.ids[0], size);
+        fleet.scheduler.set_cache_size(fleet.ids[0], size);
         fleet.run(&completion(0..2000));
         let matched = |fleet: &Fleet, prompt| fleet.prefix_match(0, &prompt).matched;
         assert!((1920..=2000).contains(&matched(&fleet, parting_at(2000, 0))));

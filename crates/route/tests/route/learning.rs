@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use fastrand::Rng;
-use kvloom_route::{Ending, Miss, MissReason, Policy, Prompt, PromptKind, RouterConfig, Seconds, Tokens, Usage};
+use kvloom_route::{Ending, Miss, MissReason, Policy, PolicyConfig, Prompt, PromptKind, Seconds, Tokens, Usage};
 
 use crate::{Fleet, ROOMY, streamed};
 
@@ -35,12 +35,12 @@ fn race(policy: Policy, rates: &[f64], prompts: Prompts, seed: u64) -> Race {
     while sent < REQUESTS || !first_tokens.is_empty() {
         // The bits of positive floats sort as the floats do.
         let first_token = first_tokens.peek().map(|Reverse((time, _))| f64::from_bits(*time));
-        let next = [(sent < REQUESTS).then_some(arrival), first_token, fleet.router.next_wake(fleet.now)];
+        let next = [(sent < REQUESTS).then_some(arrival), first_token, fleet.scheduler.next_wake(fleet.now)];
         fleet.now = next.into_iter().flatten().min_by(f64::total_cmp).unwrap();
         if first_token == Some(fleet.now) {
             let Reverse((_, id)) = first_tokens.pop().unwrap();
-            fleet.router.first_token(fleet.now, id);
-            fleet.router.finish(fleet.now, id, Ending::Served(None));
+            fleet.scheduler.first_token(fleet.now, id);
+            fleet.scheduler.finish(fleet.now, id, Ending::Served(None));
         } else if arrival == fleet.now {
             let tokens = if rng.u8(..10) == 0 { 20_000 } else { 1000 };
             waiting.insert(fleet.submit(streamed(&document(sent, tokens))), (arrival, tokens));
@@ -98,8 +98,8 @@ fn a_flood_waits_in_the_router_when_a_workers_pace_does_not_depend_on_the_prompt
         for tick in 0..5000 {
             fleet.now += TURN / 10.0;
             if let Some((_, id)) = at_worker.pop_front_if(|(end, _)| *end <= fleet.now) {
-                fleet.router.first_token(fleet.now, id);
-                fleet.router.finish(fleet.now, id, Ending::Served(None));
+                fleet.scheduler.first_token(fleet.now, id);
+                fleet.scheduler.finish(fleet.now, id, Ending::Served(None));
             }
             fleet.submit(streamed(&document(tick, rng.u64(100..=200 + 100 * seed))));
             for (id, _) in fleet.verdicts().into_iter().filter(|(_, verdict)| verdict.is_ok()) {
@@ -115,7 +115,7 @@ fn a_flood_waits_in_the_router_when_a_workers_pace_does_not_depend_on_the_prompt
 fn serve(fleet: &mut Fleet, prompt: &Prompt, cached: Tokens) -> [Option<MissReason>; 2] {
     let (id, placement) = fleet.start(prompt);
     let usage = Usage { prompt: prompt.tokens(), cached: Some(cached), output: 1 };
-    [Some(placement.miss), fleet.router.finish(fleet.now, id, Ending::Served(Some(usage)))]
+    [Some(placement.miss), fleet.scheduler.finish(fleet.now, id, Ending::Served(Some(usage)))]
         .map(|miss| Miss::reason(miss.unwrap()))
 }
 
@@ -148,7 +148,7 @@ fn a_miss_drops_what_is_older_too() {
 fn the_size_of_a_silent_workers_cache_is_found_out() {
     for (seed, held) in [(0, 10), (1, 50), (2, 150)] {
         let (mut fleet, mut rng, mut recent) =
-            (Fleet::with(RouterConfig::default(), 1), Rng::with_seed(seed), Vec::new());
+            (Fleet::with(PolicyConfig::default(), 1), Rng::with_seed(seed), Vec::new());
         for _ in 0..3000 {
             let number = rng.u64(..3 * held as u64);
             serve(&mut fleet, &document(number, 10_000), if recent.contains(&number) { 10_000 } else { 0 });
@@ -163,7 +163,7 @@ fn the_size_of_a_silent_workers_cache_is_found_out() {
 
 #[test]
 fn a_router_that_restarts_finds_a_warm_prefix_again() {
-    let mut fleet = Fleet::with(RouterConfig::default(), 2);
+    let mut fleet = Fleet::with(PolicyConfig::default(), 2);
     assert_eq!(serve(&mut fleet, &document(0, 1000), 992)[0], Some(MissReason::New));
     assert_eq!(fleet.run(&document(0, 2000)).prefix.matched, 1000);
 }
@@ -174,7 +174,11 @@ fn failures_rest_a_worker_and_client_errors_do_not() {
         let mut fleet = Fleet::new(Policy::RoundRobin, 2, ROOMY);
         for _ in 0..20 {
             let (id, placement) = fleet.start(&Prompt::default());
-            fleet.router.finish(0.0, id, if placement.endpoint.index() == 0 { ending } else { Ending::Served(None) });
+            fleet.scheduler.finish(
+                0.0,
+                id,
+                if placement.endpoint.index() == 0 { ending } else { Ending::Served(None) },
+            );
         }
         let is_used = |fleet: &mut Fleet| (0..2).any(|_| fleet.run(&Prompt::default()).endpoint.index() == 0);
         assert_eq!((fleet.status(0).breaker_open, is_used(&mut fleet)), (rests, !rests));

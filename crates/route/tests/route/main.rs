@@ -2,6 +2,7 @@ mod blame;
 mod homes;
 mod index;
 mod learning;
+mod legs;
 mod placement;
 mod precise;
 mod properties;
@@ -12,54 +13,56 @@ mod spans;
 use std::sync::Arc;
 
 use kvloom_route::{
-    CacheSize, Demand, Ending, EndpointId, Placement, Policy, PrefixMatch, Prompt, PromptBuilder, PromptKind,
-    RequestId, Role, Router, RouterConfig, Seconds, Status, Tokens, Verdict,
+    CacheSize, Ending, EndpointId, Placement, Pod, Policy, PolicyConfig, PrefixMatch, Prompt, PromptBuilder,
+    PromptKind, Rejection, RequestId, Role, RoutingRequest, Scheduler, Seconds, Status, Tokens,
 };
 
 const ROOMY: Tokens = 1 << 20;
 
-/// A router, its decode endpoints and its clock.
+/// A scheduler, its decode endpoints and its clock.
 struct Fleet {
-    router: Router,
+    scheduler: Scheduler,
     ids: Vec<EndpointId>,
     now: Seconds,
 }
 
 impl Fleet {
     fn new(policy: Policy, workers: usize, capacity: Tokens) -> Self {
-        let mut fleet = Self::with(RouterConfig { policy, ..RouterConfig::default() }, workers);
+        let mut fleet = Self::with(PolicyConfig { policy, ..PolicyConfig::default() }, workers);
         for &id in &fleet.ids {
-            fleet.router.set_cache_size(id, CacheSize::new(capacity, 1));
+            fleet.scheduler.set_cache_size(id, CacheSize::new(capacity, 1));
         }
         fleet
     }
 
-    fn with(config: RouterConfig, workers: usize) -> Self {
-        let mut router = Router::new(config);
-        let ids: Vec<_> = (0..workers).map(|_| router.add(Role::Decode)).collect();
-        ids.iter().for_each(|&id| _ = router.set_up(0.0, id, true));
-        Self { router, ids, now: 0.0 }
+    fn with(config: PolicyConfig, workers: usize) -> Self {
+        let mut scheduler = Scheduler::new(config.into(), 0);
+        let ids: Vec<_> = (0..workers).map(|_| scheduler.add(pod(Role::Decode))).collect();
+        ids.iter().for_each(|&id| _ = scheduler.set_up(0.0, id, true));
+        Self { scheduler, ids, now: 0.0 }
     }
 
     fn set_up(&mut self, worker: usize, up: bool) {
-        self.router.set_up(self.now, self.ids[worker], up);
+        self.scheduler.set_up(self.now, self.ids[worker], up);
     }
 
     fn status(&self, worker: usize) -> Status {
-        self.router.status(self.now, self.ids[worker]).unwrap()
+        self.scheduler.status(self.now, self.ids[worker]).unwrap()
     }
 
     fn prefix_match(&self, worker: usize, prompt: &Prompt) -> PrefixMatch {
-        let quotes = self.router.explain(self.now, Arc::new(streamed(prompt)), Role::Decode).unwrap().quotes;
-        quotes.iter().find(|quote| quote.endpoint == self.ids[worker]).unwrap().prefix
+        let [decode, _] = self.scheduler.explain(self.now, Arc::new(streamed(prompt))).unwrap();
+        decode.quotes.iter().find(|quote| quote.endpoint == self.ids[worker]).unwrap().prefix
     }
 
-    fn submit(&mut self, demand: Demand) -> RequestId {
-        self.router.submit(self.now, Arc::new(demand), Role::Decode, &[])
+    fn submit(&mut self, request: RoutingRequest) -> RequestId {
+        self.scheduler.submit(self.now, Arc::new(request), &[])
     }
 
-    fn verdicts(&mut self) -> Vec<(RequestId, Verdict)> {
-        std::iter::from_fn(|| self.router.poll(self.now)).collect()
+    fn verdicts(&mut self) -> Vec<(RequestId, Result<Placement, Rejection>)> {
+        std::iter::from_fn(|| self.scheduler.poll(self.now))
+            .map(|(id, outcome)| (id, outcome.map(|decision| decision.decode)))
+            .collect()
     }
 
     /// Starts a request that is placed at once.
@@ -76,13 +79,17 @@ impl Fleet {
     #[track_caller]
     fn run(&mut self, prompt: &Prompt) -> Placement {
         let (id, placement) = self.start(prompt);
-        self.router.finish(self.now, id, Ending::Served(None));
+        self.scheduler.finish(self.now, id, Ending::Served(None));
         placement
     }
 }
 
-fn streamed(prompt: &Prompt) -> Demand {
-    Demand { prompt: prompt.clone(), streamed: true, ..Demand::default() }
+fn pod(role: Role) -> Pod {
+    Pod::new(String::new(), String::new(), role.labels())
+}
+
+fn streamed(prompt: &Prompt) -> RoutingRequest {
+    RoutingRequest { prompt: prompt.clone(), streamed: true, ..RoutingRequest::default() }
 }
 
 fn chat(messages: &[impl AsRef<str>]) -> Prompt {

@@ -107,7 +107,7 @@ fn queued_prefill_counts_until_the_first_token() {
     let running = together(&mut fleet, [completion(0..4000), turn("", 0, 0), turn("", 1, 0)]);
     assert_eq!(workers(&running), [0, 1, 1]);
     assert_eq!(one_by_one(&mut fleet, [turn("", 2, 0)]), [1]);
-    fleet.router.first_token(0.0, running[0].0);
+    fleet.scheduler.first_token(0.0, running[0].0);
     assert_eq!(one_by_one(&mut fleet, [turn("", 3, 0)]), [0]);
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvloom_route::{
-    CacheEvent, Coverage, Demand, Ending, GroupKind, MissReason, Policy, PreciseIndex, PrefixMatch, Scope,
+    CacheEvent, Coverage, Ending, GroupKind, MissReason, Policy, PreciseIndex, PrefixMatch, RoutingRequest, Scope,
     StoredBlocks, Tier, TokenPrompt, Tokens, Usage,
 };
 use xxhash_rust::xxh3::xxh3_64;
@@ -170,13 +170,13 @@ fn the_approximate_match_stands_in_until_the_events_tell_all() {
 #[test]
 fn the_router_places_and_explains_by_events() {
     let mut fleet = Fleet::new(Policy::Cost, 3, ROOMY);
-    fleet.ids.iter().for_each(|&id| fleet.router.apply_events(id, &[CacheEvent::Cleared]));
-    fleet.router.apply_events(fleet.ids[2], &[stored("", "ABC")]);
-    let id = fleet.submit(Demand { tokens: Some(prompt("ABCD")), ..streamed(&chat(&["never sent"])) });
+    fleet.ids.iter().for_each(|&id| fleet.scheduler.apply_events(id, &[CacheEvent::Cleared]));
+    fleet.scheduler.apply_events(fleet.ids[2], &[stored("", "ABC")]);
+    let id = fleet.submit(RoutingRequest { tokens: Some(prompt("ABCD")), ..streamed(&chat(&["never sent"])) });
     let placement = fleet.verdicts()[0].1.unwrap();
     assert_eq!((placement.endpoint, placement.prefix.matched, placement.prefix.total), (fleet.ids[2], 48, 65));
     let usage = Usage { prompt: 65, cached: Some(16), output: 1 };
-    let miss = fleet.router.finish(0.0, id, Ending::Served(Some(usage))).unwrap();
+    let miss = fleet.scheduler.finish(0.0, id, Ending::Served(Some(usage))).unwrap();
     assert_eq!([MissReason::StaleIndex, MissReason::New].map(|reason| miss.tokens(reason)), [32, 17]);
 }
 

@@ -75,10 +75,10 @@ fn load_is_the_sum_of_live_requests_and_only_healthy_workers_gain_any() {
             let ending = [Ending::Served(None), Ending::Abandoned, Ending::Failed][rng.usize(..3)];
             match rng.u8(..8) {
                 0 => fleet.set_up(rng.usize(..3), rng.bool()),
-                1 | 2 if !live.is_empty() => _ = fleet.router.finish(fleet.now, live.swap_remove(some).0, ending),
-                3 if !held.is_empty() => _ = fleet.router.finish(fleet.now, held.remove(0), Ending::Abandoned),
+                1 | 2 if !live.is_empty() => _ = fleet.scheduler.finish(fleet.now, live.swap_remove(some).0, ending),
+                3 if !held.is_empty() => _ = fleet.scheduler.finish(fleet.now, held.remove(0), Ending::Abandoned),
                 4 if !live.is_empty() => {
-                    fleet.router.first_token(fleet.now, live[some].0);
+                    fleet.scheduler.first_token(fleet.now, live[some].0);
                     live[some].2 = false;
                 }
                 _ => held.push(fleet.submit(streamed(&chat(&random_messages(&mut rng))))),
@@ -93,7 +93,7 @@ fn load_is_the_sum_of_live_requests_and_only_healthy_workers_gain_any() {
                     Err(_) => assert!((0..3).all(|worker| !fleet.status(worker).up), "seed {seed}"),
                 }
             }
-            assert_eq!(fleet.router.queue_size().requests, held.len(), "seed {seed}");
+            assert_eq!(fleet.scheduler.queue_size().requests, held.len(), "seed {seed}");
             for worker in 0..3 {
                 let mut expected = Load::default();
                 for &(_, Placement { prefix, .. }, prefilling) in

@@ -1,7 +1,8 @@
 //! Conversations and ranks, as an engine and as a router place them.
 
 use kvloom_route::{
-    AffinityConfig, CacheSize, ConversationId, Demand, Ending, Prompt, Ranks, RanksConfig, RouterConfig, Stay, Turn,
+    AffinityConfig, CacheSize, ConversationId, Ending, PolicyConfig, Prompt, Ranks, RanksConfig, RoutingRequest, Stay,
+    Turn,
 };
 
 use crate::{Fleet, ROOMY, chat, completion, streamed};
@@ -22,15 +23,15 @@ fn start(ranks: &mut Ranks, prompt: &Prompt) -> Stay {
 }
 
 fn router(ranks: usize) -> Fleet {
-    let mut fleet = Fleet::with(RouterConfig { affinity: Some(AFFINITY), ..RouterConfig::default() }, ranks);
-    (0..ranks).for_each(|rank| fleet.router.set_rank(fleet.ids[rank], rank));
+    let mut fleet = Fleet::with(PolicyConfig { affinity: Some(AFFINITY), ..PolicyConfig::default() }, ranks);
+    (0..ranks).for_each(|rank| fleet.scheduler.set_rank(fleet.ids[rank], rank));
     fleet
 }
 
 fn route(fleet: &mut Fleet, name: &str, rank: Option<usize>, prompt: &Prompt) -> usize {
-    let request = fleet.submit(Demand { conversation: id(name), rank, ..streamed(prompt) });
+    let request = fleet.submit(RoutingRequest { conversation: id(name), rank, ..streamed(prompt) });
     let placement = fleet.verdicts()[0].1.unwrap();
-    fleet.router.finish(fleet.now, request, Ending::Served(None));
+    fleet.scheduler.finish(fleet.now, request, Ending::Served(None));
     placement.endpoint.index()
 }
 
@@ -69,10 +70,10 @@ fn a_conversation_leaves_a_worker_that_goes_down_or_drains_and_stays_away() {
     assert_eq!(route(&mut fleet, "a", None, &prompt), 0);
     fleet.set_up(0, false);
     assert_eq!(route(&mut fleet, "a", None, &prompt), 1);
-    fleet.router.set_draining(0.0, fleet.ids[1], true);
+    fleet.scheduler.set_draining(0.0, fleet.ids[1], true);
     assert_eq!(route(&mut fleet, "a", None, &prompt), 2);
     fleet.set_up(0, true);
-    fleet.router.set_draining(0.0, fleet.ids[1], false);
+    fleet.scheduler.set_draining(0.0, fleet.ids[1], false);
     assert_eq!(route(&mut fleet, "a", None, &prompt), 2);
     assert_eq!([0, 1, 2].map(|worker| fleet.status(worker).pinned), [0, 0, 100]);
 }

@@ -39,7 +39,7 @@ fn a_request_that_never_ran_leaves_only_the_spans_that_were_there() {
     let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
     fleet.run(&prompt("A"));
     let (id, _) = fleet.start(&prompt("s B A C"));
-    fleet.router.finish(0.0, id, Ending::Abandoned);
+    fleet.scheduler.finish(0.0, id, Ending::Abandoned);
     assert_eq!(fleet.prefix_match(0, &prompt("s A B C")).matched, 100);
 }
 

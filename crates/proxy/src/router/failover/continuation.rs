@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use kvloom_api::{ApiType, JsonObject};
-use kvloom_fleet::fleet::Member;
+use kvloom_fleet::Member;
 use serde_json::{Value, json};
 
 use super::transcript::{Transcript, Written};

@@ -22,7 +22,7 @@ use self::continuation::{Continuation, heeds_our_seed, is_determined};
 use self::events::{Events, data};
 use self::transcript::Transcript;
 use super::call::Call;
-use super::forward::Answerer;
+use super::labels::Answerer;
 use crate::Gateway;
 
 /// Makes a successful stream survive its worker. Any other response is returned as it is.
@@ -126,7 +126,7 @@ impl Relay {
     }
 
     async fn replay(&mut self) -> Option<EndpointId> {
-        let (Answerer(member), mut events) = self.open(&self.call, self.tried.clone()).await?;
+        let (Answerer(member), mut events) = self.open(self.call.clone(), self.tried.clone()).await?;
         let mut again = Transcript::new(self.transcript.api);
         while again.events() < self.transcript.events() {
             again.note(data(&events.next_event().await?)).ok()?;
@@ -142,20 +142,16 @@ impl Relay {
         let mut call = self.call.clone();
         *call.request.body_mut() = continuation.body;
         call.request.headers_mut().remove(CONTENT_LENGTH);
-        let (Answerer(member), events) = self.open(&call, avoid).await?;
+        let (Answerer(member), events) = self.open(call, avoid).await?;
         (self.events, self.resumed) = (events, Some(continuation.carried));
         Some(member.id)
     }
 
     // The relay's body is not `Sync`, so the future must not borrow the relay.
-    fn open<'a>(
-        &self,
-        call: &'a Call,
-        avoid: Vec<EndpointId>,
-    ) -> impl Future<Output = Option<(Answerer, Events)>> + use<'a> {
+    fn open(&self, mut call: Call, avoid: Vec<EndpointId>) -> impl Future<Output = Option<(Answerer, Events)>> + use<> {
         let gateway = self.gateway.clone();
         async move {
-            let mut response = Some(gateway.forward(call, avoid).await).filter(is_event_stream)?;
+            let mut response = Some(gateway.forward(&mut call, avoid).await).filter(is_event_stream)?;
             Some((response.extensions_mut().remove()?, Events::of(&mut response)))
         }
     }

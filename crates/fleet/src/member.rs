@@ -1,0 +1,62 @@
+//! A worker, or one data-parallel rank of it, as the fleet knows it.
+
+use std::sync::{Arc, OnceLock};
+
+use http::HeaderValue;
+use kvloom_net::Upstream;
+use kvloom_route::{CacheSize, EndpointId, Role};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use crate::events::Subscription;
+use crate::metrics::Counters;
+
+/// A worker that is given by hand, and not found by discovery.
+#[derive(Debug)]
+pub struct WorkerSpec {
+    pub upstream: Upstream,
+    pub role: Role,
+    /// The size of each rank's cache. If it is not given, the worker's metrics are asked.
+    pub cache: Option<CacheSize>,
+}
+
+#[derive(Debug)]
+pub struct Member {
+    pub id: EndpointId,
+    /// The last stage of a request that it takes. `None` if its labels name no known role.
+    pub role: Option<Role>,
+    pub upstream: Arc<Upstream>,
+    /// `HOST:PORT`, as a gateway or a sidecar is told it.
+    pub address: String,
+    /// Its worker's name, ready for a response.
+    pub header: HeaderValue,
+    /// The entries of its `/v1/models`.
+    pub models: watch::Sender<Arc<Vec<Value>>>,
+    /// Whether it takes each [`Role`].
+    pub(crate) stages: [bool; 3],
+    /// Whether the size of its cache was given, and so stands against its metrics.
+    pub(crate) has_fixed_cache: bool,
+    pub(crate) counters: Counters,
+    /// Set if it publishes KV events.
+    pub(crate) events: OnceLock<Subscription>,
+}
+
+impl Member {
+    pub fn name(&self) -> &str {
+        self.upstream.name()
+    }
+
+    /// Whether its `/v1/models` has the name. `None` if it has listed no models.
+    pub fn lists(&self, model: &str) -> Option<bool> {
+        let models = self.models.borrow();
+        (!models.is_empty()).then(|| models.iter().any(|entry| entry["id"] == model))
+    }
+
+    /// The names of its models, sorted, so that workers of the same models have equal lists.
+    pub fn model_ids(&self) -> Vec<String> {
+        let mut ids: Vec<_> =
+            self.models.borrow().iter().filter_map(|entry| Some(entry["id"].as_str()?.to_owned())).collect();
+        ids.sort_unstable();
+        ids
+    }
+}

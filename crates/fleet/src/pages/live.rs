@@ -1,0 +1,97 @@
+//! The live page, and the figures that it polls.
+
+use axum::Json;
+use axum::response::{Html, IntoResponse, Response};
+use http::StatusCode;
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, WWW_AUTHENTICATE};
+use kvloom_net::keys::KeyHolder;
+use kvloom_route::{Ending, Role, Seconds, Status};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::journal::{Entry, PERIOD};
+use crate::{Fleet, Member};
+
+pub const LIVE_PATH: &str = "/kvloom/live";
+const SHOWN_REQUESTS: usize = 50;
+
+/// A browser cannot show a key by itself, so the refusal is the page too: it is the same for everyone, and asks for one.
+pub fn live_page(is_allowed: bool) -> Response {
+    let nonce = uuid::Uuid::new_v4().simple();
+    let page = format!(
+        "{}<style nonce={nonce}>{}</style><script nonce={nonce} type=module>{}{}</script>",
+        include_str!("page.html"),
+        include_str!("page.css"),
+        include_str!("page.js"),
+        include_str!("chat.js"),
+    );
+    let policy = format!(
+        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; connect-src 'self'"
+    );
+    let page = ([(CONTENT_SECURITY_POLICY, policy)], Html(page));
+    if is_allowed {
+        return page.into_response();
+    }
+    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], page).into_response()
+}
+
+/// The holder of one of several keys is shown only its own requests.
+pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>) -> Response {
+    let (now, pages, members) = (fleet.now(), fleet.journal.read(), fleet.members());
+    let tenant = holder.map(|KeyHolder(number)| xxh3_64(number.to_string().as_bytes()));
+    let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.visit.tenant == tenant);
+    let recent = pages.entries.iter().rev().filter(is_own).take(SHOWN_REQUESTS);
+    let rates: Vec<_> = members.iter().filter_map(|(_, status)| status.prefill_rate).collect();
+    let figures = json!({
+        "policy": fleet.config.scheduler.name(),
+        "chat": !fleet.config.scheduler.behind_sidecar,
+        "held": fleet.peek(|scheduler, _| scheduler.queue_size().requests),
+        "prefill_tokens_per_s": (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64),
+        "total": pages.total,
+        "period_s": PERIOD,
+        "history": pages.history(now),
+        "workers": members.iter().map(|(member, status)| worker(member, status)).collect::<Vec<_>>(),
+        "recent": recent.map(|entry| request(now, entry)).collect::<Vec<_>>(),
+    });
+    ([(CACHE_CONTROL, "no-store")], Json(figures)).into_response()
+}
+
+fn worker(member: &Member, status: &Status) -> Value {
+    let state = match status {
+        Status { up: false, .. } => "down",
+        Status { draining: true, .. } => "draining",
+        Status { breaker_open: true, .. } => "resting",
+        _ => "up",
+    };
+    json!({
+        "name": member.name(),
+        "role": member.role.map_or("none", Role::name),
+        "state": state,
+        "models": member.model_ids(),
+        "requests_in_flight": status.load.requests,
+        "queued_prefill_tokens": status.load.queued_prefill,
+        "prefill_tokens_per_s": status.prefill_rate,
+        "cached_tokens": if member.events.get().is_some() { status.reported_tokens } else { status.indexed_tokens },
+        "cache_capacity_tokens": status.cache_capacity,
+    })
+}
+
+fn request(now: Seconds, Entry { visit, ended, ending }: &Entry) -> Value {
+    let (outcome, usage) = match *ending {
+        Ending::Served(usage) => ("served", usage),
+        Ending::Abandoned => ("abandoned", None),
+        Ending::Failed => ("failed", None),
+    };
+    json!({
+        "age_s": now - ended,
+        "outcome": outcome,
+        "worker": &*visit.worker,
+        "prefill_worker": visit.prefill_worker.as_deref(),
+        "prompt_tokens": visit.prompt,
+        "cached_tokens": visit.cached,
+        "estimated": usage.is_none_or(|usage| usage.cached.is_none()),
+        "miss": visit.miss.name(),
+        "first_token_s": visit.first_token.map(|time| time - visit.arrived),
+        "duration_s": ended - visit.arrived,
+    })
+}

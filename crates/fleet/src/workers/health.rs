@@ -1,0 +1,127 @@
+//! Checks that a worker is up, ends its requests when it is frozen, and lets it leave once it has drained.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use http::StatusCode;
+use kvloom_api::scrape::Scrape;
+use kvloom_net::lifeline::Cut;
+use kvloom_net::upstream::SendError;
+use kvloom_route::Status;
+use tokio::time::Instant;
+
+use crate::{Fleet, Member};
+
+/// A worker keeps its place and its index entries through fewer bad answers in a row than this.
+const STRIKES: u32 = 3;
+
+struct Watcher {
+    /// A member for each of the worker's ranks. They share an address, so asking the first is enough.
+    ranks: Vec<Arc<Member>>,
+    strikes: u32,
+    /// When the first of a run of failed checks began.
+    failing_since: Option<Instant>,
+    /// When the first of a run of checks that timed out began.
+    silent_since: Option<Instant>,
+    last_scrape: Scrape,
+}
+
+impl Fleet {
+    /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
+    pub(super) fn watch(self: &Arc<Self>, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
+        let fleet = self.clone();
+        let mut watcher =
+            Watcher { ranks, strikes: 0, failing_since: None, silent_since: None, last_scrape: Scrape::default() };
+        async move {
+            if let Err(cause) = watcher.check(&fleet).await {
+                tracing::warn!("{} is not up yet: {cause}", watcher.name());
+            }
+            tokio::spawn(watcher.run(Arc::downgrade(&fleet), fleet.config.health_interval));
+        }
+    }
+}
+
+impl Watcher {
+    async fn run(mut self, fleet: Weak<Fleet>, interval: Duration) {
+        loop {
+            tokio::time::sleep(interval).await;
+            let Some(fleet) = fleet.upgrade() else { return };
+            if self.leave_if_drained(&fleet) {
+                return tracing::info!("{} has drained", self.name());
+            }
+            let began = Instant::now();
+            let checked = self.check(&fleet).await;
+            let is_silent = checked.is_err() && began.elapsed() >= fleet.config.health_timeout;
+            let (failed, is_silent) = match checked {
+                // The router's own shortage tells nothing of the worker.
+                Err(SendError::Exhausted(_)) => continue,
+                Ok(was_down) => {
+                    if was_down {
+                        tracing::info!("{} is up", self.name());
+                    }
+                    (None, false)
+                }
+                // A worker that is delivering tokens is alive, however slow its `/health`.
+                Err(_) if is_silent && self.ranks[0].upstream.lifeline.has_delivered_since(began) => (None, false),
+                Err(SendError::Failed(_)) if self.strikes + 1 < STRIKES && !is_silent => {
+                    self.strikes += 1;
+                    (Some(began), false)
+                }
+                Err(cause) => {
+                    self.ranks.iter().for_each(|rank| fleet.mark_down(rank, &cause));
+                    (Some(began), is_silent)
+                }
+            };
+            self.end_stranded_requests(fleet.config.worker_timeout, failed, is_silent);
+        }
+    }
+
+    /// `failed` is when the last check began, if it failed. A worker that refuses connections or answers 503 may be
+    /// finishing its requests before it stops, so only its stalled streams are ended. A silent one loses all.
+    fn end_stranded_requests(&mut self, longest: Option<Duration>, failed: Option<Instant>, is_silent: bool) {
+        self.failing_since = failed.and(self.failing_since.or(failed));
+        self.silent_since = self.silent_since.or(failed).filter(|_| is_silent);
+        let Some(longest) = longest else { return };
+        let is_overdue = |since: Option<Instant>| since.is_some_and(|since| since.elapsed() >= longest);
+        if is_overdue(self.failing_since) {
+            self.ranks[0].upstream.lifeline.cut(Cut { silent_for: longest, unanswered: is_overdue(self.silent_since) });
+        }
+    }
+
+    /// Returns whether the worker had been down. Any answer but a server error will do: not every OpenAI-compatible
+    /// server has `/health`, or leaves it open.
+    async fn check(&mut self, fleet: &Fleet) -> Result<bool, SendError> {
+        let get = |path| fleet.get(&self.ranks[0], path, fleet.config.health_timeout);
+        let (status, _) = get("/health").await?;
+        if status.is_server_error() {
+            return Err(SendError::Failed(format!("/health answered {status}")));
+        }
+        self.strikes = 0;
+        if let Ok((StatusCode::OK, Some(page))) = get("/v1/models").await {
+            fleet.note_models(&self.ranks, &page);
+        }
+        // The engines in this process share one page, and never restart.
+        let is_remote = self.ranks[0].upstream.url().is_some();
+        if (is_remote || !self.ranks[0].has_fixed_cache)
+            && let Ok((StatusCode::OK, Some(page))) = get("/metrics").await
+        {
+            fleet.note_metrics(&self.ranks, &String::from_utf8_lossy(&page), &mut self.last_scrape, None);
+        }
+        let news = self.ranks.iter().filter(|rank| fleet.update(|scheduler, now| scheduler.set_up(now, rank.id, true)));
+        Ok(news.count() > 0)
+    }
+
+    /// Returns whether all the worker's ranks were draining and idle, and so have left.
+    fn leave_if_drained(&self, fleet: &Fleet) -> bool {
+        fleet.change(|state, now| {
+            let is_drained = |status: Status| status.draining && status.load.requests == 0;
+            let all_drained =
+                self.ranks.iter().all(|rank| state.scheduler.status(now, rank.id).is_some_and(is_drained));
+            all_drained.then(|| fleet.remove(state, now, &self.ranks)).is_some()
+        })
+    }
+
+    fn name(&self) -> &str {
+        self.ranks[0].upstream.worker()
+    }
+}

@@ -1,0 +1,83 @@
+//! Keeps the members in step with a pool.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use kvloom_net::{Dialer, Trust};
+use kvloom_route::Role;
+
+use crate::discovery::{Endpoint, Pool};
+use crate::{Fleet, Member};
+
+/// The pool's endpoints that have members: each one's name, and its ranks.
+type Enlisted = HashMap<SocketAddr, (String, Vec<Arc<Member>>)>;
+
+impl Fleet {
+    /// Applies the pool as it is now, and then each change of it.
+    pub(super) fn follow_pool(self: &Arc<Self>) {
+        let Some(mut pool) = self.config.pool.clone() else { return };
+        let (dialer, mut enlisted) =
+            (Dialer::new(Trust::Nobody, usize::MAX).expect("it loads no certificates"), Enlisted::new());
+        let mut is_settled = self.apply(pool.borrow_and_update().clone(), &dialer, &mut enlisted);
+        let (fleet, interval) = (Arc::downgrade(self), self.config.health_interval);
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    Ok(()) = pool.changed() => {}
+                    () = tokio::time::sleep(interval), if !is_settled => {}
+                    else => return,
+                }
+                let (Some(fleet), current) = (fleet.upgrade(), pool.borrow_and_update().clone()) else { return };
+                is_settled = fleet.apply(current, &dialer, &mut enlisted);
+            }
+        });
+    }
+
+    /// Returns whether every endpoint has its members. One whose role has changed must first finish draining.
+    fn apply(self: &Arc<Self>, pool: Option<Arc<Pool>>, dialer: &Dialer, enlisted: &mut Enlisted) -> bool {
+        let endpoints = pool.as_ref().map_or(&[][..], |pool| &pool.endpoints);
+        let wanted: HashMap<_, _> = endpoints.iter().rev().map(|endpoint| (endpoint.address, endpoint)).collect();
+        let leaving: Vec<_> = self.peek(|scheduler, _| {
+            let mut stays = |address: &SocketAddr, (name, ranks): &(String, Vec<Arc<Member>>)| {
+                let same = wanted.get(address).filter(|endpoint| endpoint.name == *name);
+                same.is_some_and(|endpoint| ranks.iter().all(|rank| scheduler.relabel(rank.id, &endpoint.labels)))
+            };
+            enlisted.extract_if(|address, known| !stays(address, known)).flat_map(|(_, (_, ranks))| ranks).collect()
+        });
+        if self.config.checks_health {
+            leaving.iter().for_each(|member| _ = self.set_draining(member.upstream.worker(), true));
+        }
+        let mut is_settled = true;
+        for endpoint in endpoints {
+            if !enlisted.contains_key(&endpoint.address) {
+                let ranks = self.enlist_found(dialer, endpoint);
+                is_settled &= ranks.is_some();
+                enlisted.extend(ranks.map(|ranks| (endpoint.address, (endpoint.name.clone(), ranks))));
+            }
+        }
+        // The old leave after the new have come, so that no waiting request is refused in between.
+        if !self.config.checks_health {
+            self.change(|state, now| self.remove(state, now, &leaving));
+        }
+        self.pool.send_replace(pool);
+        is_settled
+    }
+
+    /// A worker that is known at that address, and has the same roles, stops draining and is kept.
+    fn enlist_found(self: &Arc<Self>, dialer: &Dialer, endpoint: &Endpoint) -> Option<Vec<Arc<Member>>> {
+        let upstream = dialer.upstream(format!("http://{}", endpoint.address).parse().ok()?);
+        match self.enlist(upstream, &endpoint.labels, None, Some(endpoint)) {
+            Ok(ranks) => {
+                if self.config.checks_health {
+                    tokio::spawn(self.watch(ranks.clone()));
+                }
+                Some(ranks)
+            }
+            Err(known) => {
+                let has_same_roles = known.stages == Role::ALL.map(|role| role.is_taken_by(&endpoint.labels));
+                (has_same_roles && self.set_draining(known.upstream.worker(), false)).then(|| vec![known])
+            }
+        }
+    }
+}

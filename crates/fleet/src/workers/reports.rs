@@ -1,0 +1,91 @@
+//! What a worker's pages say of its models and its cache, whether a health check or a feed has fetched them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, StatusCode};
+use kvloom_api::scrape::{CacheShape, Scrape};
+use kvloom_net::upstream::SendError;
+use kvloom_route::CacheSize;
+use serde_json::Value;
+
+use crate::{Fleet, Member};
+
+/// A longer page is not read.
+pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
+
+impl Fleet {
+    /// The status of a worker's page, and its body if that could be read.
+    pub(super) async fn get(
+        &self,
+        member: &Member,
+        path: &str,
+        patience: Duration,
+    ) -> Result<(StatusCode, Option<Bytes>), SendError> {
+        let mut request =
+            Request::get(path).body(Bytes::new()).map_err(|error| SendError::Failed(error.to_string()))?;
+        self.config.authorize(request.headers_mut());
+        let exchange = async {
+            let (head, body) = member.upstream.send(request).await?.into_parts();
+            Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.ok()))
+        };
+        let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));
+        tokio::time::timeout(patience, exchange).await.map_err(timed_out)?
+    }
+
+    /// Takes in a worker's `/v1/models`. A page that cannot be read leaves what was known.
+    pub(super) fn note_models(&self, ranks: &[Arc<Member>], page: &[u8]) {
+        let Ok(Value::Array(mut entries)) =
+            serde_json::from_slice(page).map(|mut page: serde_json::Map<_, _>| page.remove("data").unwrap_or_default())
+        else {
+            return;
+        };
+        entries.retain(|entry| entry["id"].is_string());
+        let entries = Arc::new(entries);
+        for rank in ranks {
+            rank.models.send_replace(entries.clone());
+            self.update(|scheduler, now| scheduler.set_models(now, rank.id, rank.model_ids()));
+        }
+    }
+
+    /// Takes in a worker's metrics: whether it has restarted since `last`, and the size of its cache. `per_rank` is
+    /// that size as the series that a config names give it.
+    pub(super) fn note_metrics(
+        &self,
+        ranks: &[Arc<Member>],
+        page: &str,
+        last: &mut Scrape,
+        per_rank: Option<CacheSize>,
+    ) {
+        let (scrape, name, count) = (Scrape::read(page), ranks[0].upstream.worker(), ranks.len());
+        let has_restarted = scrape.restarted_since(last);
+        if has_restarted {
+            tracing::info!("{name} has restarted");
+        }
+        let tells_ranks_apart = self.config.checks_health && (count > 1 || self.config.events.is_some());
+        if tells_ranks_apart && ![0, count, last.ranks].contains(&scrape.ranks) {
+            tracing::warn!("{name} has {} ranks, but --data-parallel-size is {count}", scrape.ranks);
+        }
+        let scraped = scrape.cache.map(|CacheShape { tokens, block_tokens, checkpoint_interval }| CacheSize {
+            tokens: tokens / count as u64,
+            block_tokens,
+            checkpoint_interval,
+        });
+        let checkpoint_interval = scraped.and_then(|size| size.checkpoint_interval);
+        let size = per_rank.map(|size| CacheSize { checkpoint_interval, ..size }).or(scraped);
+        for rank in ranks {
+            self.update(|scheduler, _| {
+                if has_restarted {
+                    scheduler.clear_cache(rank.id);
+                    rank.events.get().inspect(|events| events.restart());
+                }
+                if scrape.is_kvloom {
+                    scheduler.set_interleaving(rank.id);
+                }
+                size.filter(|_| !rank.has_fixed_cache).inspect(|&size| scheduler.set_cache_size(rank.id, size));
+            });
+        }
+        *last = scrape;
+    }
+}

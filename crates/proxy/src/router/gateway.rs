@@ -1,0 +1,65 @@
+//! The router's settings and state.
+
+use std::sync::Arc;
+
+use kvloom_disagg::{Connector, Protocol};
+use kvloom_fleet::{Fleet, FleetConfig, StartError, WorkerSpec};
+use kvloom_net::ApiKey;
+use kvloom_net::intake::Intake;
+
+#[derive(Clone, Debug)]
+pub struct GatewayConfig {
+    pub fleet: FleetConfig,
+    /// How a request is split, if there are prefill workers.
+    pub disagg: kvloom_disagg::Config,
+    /// A request of more bytes than this gets 413.
+    pub max_body_size: usize,
+    /// The bytes that all request bodies in flight may take together. More get 503.
+    pub max_total_body_size: usize,
+    /// How many more workers a request may try after one has failed it.
+    pub retries: u32,
+    /// If there are any, a client must show one of these keys.
+    pub api_keys: Vec<ApiKey>,
+    /// The key to the routes that change the fleet.
+    pub admin_key: Option<ApiKey>,
+}
+
+impl Default for GatewayConfig {
+    fn default() -> Self {
+        Self {
+            fleet: FleetConfig::default(),
+            disagg: kvloom_disagg::Config::default(),
+            max_body_size: kvloom_api::limits::BODY_BYTES,
+            max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES,
+            retries: 2,
+            api_keys: Vec::new(),
+            admin_key: None,
+        }
+    }
+}
+
+/// The router as an HTTP proxy.
+#[derive(Clone, Debug)]
+pub struct Gateway {
+    pub(super) config: Arc<GatewayConfig>,
+    pub(super) fleet: Arc<Fleet>,
+    pub(super) intake: Intake,
+    pub(super) protocol: Arc<Protocol>,
+}
+
+impl Gateway {
+    /// Returns once each worker's health has been checked, so that the first request finds those that are up.
+    pub async fn start(mut config: GatewayConfig, workers: Vec<WorkerSpec>) -> Result<Self, StartError> {
+        if config.disagg.connector == Connector::Sglang {
+            // Its decode workers cannot prefill.
+            config.fleet.scheduler.policy.min_split_tokens = 0;
+        }
+        config.fleet.hides_client_keys = !config.api_keys.is_empty();
+        Ok(Self {
+            fleet: Fleet::start(config.fleet.clone(), workers).await?,
+            intake: Intake::new(config.max_body_size, config.max_total_body_size),
+            protocol: Arc::new(Protocol::new(config.disagg.clone())),
+            config: Arc::new(config),
+        })
+    }
+}

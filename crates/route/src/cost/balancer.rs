@@ -1,0 +1,344 @@
+//! The policy's choice of an endpoint for one leg of a request.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::cost::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
+use crate::cost::price::Candidate;
+use crate::endpoint::Endpoint;
+use crate::endpoint::roster::Roster;
+use crate::index::directory::Directory;
+use crate::index::recency::Fork;
+use crate::{
+    AffinityConfig, Charge, ConversationId, EndpointId, Homes, Miss, Pick, Placement, PolicyConfig, Quote, Rejection,
+    RequestId, Role, RoutingRequest, Seconds,
+};
+
+/// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
+/// gets another chance.
+const TRUSTED_ROUNDS: u64 = 64;
+/// In a larger fleet, a request is priced where its prefix was sent and on a sample of the rest.
+const SMALL_FLEET: usize = 64;
+/// The sample is the next in turn, and then those that have room.
+const SAMPLE_IN_TURN: usize = 8;
+const SAMPLE_WITH_ROOM: usize = 24;
+/// The affinity table of a scheduler without conversation affinity, in which only profiles bind sessions.
+const SESSIONS_ONLY: AffinityConfig = AffinityConfig { token_aware: false, window: None, max_conversations: 1 << 18 };
+
+/// A leg of a request that has no endpoint yet.
+#[derive(Debug)]
+pub(crate) struct PendingLeg {
+    pub request: Arc<RoutingRequest>,
+    pub role: Role,
+    /// The endpoints that must not get it, in order of id.
+    pub avoid: Vec<EndpointId>,
+    /// Where it would have gone the last time that it was priced and had to wait.
+    pub tentative: Cell<Option<TentativePlacement>>,
+}
+
+impl PendingLeg {
+    pub(crate) fn new(request: Arc<RoutingRequest>, role: Role, avoid: &[EndpointId]) -> Self {
+        Self { request, role, avoid: avoid.to_vec(), tentative: Cell::new(None) }
+    }
+}
+
+/// The endpoint that a held leg waits for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TentativePlacement {
+    pub endpoint: EndpointId,
+    /// The time that the leg's prefill would take there.
+    pub work: Seconds,
+    /// The leg is not priced again before this moment, unless the endpoint has room.
+    pub stands_until: Seconds,
+}
+
+/// For each endpoint, the prefill of the held requests that wait for it.
+pub(crate) type HeldWork = BTreeMap<EndpointId, Seconds>;
+
+/// The endpoints, and what the policy remembers between its choices.
+#[derive(Debug)]
+pub(crate) struct Balancer {
+    pub config: PolicyConfig,
+    pub endpoints: Roster,
+    /// For each role. Kept while the fleet is large.
+    directories: [Directory; 3],
+    /// For each role, the id at which the search for the cheapest starts. Only ties move it, so that the turns of
+    /// old conversations do not decide where new ones go.
+    turns: [usize; 3],
+    last_request: RequestId,
+    /// The homes of conversations and of llm-d's sessions. Its places are the endpoints' numbers.
+    pub homes: Homes,
+}
+
+/// The candidates for one request, priced.
+#[derive(Debug)]
+pub(crate) struct Choice {
+    candidates: Vec<Candidate>,
+    winner: usize,
+    /// The typical candidate's seconds for a token of prefill.
+    pub per_token: Seconds,
+    /// Whether a prefill endpoint should compute the prompt for the winner.
+    pub split: bool,
+    /// Present if the request's conversation decided, and not the policy.
+    pick: Option<Pick>,
+    /// How many of the first candidates are a sample. None is if all endpoints were priced.
+    sampled: usize,
+}
+
+impl Choice {
+    pub(crate) fn winner(&self) -> &Candidate {
+        &self.candidates[self.winner]
+    }
+
+    pub(crate) fn placement(&self, leg: RequestId) -> Placement {
+        let Candidate { id, prefix, .. } = *self.winner();
+        let miss = Miss::predict(prefix, self.candidates.iter().map(|candidate| candidate.prefix));
+        Placement { leg, endpoint: id, prefix, miss }
+    }
+
+    /// Whether the next search should start after the winner: it won from a sample, or by coming first among equals.
+    fn moves_turn(&self) -> bool {
+        if self.sampled > 0 {
+            return self.winner < self.sampled;
+        }
+        self.pick.is_none() && self.candidates[self.winner + 1..].iter().any(|other| other.cost == self.winner().cost)
+    }
+
+    /// For a request that will wait for its winner. In a large fleet, pricing every held request at every event would
+    /// cost more than all else, so there the choice stands for half of the wait. So does that of a conversation's
+    /// home, which no other endpoint's room will change.
+    pub(crate) fn tentative(&self, now: Seconds) -> TentativePlacement {
+        let Candidate { id, prefix, wait, .. } = *self.winner();
+        let stands_until = if self.sampled > 0 || self.pick.is_some() { now + wait / 2.0 } else { now };
+        TentativePlacement { endpoint: id, work: self.per_token * prefix.work() as f64, stands_until }
+    }
+}
+
+impl Balancer {
+    pub(crate) fn new(config: PolicyConfig) -> Self {
+        let homes = Homes::new(config.affinity.unwrap_or(SESSIONS_ONLY), config.max_in_flight);
+        let (endpoints, directories) = (Roster::new(config), Default::default());
+        Self { config, endpoints, directories, turns: [0; 3], last_request: RequestId(0), homes }
+    }
+
+    /// The model that an endpoint must list. If all list the same, any may take an unlisted one: it knows its own
+    /// aliases, and its refusal is the one that the client should see.
+    fn required_model<'a>(&self, leg: &'a PendingLeg) -> Result<Option<&'a str>, Rejection> {
+        let model = leg.request.model.as_deref();
+        if !self.endpoints.lists_models() {
+            return Ok(None);
+        }
+        if self.endpoints.iter().any(|endpoint| !endpoint.models.is_empty() && endpoint.serves(model)) {
+            return Ok(model);
+        }
+        let mut lists = self.endpoints.iter().filter(|endpoint| endpoint.up || !endpoint.models.is_empty());
+        let first = lists.clone().next().map(|endpoint| &endpoint.models);
+        if lists.clone().all(|endpoint| Some(&endpoint.models) == first) {
+            Ok(None)
+        } else if lists.any(|endpoint| endpoint.models.is_empty()) {
+            Ok(model)
+        } else {
+            Err(Rejection::UnknownModel)
+        }
+    }
+
+    /// The test of whether an endpoint may take a request.
+    fn suits<'a>(&self, leg: &'a PendingLeg) -> Result<impl Fn(&&Endpoint) -> bool + Copy + use<'a>, Rejection> {
+        let model = self.required_model(leg)?;
+        let has_home = self.conversation(leg).is_some_and(|id| self.homes.home(id).is_some());
+        let rank = leg.request.rank.filter(|_| !has_home && leg.role == Role::Decode);
+        Ok(move |endpoint: &&Endpoint| {
+            let has_rank = rank.is_none_or(|rank| endpoint.rank == Some(rank));
+            endpoint.role == Some(leg.role)
+                && has_rank
+                && endpoint.is_allowed(&leg.request, &leg.avoid)
+                && endpoint.serves(model)
+        })
+    }
+
+    /// The endpoints that may take a leg, in turn.
+    pub(crate) fn eligible<'a>(
+        &'a self,
+        now: Seconds,
+        leg: &'a PendingLeg,
+    ) -> Result<impl Iterator<Item = &'a Endpoint> + Clone, Rejection> {
+        let able = self.endpoints.in_turn(self.turns[leg.role as usize]).filter(self.suits(leg)?);
+        able.clone().next().ok_or(Rejection::NoEndpoint)?;
+        Ok(without_open_breakers(now, able))
+    }
+
+    /// Whether any endpoint that may take a request has room for it.
+    pub(crate) fn has_room_for(&self, now: Seconds, leg: &PendingLeg) -> bool {
+        self.suits(leg).is_ok_and(|suits| self.endpoints.with_room(now, leg.role, 0).any(|one| suits(&one)))
+    }
+
+    pub(crate) fn choose(&self, now: Seconds, leg: &PendingLeg, held: &HeldWork) -> Result<Choice, Rejection> {
+        match self.shortlist(now, leg) {
+            Some((listed, sampled)) => Ok(Choice { sampled, ..self.decide(now, leg, held, listed.into_iter())? }),
+            None => self.choose_of_all(now, leg, held),
+        }
+    }
+
+    pub(crate) fn choose_of_all(&self, now: Seconds, leg: &PendingLeg, held: &HeldWork) -> Result<Choice, Rejection> {
+        self.decide(now, leg, held, self.eligible(now, leg)?)
+    }
+
+    /// Whether legs are priced on a shortlist. Only the cost policy allows that.
+    fn samples(&self) -> bool {
+        self.endpoints.len() > SMALL_FLEET && self.config.policy.binds_late()
+    }
+
+    /// A sample and then the prompt's holders, with the length of the sample.
+    fn shortlist(&self, now: Seconds, leg: &PendingLeg) -> Option<(Vec<&Endpoint>, usize)> {
+        // The directory knows nothing of what events report, or of conversations' homes.
+        if !self.samples() || leg.request.tokens.is_some() || self.conversation(leg).is_some() {
+            return None;
+        }
+        let suits = self.suits(leg).ok()?;
+        let is_ready =
+            |one: &&Endpoint| suits(one) && one.has_slot(self.config.max_in_flight) && !one.breaker.is_open(now);
+        let in_turn = self.endpoints.in_turn(self.turns[leg.role as usize]).filter(is_ready);
+        let mut listed: Vec<_> = in_turn.take(SAMPLE_IN_TURN).collect();
+        let with_room = self.endpoints.with_room(now, leg.role, listed.last()?.id.0 + 1).filter(is_ready);
+        add_new(&mut listed, with_room.take(SAMPLE_WITH_ROOM));
+        let sampled = listed.len();
+        let holders = self.directories[leg.role as usize].holders(&leg.request.prompt);
+        add_new(&mut listed, holders.filter_map(|id| self.endpoints.find(id)).filter(is_ready));
+        Some((listed, sampled))
+    }
+
+    /// The cheapest wins, unless the request's conversation has a say.
+    fn decide<'a>(
+        &self,
+        now: Seconds,
+        leg: &PendingLeg,
+        held: &HeldWork,
+        eligible: impl Iterator<Item = &'a Endpoint> + Clone,
+    ) -> Result<Choice, Rejection> {
+        let per_token = typical_per_token(eligible.clone());
+        let mut candidates = self.candidates(now, leg, held, eligible);
+        self.config.policy.price(leg.request.prompt.kind, per_token, &mut candidates);
+        let seats = || candidates.iter().map(Candidate::seat).collect::<Vec<_>>();
+        let pick = self.conversation(leg).and_then(|id| self.homes.choose(id, &seats()));
+        let winner = match pick {
+            Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
+            None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
+        };
+        let winner = winner.ok_or(Rejection::NoEndpoint)?;
+        let lacks_enough = candidates[winner].prefix.uncached() >= self.config.min_split_tokens;
+        let wants_split = leg.role == Role::Decode && lacks_enough && !leg.request.never_split;
+        let split = wants_split
+            && self.endpoints.can_split(now, None)
+            && self.endpoints.can_split(now, self.required_model(leg)?);
+        Ok(Choice { winner, candidates, per_token, split, pick, sampled: 0 })
+    }
+
+    /// Describes the eligible endpoints that have a free slot, or all of them if none has.
+    fn candidates<'a>(
+        &self,
+        now: Seconds,
+        leg: &PendingLeg,
+        held: &HeldWork,
+        eligible: impl Iterator<Item = &'a Endpoint> + Clone,
+    ) -> Vec<Candidate> {
+        let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
+        let all_full = !eligible.clone().any(has_slot);
+        let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
+        candidates.extend(eligible.filter(|endpoint| all_full || has_slot(endpoint)).map(|endpoint| Candidate {
+            id: endpoint.id,
+            prefix: endpoint.prefix_match(now, &leg.request, &mut fork),
+            load: endpoint.load(),
+            capacity: endpoint.index.capacity(),
+            wait: endpoint.backlog.wait(now, &endpoint.pace) + held.get(&endpoint.id).unwrap_or(&0.0),
+            per_token: self.is_trusted(endpoint).then_some(endpoint.pace.per_token),
+            cost: 0.0,
+        }));
+        candidates
+    }
+
+    /// The conversation whose home decides a leg.
+    fn conversation(&self, leg: &PendingLeg) -> Option<ConversationId> {
+        leg.request.conversation.filter(|_| self.config.affinity.is_some() && leg.role == Role::Decode)
+    }
+
+    /// Enters a choice that was acted on in the accounts of conversations.
+    pub(crate) fn charge(&mut self, leg: &PendingLeg, choice: &Choice) -> Option<Charge> {
+        self.config.affinity.filter(|_| leg.role == Role::Decode)?;
+        let places =
+            self.endpoints.iter().filter(|endpoint| endpoint.role == Some(Role::Decode) && endpoint.takes_requests());
+        self.homes.set_size(places.clone().count(), places.map(|endpoint| endpoint.index.capacity()).sum());
+        let pick = choice.pick.unwrap_or(Pick { seat: choice.winner().seat(), in_turn: false });
+        Some(self.homes.record(leg.request.conversation, choice.winner().prefix.total, pick))
+    }
+
+    fn is_trusted(&self, endpoint: &Endpoint) -> bool {
+        let passed_over = self.last_request.0.saturating_sub(endpoint.last_request.0);
+        endpoint.pace.is_reliable() && passed_over < TRUSTED_ROUNDS * self.endpoints.len() as u64
+    }
+
+    /// Notes that the choice was acted on.
+    pub(crate) fn commit(&mut self, id: RequestId, leg: &PendingLeg, choice: &Choice) {
+        let winner = choice.winner();
+        if choice.moves_turn() {
+            self.turns[leg.role as usize] = winner.id.0 + 1;
+        }
+        if self.samples() {
+            let fleet_tokens = winner.capacity * self.endpoints.len() as u64;
+            self.directories[leg.role as usize].record(&leg.request.prompt, winner.id, fleet_tokens);
+        }
+        self.last_request = self.last_request.max(id);
+    }
+
+    /// The policy's prices for the endpoints that are `wanted`, whatever their roles, in order of id.
+    pub(crate) fn price(
+        &self,
+        now: Seconds,
+        request: &Arc<RoutingRequest>,
+        wanted: impl Fn(EndpointId) -> bool,
+    ) -> Vec<Quote> {
+        let leg = PendingLeg::new(request.clone(), Role::Decode, &[]);
+        let model = self.required_model(&leg).unwrap_or_default();
+        let able = self.endpoints.iter().filter(|endpoint| wanted(endpoint.id) && endpoint.serves(model));
+        let choice = self.decide(now, &leg, &HeldWork::new(), without_open_breakers(now, able));
+        choice.map(|choice| self.quotes(&choice)).unwrap_or_default()
+    }
+
+    /// The candidates of a choice, in order of id.
+    pub(crate) fn quotes(&self, choice: &Choice) -> Vec<Quote> {
+        let quote = |&Candidate { id, prefix, wait, per_token, cost, .. }: &Candidate| {
+            let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.pace.base);
+            let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.work() as f64;
+            Quote { endpoint: id, prefix, first_token, cost, score: None }
+        };
+        let mut quotes: Vec<_> = choice.candidates.iter().map(quote).collect();
+        quotes.sort_by_key(|quote| quote.endpoint);
+        quotes
+    }
+}
+
+/// Leaves out the endpoints whose circuit breakers are open, unless that is all of them.
+fn without_open_breakers<'a>(
+    now: Seconds,
+    endpoints: impl Iterator<Item = &'a Endpoint> + Clone,
+) -> impl Iterator<Item = &'a Endpoint> + Clone {
+    let all_open = endpoints.clone().all(|endpoint| endpoint.breaker.is_open(now));
+    endpoints.filter(move |endpoint| all_open || !endpoint.breaker.is_open(now))
+}
+
+fn add_new<'a>(listed: &mut Vec<&'a Endpoint>, more: impl Iterator<Item = &'a Endpoint>) {
+    for endpoint in more {
+        if !listed.iter().any(|&known| std::ptr::eq(known, endpoint)) {
+            listed.push(endpoint);
+        }
+    }
+}
+
+/// The mean time for a token of prefill, in which an endpoint with few samples counts for less.
+fn typical_per_token<'a>(endpoints: impl Iterator<Item = &'a Endpoint>) -> Seconds {
+    let (sum, weight) = endpoints.fold((0.0, 0.0), |(sum, total), Endpoint { pace, .. }| {
+        let weight = f64::from(pace.samples.min(RELIABLE_SAMPLES));
+        (sum + weight * pace.per_token, total + weight)
+    });
+    if weight > 0.0 { sum / weight } else { DEFAULT_PER_TOKEN }
+}

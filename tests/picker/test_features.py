@@ -1,0 +1,112 @@
+"""Routing features that the picker shares with the proxy, and llm-d's configs on the proxy."""
+
+import json
+import subprocess
+
+import pytest
+from programs import Program, eventually, fetch
+from stand_in import StandIn
+
+CHAT = "/v1/chat/completions"
+HELLO = {"model": "m", "prompt": "hello"}
+HEAD = "apiVersion: llm-d.ai/v1\nkind: EndpointPickerConfig\n"
+
+
+def saying(*parts):
+    return {"model": "m", "messages": [{"role": "user", "content": list(parts)}]}
+
+
+def text(words, **more):
+    return {"type": "text", "text": words, **more}
+
+
+def page(rig, path, body=None):
+    return json.loads(fetch(rig.picker.metrics_url.replace("/metrics", path), body).text)
+
+
+def test_a_new_conversation_starts_where_the_fewest_tokens_live_and_stays_there(rig):
+    rig = rig(roles=["decode"] * 2, flags=["--conversation-affinity", "--token-aware-placement"])
+
+    def home(name, words):
+        return rig.route(saying(text(words)), CHAT, {"x-conversation-id": name}).destination
+
+    heavy = home("heavy", "h" * 40_000)
+    assert heavy not in [home(name, name) for name in "abc"]
+    assert home("heavy", "something else") == heavy
+
+
+def test_an_explanation_counts_the_documents_that_a_worker_holds(rig):
+    rig = rig(roles=["decode"] * 2, flags=["--auto-spans=###"])
+    marked = text("d" * 4000, span=True)
+    holder = rig.route(saying(text("One"), marked), CHAT).destination
+    for moved in [saying(text("Another"), marked), saying(text(f"Another###{marked['text']}###Why?"))]:
+        answer = page(rig, "/kvloom/explain", moved)
+        spans = {worker["worker"]: worker["matched_span_tokens"] for worker in answer["workers"]}
+        assert answer["choice"] == f"http://{holder}"
+        assert (spans.pop(answer["choice"]), list(spans.values())) == (1000, [0])
+
+
+def test_each_image_returns_to_its_encoder(rig):
+    rig = rig(roles=["decode", "encode", "encode"])
+
+    def encoders(*urls):
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return rig.route(saying(text("Hi"), *parts), CHAT).headers.get("x-encoder-hosts-ports")
+
+    first, second = encoders("a", "b").split(",")
+    assert {first, second} == set(rig.addresses[1:])
+    assert [encoders("b", "a"), encoders("b"), encoders()] == [f"{second},{first}", second, None]
+
+
+def test_a_bodys_priority_orders_the_queue_and_a_time_limit_sheds_from_it(rig):
+    rig = rig(flags=["--max-in-flight=1", "--max-queue-time=1s"])
+    running = rig.ask(HELLO).verdict()
+    assert rig.picker.metric("llm_d_epp_request_running") == 1
+    waiting = []
+    for priority in [5, -5]:
+        waiting.append(rig.ask({**HELLO, "priority": priority}))
+        eventually(lambda: rig.picker.metric("kvloom_router_queue_requests") == len(waiting))
+    assert rig.route({"model": "m", "prompt": "x" * 100_000, "priority": 9}).status == 429
+    running.outbox.put(None)
+    assert waiting[1].verdict().status == 200
+    assert page(rig, "/kvloom/live")["held"] == 1
+
+
+def test_the_live_page_shows_what_was_picked(rig):
+    rig = rig()
+    rig.route(HELLO)
+    figures = eventually(lambda: (figures := page(rig, "/kvloom/live"))["recent"] and figures)
+    assert (figures["recent"][0]["worker"], figures["chat"]) == (f"http://{rig.addresses[0]}", False)
+    assert "Recent requests" in fetch(rig.picker.metrics_url.replace("/metrics", "/")).text
+
+
+def test_a_rank_is_reached_through_the_primary_port(rig):
+    rig = rig("plugins: [{type: data-parallel-profile-handler, parameters: {primaryPort: 7000}}]")
+    exchange = rig.route(HELLO)
+    assert (exchange.destination, exchange.headers["x-data-parallel-host-port"]) == ("127.0.0.1:7000", rig.addresses[0])
+
+
+def test_the_proxy_scores_workers_by_their_metrics_and_keeps_sessions(binary, tmp_path):
+    (tmp_path / "c").write_text(HEAD + "plugins: [type: session-affinity-filter, type: queue-scorer]")
+    with StandIn(metrics="vllm:num_requests_waiting 9\n") as busy, StandIn() as idle:
+        urls = [f"http://{worker.address}" for worker in [busy, idle]]
+        with Program(binary, "route", *urls, "--port=0", f"--picker-config={tmp_path / 'c'}") as router:
+
+            def scores():
+                answer = json.loads(fetch(f"{router.url}/kvloom/explain", HELLO).text)
+                return [worker["score"] for worker in answer["workers"]]
+
+            eventually(lambda: scores() == [0, 1])
+            token = fetch(f"{router.url}/v1/completions", HELLO).headers["x-session-token"]
+            idle.metrics = "vllm:num_requests_waiting 99\n"
+            eventually(lambda: scores() == [1, 0])
+            replies = [fetch(f"{router.url}/v1/completions", HELLO, own) for own in [{}, {"x-session-token": token}]]
+            assert [reply.headers["x-kvloom-worker"] for reply in replies] == urls
+
+
+@pytest.mark.parametrize("command", [["route", "http://127.0.0.1:1", "--port=0"], ["simulate"]])
+def test_a_policys_flag_is_refused_beside_profiles(binary, tmp_path, command):
+    (tmp_path / "c").write_text(HEAD + "plugins: [type: queue-scorer]")
+    flags = [f"--picker-config={tmp_path / 'c'}", "--max-in-flight=1"]
+    run = subprocess.run([binary, *command, *flags], capture_output=True, text=True, timeout=300)
+    assert (run.returncode, "would have no effect" in run.stderr) == (1, True)
