@@ -218,7 +218,9 @@ async fn only_blocks_that_make_a_prefix_hit_are_handed_on() {
     publisher.publish(events).await;
     let (scope, Stored { hashes, tokens, .. }) = (Scope::new(None, Some("salt")), plain);
     let stored = StoredBlocks { parent: None, scope, hashes: hashes.clone(), tokens, tier: Tier::Device };
-    let expected = [CacheEvent::Cleared, CacheEvent::Stored(stored), CacheEvent::Copied(hashes, Tier::Offloaded)];
+    let removed = CacheEvent::RemovedFromGroup { group: 1, hashes: vec![1], tier: Tier::Device };
+    let expected =
+        [CacheEvent::Cleared, removed, CacheEvent::Stored(stored), CacheEvent::Copied(hashes, Tier::Offloaded)];
     eventually("they are translated", || *subscriber.events.lock().unwrap() == expected).await;
 }
 
