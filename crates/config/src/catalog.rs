@@ -6,11 +6,11 @@ use kvloom_route::profiles::{Admitter, Decider, Detector, Draw, Filter, Picker, 
 use kvloom_route::{Ceiling, Fairness, Order, Role};
 
 use crate::data::SourceKind;
+use crate::parameters::Kind::{self, LatencyProducer, LoadProducer, MediaProducer, PrefixProducer, TopologyProducer};
 use crate::parameters::Parameters;
-use crate::plugin::Kind::{self, LatencyProducer, LoadProducer, MediaProducer, PrefixProducer, TopologyProducer};
 use crate::plugin::Plugin;
 use crate::units::Time;
-use crate::{Extractor, Fault, Parser, data, handler};
+use crate::{Extractor, Fault, Parser, handler, producers};
 
 /// llm-d has these, and kvloom does not.
 pub(crate) const NOT_BUILT: [&str; 14] = [
@@ -128,7 +128,7 @@ fn scorer(r#type: &str, given: &mut Parameters) -> Built<Scorer> {
     }))
 }
 
-/// It binds within whichever profile lists it.
+/// A session plugin binds within whichever profile lists it.
 fn session(given: &mut Parameters) -> Result<Session, Fault> {
     given.ignore("profileName sessionIdConfig.evictionSweepSeconds").rest()
 }
@@ -159,11 +159,11 @@ fn choice(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
 /// Producers and the data layer.
 fn producer(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
     Ok(Some(match r#type {
-        "approx-prefix-cache-producer" => data::approximate(given)?,
-        "precise-prefix-cache-producer" => Plugin::Precise(data::events(given)?),
-        "precise-prefix-cache-scorer" => Plugin::PreciseScorer(data::events(given)?),
+        "approx-prefix-cache-producer" => producers::approximate(given)?,
+        "precise-prefix-cache-producer" => Plugin::Precise(producers::events(given)?),
+        "precise-prefix-cache-scorer" => Plugin::PreciseScorer(producers::events(given)?),
         "burst-prefix-cache-producer" => Plugin::Burst(given.rest()?),
-        "token-producer" | "tokenizer" => Plugin::Tokens(data::renderer(given)?),
+        "token-producer" | "tokenizer" => Plugin::Tokens(producers::renderer(given)?),
         "inflight-load-producer" => {
             Plugin::InFlight(given.consumes(&[PrefixProducer])?.ignore("syncCrossReplicaState").rest()?)
         }
@@ -186,9 +186,9 @@ fn producer(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
             headers.extend(AGENT_HEADERS.map(str::to_owned));
             given.done(Plugin::AgentIdentity(headers))?
         }
-        "metrics-data-source" => data::source(SourceKind::Metrics, given)?,
-        "models-data-source" => data::source(SourceKind::Models, given)?,
-        "dcgm-data-source" => data::source(SourceKind::Gpu, given)?,
+        "metrics-data-source" => producers::source(SourceKind::Metrics, given)?,
+        "models-data-source" => producers::source(SourceKind::Models, given)?,
+        "dcgm-data-source" => producers::source(SourceKind::Gpu, given)?,
         "core-metrics-extractor" => Plugin::Extractor(Extractor::Metrics(given.rest()?)),
         "models-data-extractor" => given.none(Plugin::Extractor(Extractor::Models))?,
         "dcgm-extractor" => given.none(Plugin::Extractor(Extractor::Gpu))?,

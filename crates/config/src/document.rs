@@ -196,7 +196,7 @@ impl Document {
         })
     }
 
-    /// As JSON, which is YAML too.
+    /// The document as JSON, which is YAML too.
     pub(crate) fn print(&self) -> String {
         let mut value = serde_json::to_value(self).expect("its keys are strings");
         drop_nulls(&mut value);

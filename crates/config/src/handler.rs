@@ -1,22 +1,19 @@
-//! Profile handlers: read from their parameters, then tied to the profiles and deciders that they name.
+//! Reads a profile handler from its parameters.
 
-use kvloom_route::profiles::{Decider, Disaggregation, Handler};
-use kvloom_route::{PolicyConfig, SchedulerConfig, Selector};
+use kvloom_route::PolicyConfig;
 use serde::Deserialize;
 
 use crate::Fault;
-use crate::parameters::{Link, Parameters};
-use crate::plugin::{Kind, variant};
-use crate::plugins::Plugins;
+use crate::parameters::{Kind, Link, Parameters};
 
 #[derive(Clone)]
 pub(crate) struct HandlerSpec {
-    form: Form,
+    pub form: Form,
     pub primary_port: Option<u16>,
 }
 
 #[derive(Clone)]
-enum Form {
+pub(crate) enum Form {
     Policy(PolicyConfig),
     Single,
     Header { name: String, default: Named },
@@ -25,21 +22,21 @@ enum Form {
 
 /// A profile's name, and where it is written or would be.
 #[derive(Clone)]
-struct Named {
-    path: String,
-    name: String,
-    is_default: bool,
+pub(crate) struct Named {
+    pub path: String,
+    pub name: String,
+    pub is_default: bool,
 }
 
 #[derive(Clone)]
-struct StageSpec {
-    profile: Named,
-    decider: Option<Link>,
+pub(crate) struct StageSpec {
+    pub profile: Named,
+    pub decider: Option<Link>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum StageOrder {
+pub(crate) enum StageOrder {
     #[default]
     DecodeFirst,
     PrefillFirst,
@@ -108,56 +105,4 @@ fn stages(given: &mut Parameters) -> Result<Form, Fault> {
         );
     }
     Ok(Form::Stages { decode: profile(given, decode, "decode")?, prefill, encode, order })
-}
-
-impl HandlerSpec {
-    pub(crate) fn runs_profiles(&self) -> bool {
-        !matches!(self.form, Form::Policy(_))
-    }
-
-    /// Makes this the selector of `scheduler`, which must already have its profiles.
-    pub(crate) fn install(self, plugins: &mut Plugins, scheduler: &mut SchedulerConfig) -> Result<(), Fault> {
-        let find = |Named { path, name, .. }: &Named| {
-            let position = scheduler.profiles.iter().position(|profile| profile.name == *name);
-            position.ok_or_else(|| Fault::new(path, format!("no scheduling profile is named `{name}`")))
-        };
-        let count = scheduler.profiles.len();
-        let handler = match self.form {
-            Form::Policy(_) if count > 0 => {
-                let message = "kvloom-profile-handler runs no profiles; within one, use kvloom-cost-scorer";
-                return Err(Fault::new("schedulingProfiles", message));
-            }
-            Form::Single if count > 1 => {
-                let message = "several profiles need a handler that chooses among them, such as disagg-profile-handler";
-                return Err(Fault::new("schedulingProfiles[1]", message));
-            }
-            Form::Policy(policy) => {
-                scheduler.policy = policy;
-                return Ok(());
-            }
-            Form::Single => Handler::Single,
-            Form::Header { name, default } => {
-                if !default.is_default {
-                    find(&default)?;
-                }
-                Handler::Header { name, default: default.name }
-            }
-            Form::Stages { decode, prefill, encode, order } => {
-                let mut stage = |StageSpec { profile, decider }, always: Option<Decider>| {
-                    let get = |link: Link| plugins.get(&link.path, &link.name, "a decider", variant!(Decider));
-                    let decider = decider.map(get).transpose()?.or(always);
-                    if decider.is_none() && profile.is_default {
-                        return Ok(None);
-                    }
-                    find(&profile).map(|position| decider.map(|decider| (position, decider)))
-                };
-                let prefill_first = order == StageOrder::PrefillFirst;
-                let prefill = stage(*prefill, prefill_first.then_some(Decider::Always))?;
-                let encode = stage(*encode, None)?;
-                Handler::Disaggregation(Disaggregation { decode: find(&decode)?, prefill, encode, prefill_first })
-            }
-        };
-        scheduler.selector = Selector::Profiles(handler);
-        Ok(())
-    }
 }

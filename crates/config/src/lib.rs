@@ -6,6 +6,7 @@
 
 mod catalog;
 mod data;
+mod data_layer;
 mod document;
 mod fault;
 mod flow;
@@ -15,13 +16,14 @@ mod parameters;
 mod parser;
 mod plugin;
 mod plugins;
+mod producers;
 mod profiles;
 mod units;
 
 use kvloom_route::SchedulerConfig;
 
 pub use self::data::{CacheGuess, DataLayer, EndpointsFile, Events, Extractor, Feed, Renderer, Source};
-use self::document::Document;
+use self::document::{Document, Reference};
 pub use self::fault::{Fault, read_yaml};
 pub use self::metrics::{Engine, Engines, Series};
 pub use self::parser::{Parser, Route};
@@ -30,6 +32,7 @@ use self::plugins::Plugins;
 
 /// What `kvloom epp` runs without a config.
 const DEFAULT: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig, plugins: [type: kvloom-profile-handler]}";
+const DEFAULT_PARSERS: [&str; 4] = ["openai-parser", "anthropic-parser", "vllmhttp-parser", "passthrough-parser"];
 
 #[derive(Clone, Debug)]
 pub struct PickerConfig {
@@ -70,8 +73,8 @@ impl PickerConfig {
         let mut plugins = Plugins::build(std::mem::take(&mut document.plugins))?;
         let mut scheduler = profiles::compile(&mut document, &mut plugins)?;
         flow::compile(&mut document, &mut plugins, &mut scheduler)?;
-        let parsers = parser::compile(&mut document, &mut plugins)?;
-        let (data, endpoints_file) = data::compile(&mut document, &mut plugins, &mut scheduler)?;
+        let parsers = parsers(&mut document, &mut plugins)?;
+        let (data, endpoints_file) = data_layer::compile(&mut document, &mut plugins, &mut scheduler)?;
         let primary_port = plugins.find(variant!(Handler)).and_then(|handler| handler.primary_port);
         let agent_headers = plugins.find(variant!(AgentIdentity));
         let (experimental, unused) = (plugins.experimental(), plugins.unused());
@@ -99,4 +102,16 @@ impl Default for PickerConfig {
     fn default() -> Self {
         Self::compile(DEFAULT).expect("the default config is sound")
     }
+}
+
+fn parsers(document: &mut Document, plugins: &mut Plugins) -> Result<Vec<Parser>, Fault> {
+    let references = &mut document.request_handler.parsers;
+    if references.is_empty() {
+        references.extend(DEFAULT_PARSERS.map(Reference::to));
+    }
+    let parser = |(position, reference): (usize, &Reference)| {
+        let path = reference.place(&format!("requestHandler.parsers[{position}]"));
+        plugins.get(&path, &reference.plugin_ref, "a parser", variant!(Parser))
+    };
+    references.iter().enumerate().map(parser).collect()
 }

@@ -63,7 +63,7 @@ pub struct Engines {
 }
 
 impl Engines {
-    /// For a pod with these labels. An unknown kind of engine is read as the default one.
+    /// The series of a pod with these labels. An unknown kind of engine is read as the default one.
     pub fn of(&self, labels: &Labels) -> Option<Engine> {
         let mut keys = self.engine_label_key.as_deref().into_iter().chain(ENGINE_LABELS);
         let labelled = keys.find_map(|key| labels.get(key)).and_then(|name| self.named(name));

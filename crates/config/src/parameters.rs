@@ -1,11 +1,12 @@
 //! One plugin's `parameters`. Its builder takes out references and loose values, and reads the rest as a struct.
 
+use std::fmt;
+
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::Fault;
 use crate::fault::read_value;
-use crate::plugin::Kind;
 
 /// The numbers that are shares or chances, those that are divided by, and the only ones that may be negative.
 const FRACTIONS: [&str; 8] = [
@@ -21,6 +22,32 @@ const FRACTIONS: [&str; 8] = [
 const POSITIVE: [&str; 3] = ["kvCacheUtilThreshold", "peakPrefillThroughput", "queueDepthThreshold"];
 const SIGNED: [&str; 6] = ["max", "maxBatchSize", "maxPerReplica", "min", "replaySocketPort", "value"];
 
+/// What a parameter that names a plugin wants it to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    PrefixProducer,
+    LoadProducer,
+    LatencyProducer,
+    MediaProducer,
+    TopologyProducer,
+    Extractor,
+    Decider,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PrefixProducer => "a prefix cache producer",
+            Self::LoadProducer => "an inflight-load-producer",
+            Self::LatencyProducer => "a predicted-latency-producer",
+            Self::MediaProducer => "an mm-embeddings-cache-producer",
+            Self::TopologyProducer => "a topology-extractor",
+            Self::Extractor => "an extractor",
+            Self::Decider => "a decider",
+        })
+    }
+}
+
 /// A parameter that names another plugin.
 #[derive(Clone)]
 pub(crate) struct Link {
@@ -33,7 +60,7 @@ pub(crate) struct Parameters {
     path: String,
     values: Value,
     pub links: Vec<Link>,
-    /// The places of those that have no effect here.
+    /// The places of the parameters that have no effect here.
     pub unused: Vec<String>,
 }
 
@@ -47,7 +74,7 @@ impl Parameters {
         format!("{}.{key}", self.path)
     }
 
-    pub(crate) fn fault(&self, key: &str, message: impl std::fmt::Display) -> Fault {
+    pub(crate) fn fault(&self, key: &str, message: impl fmt::Display) -> Fault {
         Fault::new(self.place(key), message)
     }
 

@@ -1,12 +1,5 @@
 //! Which paths a picker reads the bodies of.
 
-use crate::Fault;
-use crate::document::{Document, Reference};
-use crate::plugin::variant;
-use crate::plugins::Plugins;
-
-const DEFAULTS: [&str; 4] = ["openai-parser", "anthropic-parser", "vllmhttp-parser", "passthrough-parser"];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parser {
     OpenAi,
@@ -60,16 +53,4 @@ impl Parser {
             Self::Passthrough => &[],
         }
     }
-}
-
-pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<Vec<Parser>, Fault> {
-    let references = &mut document.request_handler.parsers;
-    if references.is_empty() {
-        references.extend(DEFAULTS.map(Reference::to));
-    }
-    let parser = |(position, reference): (usize, &Reference)| {
-        let path = reference.place(&format!("requestHandler.parsers[{position}]"));
-        plugins.get(&path, &reference.plugin_ref, "a parser", variant!(Parser))
-    };
-    references.iter().enumerate().map(parser).collect()
 }

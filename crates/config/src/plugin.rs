@@ -1,7 +1,5 @@
 //! A plugin, built from its parameters.
 
-use std::fmt;
-
 use kvloom_route::profiles::{
     Admitter, Burst, Decider, Detector, Filter, InFlightLoad, PeerSource, Picker, Predictor, PrefixBlocks, Scorer,
     TopologyLabels,
@@ -10,6 +8,7 @@ use kvloom_route::{Ceiling, Fairness, Order};
 
 use crate::data::SourceKind;
 use crate::handler::HandlerSpec;
+use crate::parameters::Kind;
 use crate::{CacheGuess, EndpointsFile, Events, Extractor, Parser, Renderer, Source};
 
 #[derive(Clone)]
@@ -44,20 +43,8 @@ pub(crate) enum Plugin {
     Topology(TopologyLabels),
     AgentIdentity(Vec<String>),
     ServedVerifier,
-    /// It asks for what is done anyway.
+    /// A plugin that asks for what is done anyway.
     Implied,
-}
-
-/// What a parameter that names a plugin wants it to be.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
-    PrefixProducer,
-    LoadProducer,
-    LatencyProducer,
-    MediaProducer,
-    TopologyProducer,
-    Extractor,
-    Decider,
 }
 
 impl Plugin {
@@ -71,20 +58,6 @@ impl Plugin {
             Self::Extractor(_) => Kind::Extractor,
             Self::Decider(_) => Kind::Decider,
             _ => return None,
-        })
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::PrefixProducer => "a prefix cache producer",
-            Self::LoadProducer => "an inflight-load-producer",
-            Self::LatencyProducer => "a predicted-latency-producer",
-            Self::MediaProducer => "an mm-embeddings-cache-producer",
-            Self::TopologyProducer => "a topology-extractor",
-            Self::Extractor => "an extractor",
-            Self::Decider => "a decider",
         })
     }
 }

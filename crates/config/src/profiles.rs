@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use kvloom_route::SchedulerConfig;
-use kvloom_route::profiles::{Filter, Profile, Scorer};
+use kvloom_route::profiles::{Decider, Disaggregation, Filter, Handler, Profile, Scorer};
+use kvloom_route::{SchedulerConfig, Selector};
 
 use crate::Fault;
 use crate::document::{Document, ProfileSpec, Weighted};
+use crate::handler::{Form, HandlerSpec, Named, StageOrder, StageSpec};
+use crate::parameters::Link;
 use crate::plugin::{Plugin, variant};
 use crate::plugins::{Declared, Plugins};
 
@@ -82,4 +84,56 @@ fn profile(path: &str, spec: &mut ProfileSpec, plugins: &mut Plugins) -> Result<
         }
     };
     Ok(profile)
+}
+
+impl HandlerSpec {
+    fn runs_profiles(&self) -> bool {
+        !matches!(self.form, Form::Policy(_))
+    }
+
+    /// Makes this the selector of `scheduler`, which must already have its profiles.
+    fn install(self, plugins: &mut Plugins, scheduler: &mut SchedulerConfig) -> Result<(), Fault> {
+        let find = |Named { path, name, .. }: &Named| {
+            let position = scheduler.profiles.iter().position(|profile| profile.name == *name);
+            position.ok_or_else(|| Fault::new(path, format!("no scheduling profile is named `{name}`")))
+        };
+        let count = scheduler.profiles.len();
+        let handler = match self.form {
+            Form::Policy(_) if count > 0 => {
+                let message = "kvloom-profile-handler runs no profiles; within one, use kvloom-cost-scorer";
+                return Err(Fault::new("schedulingProfiles", message));
+            }
+            Form::Single if count > 1 => {
+                let message = "several profiles need a handler that chooses among them, such as disagg-profile-handler";
+                return Err(Fault::new("schedulingProfiles[1]", message));
+            }
+            Form::Policy(policy) => {
+                scheduler.policy = policy;
+                return Ok(());
+            }
+            Form::Single => Handler::Single,
+            Form::Header { name, default } => {
+                if !default.is_default {
+                    find(&default)?;
+                }
+                Handler::Header { name, default: default.name }
+            }
+            Form::Stages { decode, prefill, encode, order } => {
+                let mut stage = |StageSpec { profile, decider }, always: Option<Decider>| {
+                    let get = |link: Link| plugins.get(&link.path, &link.name, "a decider", variant!(Decider));
+                    let decider = decider.map(get).transpose()?.or(always);
+                    if decider.is_none() && profile.is_default {
+                        return Ok(None);
+                    }
+                    find(&profile).map(|position| decider.map(|decider| (position, decider)))
+                };
+                let prefill_first = order == StageOrder::PrefillFirst;
+                let prefill = stage(*prefill, prefill_first.then_some(Decider::Always))?;
+                let encode = stage(*encode, None)?;
+                Handler::Disaggregation(Disaggregation { decode: find(&decode)?, prefill, encode, prefill_first })
+            }
+        };
+        scheduler.selector = Selector::Profiles(handler);
+        Ok(())
+    }
 }

@@ -16,7 +16,7 @@ impl Time {
         Some(self.0).filter(|time| !time.is_zero())
     }
 
-    /// As a limit, where 0 is none.
+    /// The time as a limit, where 0 means no limit.
     pub(crate) fn limit(self) -> Seconds {
         self.positive().map_or(Seconds::INFINITY, |time| time.as_secs_f64())
     }

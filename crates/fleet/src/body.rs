@@ -29,7 +29,7 @@ pub enum FirstToken {
     Unseen,
 }
 
-/// In the extensions of a good reply. Whoever reads its events may find that the worker has failed after all.
+/// A mark in the extensions of a good reply. Whoever reads its events may find that the worker has failed after all.
 #[derive(Clone, Default)]
 pub struct Blame(Arc<AtomicBool>);
 
@@ -74,7 +74,7 @@ pub fn is_worth_retrying(status: StatusCode) -> bool {
     is_workers_fault(status) || status == StatusCode::TOO_MANY_REQUESTS
 }
 
-/// It owns the request's leg, so a client that hangs up mid-stream gives that back too.
+/// A reply's body that owns the request's leg, so a client that hangs up mid-stream gives that back too.
 struct WatchedBody {
     first: Option<Bytes>,
     rest: Body,

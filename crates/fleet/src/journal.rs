@@ -9,11 +9,11 @@ use serde::Serialize;
 pub(crate) const PERIOD: Seconds = 5.0;
 const PERIODS: u64 = 120;
 /// More than a page shows, since a tenant is shown only its own.
-const VISITS: usize = 512;
+const RECORDS: usize = 512;
 
 /// One inference request's stay on the worker that decodes it.
 #[derive(Clone, Debug)]
-pub(crate) struct Visit {
+pub(crate) struct RequestRecord {
     /// The hash of its fairness id.
     pub tenant: u64,
     pub arrived: Seconds,
@@ -30,12 +30,12 @@ pub(crate) struct Visit {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
-    pub visit: Visit,
+    pub record: RequestRecord,
     pub ended: Seconds,
     pub ending: Ending,
 }
 
-/// Of the requests that were served.
+/// Totals over the requests that were served.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct Tally {
     pub requests: u64,
@@ -44,49 +44,49 @@ pub(crate) struct Tally {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Pages {
+pub(crate) struct History {
     pub total: Tally,
-    /// By the number of the period. Quiet ones are left out.
+    /// Each period's number and totals. Quiet ones are left out.
     pub periods: VecDeque<(u64, Tally)>,
-    /// The oldest first.
+    /// The latest requests, the oldest first.
     pub entries: VecDeque<Entry>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Journal(Mutex<Pages>);
+pub(crate) struct Journal(Mutex<History>);
 
 impl Journal {
-    pub(crate) fn record(&self, now: Seconds, mut visit: Visit, ending: Ending) {
+    pub(crate) fn record(&self, now: Seconds, mut record: RequestRecord, ending: Ending) {
         if let Ending::Served(Some(usage)) = ending {
-            let estimate = usage.prompt as f64 * visit.cached as f64 / visit.prompt.max(1) as f64;
+            let estimate = usage.prompt as f64 * record.cached as f64 / record.prompt.max(1) as f64;
             let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
-            (visit.prompt, visit.cached) = (usage.prompt, found.saturating_sub(visit.repaired));
+            (record.prompt, record.cached) = (usage.prompt, found.saturating_sub(record.repaired));
         }
-        let Pages { total, periods, entries } = &mut *self.lock();
+        let History { total, periods, entries } = &mut *self.lock();
         if let Ending::Served(_) = ending {
             let number = (now / PERIOD) as u64;
             if periods.back().is_none_or(|&(last, _)| last < number) {
                 periods.retain(|&(earlier, _)| earlier + PERIODS > number);
                 periods.push_back((number, Tally::default()));
             }
-            periods.back_mut().into_iter().map(|(_, tally)| tally).chain([total]).for_each(|tally| tally.add(&visit));
+            periods.back_mut().into_iter().map(|(_, tally)| tally).chain([total]).for_each(|tally| tally.add(&record));
         }
-        if entries.len() == VISITS {
+        if entries.len() == RECORDS {
             entries.pop_front();
         }
-        entries.push_back(Entry { visit, ended: now, ending });
+        entries.push_back(Entry { record, ended: now, ending });
     }
 
-    pub(crate) fn read(&self) -> Pages {
+    pub(crate) fn read(&self) -> History {
         self.lock().clone()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Pages> {
+    fn lock(&self) -> MutexGuard<'_, History> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Pages {
+impl History {
     /// Each period up to the present one, the oldest first.
     pub(crate) fn history(&self, now: Seconds) -> Vec<Tally> {
         let last = (now / PERIOD) as u64;
@@ -96,9 +96,9 @@ impl Pages {
 }
 
 impl Tally {
-    fn add(&mut self, visit: &Visit) {
+    fn add(&mut self, record: &RequestRecord) {
         self.requests += 1;
-        self.prompt_tokens = self.prompt_tokens.saturating_add(visit.prompt);
-        self.cached_tokens = self.cached_tokens.saturating_add(visit.cached);
+        self.prompt_tokens = self.prompt_tokens.saturating_add(record.prompt);
+        self.cached_tokens = self.cached_tokens.saturating_add(record.cached);
     }
 }

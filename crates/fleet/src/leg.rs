@@ -7,7 +7,7 @@ use kvloom_route::{Ending, EndpointId, Placement, Rejection, RequestId, Role, Ro
 use tokio::sync::oneshot;
 
 use crate::driver::{Answer, Placed};
-use crate::journal::Visit;
+use crate::journal::RequestRecord;
 use crate::{Fleet, Member};
 
 /// The workers of one request. Dropping the decode leg ends all the legs.
@@ -50,7 +50,7 @@ struct Guard {
     submitted: Seconds,
     ending: Ending,
     /// Set if the request goes into the live page's journal.
-    visit: Option<Visit>,
+    record: Option<RequestRecord>,
 }
 
 impl Drop for Guard {
@@ -60,8 +60,8 @@ impl Drop for Guard {
             (now, state.scheduler.finish(now, self.id, self.ending))
         });
         miss.inspect(|&miss| self.fleet.metrics.missed(miss));
-        if let Some(visit) = self.visit.take() {
-            self.fleet.journal.record(now, Visit { miss: miss.unwrap_or(visit.miss), ..visit }, self.ending);
+        if let Some(record) = self.record.take() {
+            self.fleet.journal.record(now, RequestRecord { miss: miss.unwrap_or(record.miss), ..record }, self.ending);
         }
     }
 }
@@ -78,7 +78,7 @@ impl Fleet {
             let id = state.scheduler.submit(now, request, avoid);
             (id, now, state.wait_for(id))
         });
-        let guard = Guard { fleet: self.clone(), id, submitted, ending: Ending::Abandoned, visit: None };
+        let guard = Guard { fleet: self.clone(), id, submitted, ending: Ending::Abandoned, record: None };
         async move {
             let Placed { decision, decode, others, eviction } = answer.await.unwrap_or(Err(Rejection::NoEndpoint))?;
             guard.fleet.metrics.queue_time.observe(guard.fleet.now() - submitted);
@@ -153,7 +153,7 @@ impl Leg {
             id: placement.leg,
             submitted: *submitted,
             ending: Ending::Abandoned,
-            visit: None,
+            record: None,
         };
         Self::new(guard, role, placement, member)
     }
@@ -161,7 +161,7 @@ impl Leg {
     /// The request will be shown on the live page when this, its decode leg, ends.
     pub fn show_on_live_page(&mut self, tenant: &str) {
         let Placement { prefix, miss, .. } = self.placement;
-        self.guard.visit = Some(Visit {
+        self.guard.record = Some(RequestRecord {
             tenant: xxhash_rust::xxh3::xxh3_64(tenant.as_bytes()),
             arrived: self.guard.submitted,
             first_token: None,
@@ -176,22 +176,22 @@ impl Leg {
 
     /// Notes for the live page that `member` has computed the prompt.
     pub fn prefilled_by(&mut self, member: &Member, Placement { prefix, miss, .. }: Placement) {
-        if let Some(visit) = &mut self.guard.visit {
-            (visit.prefill_worker, visit.cached, visit.miss) = (Some(member.name().into()), prefix.matched, miss);
+        if let Some(record) = &mut self.guard.record {
+            (record.prefill_worker, record.cached, record.miss) = (Some(member.name().into()), prefix.matched, miss);
         }
     }
 
     pub(crate) fn repaired(&mut self, tokens: Tokens) {
-        self.guard.visit.iter_mut().for_each(|visit| visit.repaired = tokens);
+        self.guard.record.iter_mut().for_each(|record| record.repaired = tokens);
     }
 
     pub fn first_token(&mut self) {
-        let Guard { fleet, id, submitted, visit, .. } = &mut self.guard;
+        let Guard { fleet, id, submitted, record, .. } = &mut self.guard;
         let now = fleet.update(|scheduler, now| {
             scheduler.first_token(now, *id);
             now
         });
-        visit.iter_mut().for_each(|visit| visit.first_token = Some(now));
+        record.iter_mut().for_each(|record| record.first_token = Some(now));
         if self.role == Role::Decode {
             fleet.metrics.first_token_time.observe(now - *submitted);
         }

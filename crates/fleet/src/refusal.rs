@@ -15,7 +15,7 @@ use crate::Fleet;
 
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
-/// In the extensions of a 429 that is the router's own.
+/// A mark in the extensions of a 429 that is the router's own.
 #[derive(Clone, Copy)]
 pub struct Shed;
 

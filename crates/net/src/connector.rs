@@ -14,7 +14,7 @@ use tower::{BoxError, Service, ServiceExt};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const MAX_RETRIES: u32 = 100;
-/// With fewer free than this, other name lookups may have held the last of them for a moment.
+/// With fewer free descriptors than this, other name lookups may have held the last of them for a moment.
 const SPARE_DESCRIPTORS: usize = 48;
 
 /// A connection failed for want of something in this process, and not by the worker's fault.

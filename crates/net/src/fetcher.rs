@@ -9,10 +9,10 @@ use reqwest::{Certificate, Client, Identity};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// In PEM.
+/// The TLS credentials of a client, in PEM.
 #[derive(Default)]
 pub struct Credentials {
-    /// With none, the system's are trusted.
+    /// The root certificates. With none, the system's are trusted.
     pub roots: Vec<u8>,
     /// A certificate and its key.
     pub identity: Vec<u8>,

@@ -18,7 +18,7 @@ pub struct Intake {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sender {
     Client,
-    /// Its legs carry the transfer parameters of workers. It has already removed the client's.
+    /// A coordinator's legs carry the transfer parameters of workers. It has already removed the client's.
     Coordinator,
 }
 
@@ -33,7 +33,7 @@ impl Intake {
         admit(&mut head.headers, body, sender)
     }
 
-    /// For a body that comes in a protocol's own messages. [`Self::finish`] takes it when it is whole.
+    /// A buffer for a body that comes in a protocol's own messages. [`Self::finish`] takes it when it is whole.
     pub fn buffer(&self) -> BodyBuffer {
         BodyBuffer::new(self.max_body_size, &self.budget)
     }

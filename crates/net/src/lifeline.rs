@@ -22,9 +22,9 @@ const FROZEN: &str = "it has stopped answering";
 /// How long a worker may send nothing. `Duration::MAX` is no limit.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplyTimeouts {
-    /// From a request to the first byte of its reply's body. This covers a prefill, and all of an unstreamed reply.
+    /// The limit from a request to its reply's first byte of body. It covers a prefill, and all of an unstreamed reply.
     pub first_byte: Duration,
-    /// From one byte of the body to the next. It is never taken to be longer than `first_byte`.
+    /// The limit from one byte of the body to the next. It is never taken to be longer than `first_byte`.
     pub stall: Duration,
 }
 

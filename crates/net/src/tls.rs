@@ -27,7 +27,7 @@ pub struct TlsError(pub(crate) String);
 pub struct ServerTls(pub TlsAcceptor);
 
 impl ServerTls {
-    /// With a new certificate for `localhost`, which no client can verify. Its key is RSA, as llm-d's is: with its
+    /// A new certificate for `localhost`, which no client can verify. Its key is RSA, as llm-d's is: with its
     /// default settings, Envoy refuses the elliptic curve that the library would choose.
     pub fn self_signed() -> Result<Self, TlsError> {
         let failed = |error: &dyn std::error::Error| TlsError(format!("cannot make a certificate: {error}"));
@@ -38,7 +38,7 @@ impl ServerTls {
         Ok(Self::with(SingleCertAndKey::from(pair)))
     }
 
-    /// With the `tls.crt` and `tls.key` in `folder`, which may be replaced while the server runs.
+    /// Serves the `tls.crt` and `tls.key` in `folder`, which may be replaced while the server runs.
     pub fn from_folder(folder: &Path) -> Result<Self, TlsError> {
         let latest = Mutex::new((Instant::now(), read_pair(folder)?));
         Ok(Self::with(Reloading { folder: folder.to_owned(), latest }))
@@ -90,7 +90,7 @@ pub(crate) fn read_pem<T>(
 /// Which workers' certificates are accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trust {
-    /// For plain HTTP, since root certificates are slow to load.
+    /// No server is trusted. That suits plain HTTP, since root certificates are slow to load.
     Nobody,
     SystemRoots,
     /// The traffic is encrypted, but the worker could be anyone.

@@ -61,7 +61,7 @@ impl Dialer {
         Self::idling(trust, max_idle_per_host, Some(POOL_IDLE_TIMEOUT))
     }
 
-    /// For a peer that is known to keep a connection open for `idle_timeout`.
+    /// A dialer for a peer that is known to keep a connection open for `idle_timeout`.
     pub fn idling(
         trust: Trust,
         max_idle_per_host: usize,

@@ -8,7 +8,7 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use kvloom_route::{AffinityConfig, ConversationId, Homes, Seat, Tokens};
+use kvloom_route::{AffinityCandidate, AffinityConfig, AffinityTable, ConversationId, Tokens};
 
 use crate::mooncake::{BLOCK_TOKENS, Cache, Request};
 
@@ -36,13 +36,13 @@ struct Outcome {
 
 /// Requests run one at a time, each rank's cache holds one window, and the first fifth of the trace is warm-up.
 fn replay(trace: &[Request], ranks: usize, window: Tokens, token_aware: bool) -> Outcome {
-    let mut homes = Homes::new(AffinityConfig { token_aware, ..AffinityConfig::default() }, None);
+    let mut homes = AffinityTable::new(AffinityConfig { token_aware, ..AffinityConfig::default() }, None);
     homes.set_size(ranks, window * ranks as Tokens);
     let mut caches: Vec<_> = (0..ranks).map(|_| Cache::new(window)).collect();
     let (mut computed, mut prompts, mut excess, mut time) = (vec![0; ranks], 0, 0.0, 0.0);
     for (number, request) in trace.iter().enumerate() {
         let cached = |cache: &Cache| (cache.matched(request) as Tokens * BLOCK_TOKENS).min(request.input_length);
-        let seat = |(place, cache)| Seat { place, requests: 0, cached: cached(cache) };
+        let seat = |(place, cache)| AffinityCandidate { place, requests: 0, cached: cached(cache) };
         let seats: Vec<_> = caches.iter().enumerate().map(seat).collect();
         let conversation = ConversationId::new("", request.conversation());
         let pick = homes.choose(conversation, &seats).expect("there are ranks");
@@ -70,9 +70,10 @@ fn time_placements() {
     const RANKS: usize = 64;
     const ROUND: u64 = 1 << 20;
     let config = AffinityConfig { token_aware: true, ..AffinityConfig::default() };
-    let (mut homes, mut rng) = (Homes::new(config, Some(128)), fastrand::Rng::with_seed(1));
+    let (mut homes, mut rng) = (AffinityTable::new(config, Some(128)), fastrand::Rng::with_seed(1));
     homes.set_size(RANKS, 1_000_000 * RANKS as Tokens);
-    let seats: Vec<_> = (0..RANKS).map(|place| Seat { place, requests: rng.u64(..64), cached: 512 }).collect();
+    let seats: Vec<_> =
+        (0..RANKS).map(|place| AffinityCandidate { place, requests: rng.u64(..64), cached: 512 }).collect();
     let mut names = 0_u64;
     for returning in [false, false, false, true] {
         let began = Instant::now();

@@ -74,7 +74,7 @@ pub enum Rejection {
 /// The candidates for one leg of a request, and the one that would get it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
-    /// In order of id.
+    /// The candidates, in order of id.
     pub quotes: Vec<Quote>,
     /// `None` if the request would run without this leg.
     pub choice: Option<Placement>,

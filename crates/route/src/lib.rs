@@ -19,9 +19,9 @@ mod request;
 mod role;
 mod scheduler;
 
-pub use affinity::ledger::{Charge, ConversationId, Seat};
-pub use affinity::ranks::{Ranks, RanksConfig, Stay, Turn};
-pub use affinity::{AffinityConfig, Homes, Pick};
+pub use affinity::ledger::{AffinityCandidate, AffinityCharge, ConversationId};
+pub use affinity::ranks::{RankPlacement, RankRequest, Ranks, RanksConfig};
+pub use affinity::{AffinityChoice, AffinityConfig, AffinityTable};
 pub use config::{SchedulerConfig, Selector};
 pub use cost::policy::{Policy, PolicyConfig, QueueSize, UnknownPolicy};
 pub use decision::{Decision, Explanation, Outcome, Placement, Quote, Rejection};

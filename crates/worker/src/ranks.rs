@@ -6,7 +6,8 @@ use axum::http::HeaderMap;
 use kvloom_api::{ApiError, DATA_PARALLEL_RANK, Output, RANK_HEADER, conversation_name, requested_rank};
 use kvloom_engine::EngineInfo;
 use kvloom_route::{
-    AffinityConfig, CacheSize, ConversationId, Prompt, PromptBuilder, PromptKind, RanksConfig, Stay, Tokens, Turn,
+    AffinityConfig, CacheSize, ConversationId, Prompt, PromptBuilder, PromptKind, RankPlacement, RankRequest,
+    RanksConfig, Tokens,
 };
 
 use crate::State;
@@ -36,7 +37,7 @@ impl Wishes {
 pub(crate) struct Seat {
     ranks: Arc<Ranks>,
     /// Absent if there was nothing to choose or to count.
-    stay: Option<Stay>,
+    stay: Option<RankPlacement>,
     output: Tokens,
 }
 
@@ -69,7 +70,7 @@ impl Ranks {
             let chain = engine_request(first, plan, &plan.prompts[0], 0).chain(first.engine.info());
             let cached = |state: &Arc<State>| (state.engine.store().matched(&chain) * chain.block_size()) as Tokens;
             let (prompt, cached) = (keys(plan, kind), self.states.iter().map(cached).collect::<Vec<_>>());
-            self.change(|placer| placer.place(Turn { prompt: &prompt, conversation, rank, cached: &cached }))
+            self.change(|placer| placer.place(RankRequest { prompt: &prompt, conversation, rank, cached: &cached }))
         });
         Seat { ranks: self, stay, output: 0 }
     }
@@ -105,7 +106,7 @@ fn keys(plan: &Plan, kind: PromptKind) -> Prompt {
 
 impl Seat {
     pub(crate) fn rank(&self) -> usize {
-        self.stay.as_ref().map_or(0, Stay::rank)
+        self.stay.as_ref().map_or(0, RankPlacement::rank)
     }
 
     pub(crate) fn state(&self) -> Arc<State> {

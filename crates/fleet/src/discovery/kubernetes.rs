@@ -11,7 +11,7 @@ use super::rewrite::Rewrites;
 use super::{Pool, PoolWatch, publish};
 use crate::kube::{Cluster, Query, Reflection};
 
-/// In order of preference.
+/// The API groups to try, in order of preference.
 const POLICY_GROUPS: [&str; 2] = ["llm-d.ai", "inference.networking.x-k8s.io"];
 
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ struct Follower {
     cluster: Cluster,
     query: PoolQuery,
     pool: Option<Reflection<Custom<PoolSpec>>>,
-    /// With the selector that they were asked for by.
+    /// The pods, with the selector that they were asked for by.
     pods: Option<(String, Reflection<Pod>)>,
     objectives: Option<Policies>,
     rewrites: Option<Policies>,
@@ -136,7 +136,7 @@ impl Follower {
         }
     }
 
-    /// Of this pool, oldest first.
+    /// The objects that are about this pool, oldest first.
     fn policies<T>(
         &self,
         all: Option<&Policies>,

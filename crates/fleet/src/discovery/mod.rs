@@ -24,7 +24,7 @@ pub type PoolWatch = watch::Receiver<Option<Arc<Pool>>>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Pool {
-    /// Those that are ready.
+    /// The endpoints that are ready.
     pub endpoints: Vec<Endpoint>,
     /// The addresses and names of all its pods, ready or not.
     pub hosts: HashSet<String>,
@@ -51,7 +51,7 @@ impl Pool {
         !self.objectives.is_empty()
     }
 
-    /// Of the objective that a request names. Higher goes first.
+    /// The priority of the objective that a request names. Higher goes first.
     pub fn priority(&self, headers: &HeaderMap) -> Option<i32> {
         self.objectives.get(control(headers, OBJECTIVE)?).copied()
     }

@@ -15,7 +15,7 @@ const ACTIVE_PORTS: [&str; 2] = ["llm-d.ai/active-ports", "inference.networking.
 pub(super) type Custom<Spec> = Object<Option<Spec>, NotUsed>;
 pub(super) type Pod = Object<NotUsed, PodStatus>;
 
-/// Of either version of InferencePool.
+/// The spec of either version of InferencePool.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct PoolSpec {
@@ -50,7 +50,7 @@ impl PoolSpec {
     }
 }
 
-/// Of an InferenceObjective or an InferenceModelRewrite.
+/// The spec of an InferenceObjective or an InferenceModelRewrite.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct PolicySpec {

@@ -34,7 +34,7 @@ struct Target {
     weight: u32,
 }
 
-/// By the model that a rule matches, or `None` for a rule that matches any.
+/// The rewrites, by the model that a rule matches, or `None` for a rule that matches any.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rewrites(HashMap<Option<String>, Vec<Target>>);
 
@@ -55,7 +55,7 @@ impl Rewrites {
         self.0.is_empty()
     }
 
-    /// By weight, or evenly if none has any.
+    /// Draws a model's target by weight, or evenly if no target has any.
     pub fn draw(&self, model: &str) -> Option<&str> {
         let targets = self.0.get(&Some(model.to_owned())).or_else(|| self.0.get(&None))?;
         let total: u64 = targets.iter().map(|target| u64::from(target.weight)).sum();
@@ -76,7 +76,7 @@ pub fn with_model(body: Bytes, model: &str) -> Result<Bytes, NotAnObject> {
 #[derive(Debug)]
 pub struct Restorer {
     splitter: Splitter,
-    /// As JSON strings.
+    /// The model's two names, as JSON strings.
     target: String,
     original: String,
 }

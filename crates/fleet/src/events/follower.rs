@@ -2,11 +2,26 @@
 
 use kvloom_api::kv_events::{Address, Batch, Message};
 use kvloom_route::CacheEvent;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::EventCounters;
 use super::replay::{Replay, ReplayFailed};
 use super::translate::Translator;
+
+/// The metrics of one subscription. Clones count together.
+#[derive(Clone, Debug, Default)]
+pub struct EventCounters {
+    /// 1 once the first replay is over, until the connection is lost. One that publishers dial is never seen to be.
+    pub connected: Gauge,
+    pub batches: Counter,
+    /// Batches that came by replay.
+    pub replayed: Counter,
+    /// Messages, batches and events that could not be read.
+    pub malformed: Counter,
+    /// Times that batches were missed for good.
+    pub gaps: Counter,
+}
 
 pub(super) type Sink = Box<dyn FnMut(&[CacheEvent]) + Send>;
 

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use zeromq::{Socket, SocketEvent, SocketRecv, SubSocket};
 
-use super::Live;
+use super::Inbox;
 use super::follower::{Audit, Follower};
 
 /// Short, because within one attempt the socket backs off further and further.
@@ -19,6 +19,13 @@ const DIAL_PAUSE: Duration = Duration::from_millis(200);
 /// The silence after which the replay socket is asked whether anything was missed. It doubles from the first to the
 /// second, since a publisher drops what it sends before a new subscription has reached it.
 const QUIET: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(16)];
+
+/// Where a cache's events come from as they happen.
+#[derive(Debug)]
+pub enum Live {
+    Dial(Address),
+    Listen(Inbox),
+}
 
 /// `None` stands for a message that is malformed.
 type Messages<'a> = BoxStream<'a, Option<Message>>;

@@ -15,38 +15,17 @@ use std::sync::Arc;
 
 use kvloom_api::kv_events::Address;
 use kvloom_route::CacheEvent;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
+pub use self::follower::EventCounters;
 use self::follower::Follower;
 pub use self::listener::{Inbox, ListenError, Listener};
+pub use self::live::Live;
 pub use self::sources::{BadRule, EventSources, Rule, SourceError};
 pub use self::tokenizer::Tokenizer;
 
-/// Where a cache's events come from as they happen.
-#[derive(Debug)]
-pub enum Live {
-    Dial(Address),
-    Listen(Inbox),
-}
-
-/// Clones count together.
-#[derive(Clone, Debug, Default)]
-pub struct EventCounters {
-    /// 1 once the first replay is over, until the connection is lost. One that publishers dial is never seen to be.
-    pub connected: Gauge,
-    pub batches: Counter,
-    /// Those of them that came by replay.
-    pub replayed: Counter,
-    /// Messages, batches and events that could not be read.
-    pub malformed: Counter,
-    /// Times that batches were missed for good.
-    pub gaps: Counter,
-}
-
-/// Dropping it ends the subscription.
+/// One cache's stream of events, which is followed until this is dropped.
 #[derive(Debug)]
 pub struct Subscription {
     task: AbortHandle,

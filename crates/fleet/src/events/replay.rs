@@ -6,7 +6,7 @@ use kvloom_api::kv_events::{Address, Message, ReplayReply, replay_request};
 use tokio::time::timeout;
 use zeromq::{DealerSocket, Socket, SocketRecv, SocketSend, ZmqResult};
 
-/// For the connection, and for each reply.
+/// The time limit for the connection, and for each reply.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct ReplayFailed;

@@ -59,7 +59,7 @@ struct Experience {
 
 #[derive(Debug)]
 struct State {
-    /// By the hash of the body, since samples of one prompt and clients' retries repeat it.
+    /// Recent prompts by the hash of the body, since samples of one prompt and clients' retries repeat it.
     remembered: LruCache<u128, Arc<TokenPrompt>>,
     tokens: Tokens,
     apis: HashMap<ApiType, Experience>,

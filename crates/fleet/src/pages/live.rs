@@ -37,19 +37,19 @@ pub fn live_page(is_allowed: bool) -> Response {
 
 /// The holder of one of several keys is shown only its own requests.
 pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>) -> Response {
-    let (now, pages, members) = (fleet.now(), fleet.journal.read(), fleet.members());
+    let (now, history, members) = (fleet.now(), fleet.journal.read(), fleet.members());
     let tenant = holder.map(|KeyHolder(number)| xxh3_64(number.to_string().as_bytes()));
-    let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.visit.tenant == tenant);
-    let recent = pages.entries.iter().rev().filter(is_own).take(SHOWN_REQUESTS);
+    let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.record.tenant == tenant);
+    let recent = history.entries.iter().rev().filter(is_own).take(SHOWN_REQUESTS);
     let rates: Vec<_> = members.iter().filter_map(|(_, status)| status.prefill_rate).collect();
     let figures = json!({
         "policy": fleet.config.scheduler.name(),
         "chat": !fleet.config.scheduler.behind_sidecar,
         "held": fleet.peek(|scheduler, _| scheduler.queue_size().requests),
         "prefill_tokens_per_s": (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64),
-        "total": pages.total,
+        "total": history.total,
         "period_s": PERIOD,
-        "history": pages.history(now),
+        "history": history.history(now),
         "workers": members.iter().map(|(member, status)| worker(member, status)).collect::<Vec<_>>(),
         "recent": recent.map(|entry| request(now, entry)).collect::<Vec<_>>(),
     });
@@ -76,7 +76,7 @@ fn worker(member: &Member, status: &Status) -> Value {
     })
 }
 
-fn request(now: Seconds, Entry { visit, ended, ending }: &Entry) -> Value {
+fn request(now: Seconds, Entry { record, ended, ending }: &Entry) -> Value {
     let (outcome, usage) = match *ending {
         Ending::Served(usage) => ("served", usage),
         Ending::Abandoned => ("abandoned", None),
@@ -85,13 +85,13 @@ fn request(now: Seconds, Entry { visit, ended, ending }: &Entry) -> Value {
     json!({
         "age_s": now - ended,
         "outcome": outcome,
-        "worker": &*visit.worker,
-        "prefill_worker": visit.prefill_worker.as_deref(),
-        "prompt_tokens": visit.prompt,
-        "cached_tokens": visit.cached,
+        "worker": &*record.worker,
+        "prefill_worker": record.prefill_worker.as_deref(),
+        "prompt_tokens": record.prompt,
+        "cached_tokens": record.cached,
         "estimated": usage.is_none_or(|usage| usage.cached.is_none()),
-        "miss": visit.miss.name(),
-        "first_token_s": visit.first_token.map(|time| time - visit.arrived),
-        "duration_s": ended - visit.arrived,
+        "miss": record.miss.name(),
+        "first_token_s": record.first_token.map(|time| time - record.arrived),
+        "duration_s": ended - record.arrived,
     })
 }

@@ -10,16 +10,16 @@ use kvloom_fleet::body::{FirstToken, watch};
 use kvloom_fleet::{Leg, Route};
 use kvloom_route::{EndpointId, Rejection, Role};
 
-use super::call::Call;
+use super::request::ClientRequest;
 use crate::Gateway;
 
 impl Gateway {
-    /// Tells `call` where its embeddings are. An encoder that cannot be reached has seen nothing, so others are tried.
+    /// Tells `client` where its embeddings are. An encoder that cannot be reached has seen nothing, so others are tried.
     /// After any other failure the next worker encodes the images itself, or says what is wrong with them.
-    pub(super) async fn encode(&self, call: &mut Call, route: &mut Route) -> Result<(), Rejection> {
-        while call.encoders.is_none() && !route.encode.is_empty() {
+    pub(super) async fn encode(&self, client: &mut ClientRequest, route: &mut Route) -> Result<(), Rejection> {
+        while client.encoders.is_none() && !route.encode.is_empty() {
             let unreachable = Mutex::default();
-            self.run_encoders(call, std::mem::take(&mut route.encode), &unreachable).await;
+            self.run_encoders(client, std::mem::take(&mut route.encode), &unreachable).await;
             match unreachable.into_inner().unwrap_or_else(PoisonError::into_inner) {
                 unreachable if unreachable.is_empty() => break,
                 unreachable => route.retry(Role::Encode, &unreachable).await?,
@@ -27,13 +27,18 @@ impl Gateway {
         }
         // The stage runs once, even if the request goes on to another decode worker.
         route.encode.clear();
-        Arc::make_mut(&mut call.routing).media.clear();
+        Arc::make_mut(&mut client.routing).media.clear();
         Ok(())
     }
 
     /// Gives the request's items to the workers of `legs` in turn.
-    async fn run_encoders(&self, call: &mut Call, legs: Vec<Leg>, unreachable: &Mutex<Vec<EndpointId>>) -> Option<()> {
-        let (connector, whole) = (self.config.disagg.ec_connector?, call.for_connector()?);
+    async fn run_encoders(
+        &self,
+        client: &mut ClientRequest,
+        legs: Vec<Leg>,
+        unreachable: &Mutex<Vec<EndpointId>>,
+    ) -> Option<()> {
+        let (connector, whole) = (self.config.disagg.ec_connector?, client.for_connector()?);
         let items = Some(whole.encoder_legs(whole.headers.get(REQUEST_ID)?.to_str().ok()?))
             .filter(|items| !items.is_empty())?;
         let members: Vec<_> = legs.iter().take(items.len()).map(|leg| leg.member.clone()).collect();
@@ -57,10 +62,11 @@ impl Gateway {
                     tracing::warn!("an encoder {failure}");
                 }
             });
-        *call.request.body_mut() = edited_body(call.request.body(), whole.with_encoded(&encoded.ok()?).body.to_bytes());
-        call.request.headers_mut().remove(CONTENT_LENGTH);
+        *client.request.body_mut() =
+            edited_body(client.request.body(), whole.with_encoded(&encoded.ok()?).body.to_bytes());
+        client.request.headers_mut().remove(CONTENT_LENGTH);
         let names = BTreeSet::from_iter(members.iter().map(|member| member.name()));
-        call.encoders = Vec::from_iter(names).join(", ").try_into().ok();
+        client.encoders = Vec::from_iter(names).join(", ").try_into().ok();
         Some(())
     }
 }

@@ -11,29 +11,29 @@ use kvloom_fleet::{Member, Route};
 use kvloom_net::upstream::SendError;
 use kvloom_route::{EndpointId, Rejection};
 
-use super::call::Call;
 use super::labels::{ENCODE_HEADER, label, label_miss};
+use super::request::ClientRequest;
 use crate::Gateway;
 
 impl Gateway {
     /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
     /// body, cancels the request.
-    pub(super) async fn forward(&self, call: &mut Call, mut avoid: Vec<EndpointId>) -> Response {
+    pub(super) async fn forward(&self, client: &mut ClientRequest, mut avoid: Vec<EndpointId>) -> Response {
         let (mut retries, mut last_failure, mut not_found) = (self.config.retries, None, None);
         loop {
-            let route = match self.fleet.submit(call.routing.clone(), &avoid).await {
+            let route = match self.fleet.submit(client.routing.clone(), &avoid).await {
                 Ok(route) => route,
                 Err(rejection) => {
-                    let unserved = |not_found| model_may_be_loading(&self.fleet, call.api).unwrap_or(not_found);
+                    let unserved = |not_found| model_may_be_loading(&self.fleet, client.api).unwrap_or(not_found);
                     let answer = last_failure.or_else(|| not_found.map(unserved));
-                    return answer.unwrap_or_else(|| refuse(&self.fleet, call.api, &call.routing, rejection));
+                    return answer.unwrap_or_else(|| refuse(&self.fleet, client.api, &client.routing, rejection));
                 }
             };
             let member = route.decode.member.clone();
-            let failure = match self.attempt(call, route).await {
+            let failure = match self.attempt(client, route).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
                 // One worker's word is not the fleet's: those that have listed no models may yet serve this one.
-                Ok(response) if let Some(model) = refused_model(call, &response, &member) => {
+                Ok(response) if let Some(model) = refused_model(client, &response, &member) => {
                     let members = self.fleet.members().into_iter().map(|(member, _)| member);
                     avoid.extend(members.filter(|other| other.lists(model) == Some(false)).map(|other| other.id));
                     not_found = Some(label(response, &member));
@@ -43,10 +43,10 @@ impl Gateway {
                 Ok(response) => Some(label(response, &member)),
                 // The worker saw nothing of the request and is now known to be down, so this try is free.
                 Err(SendError::Unreachable(_)) => None,
-                Err(SendError::Exhausted(cause)) => return exhausted(call.api, cause),
+                Err(SendError::Exhausted(cause)) => return exhausted(client.api, cause),
                 Err(SendError::Failed(cause)) => {
                     let message = format!("Worker {} failed before it replied: {cause}.", member.name());
-                    Some(error_response(call.api, ApiError::bad_gateway(message)))
+                    Some(error_response(client.api, ApiError::bad_gateway(message)))
                 }
             };
             match failure {
@@ -59,38 +59,38 @@ impl Gateway {
     }
 
     /// Runs the legs of one route, in order.
-    async fn attempt(&self, call: &mut Call, mut route: Route) -> Result<Response, SendError> {
-        if call.api.is_some() {
-            route.decode.show_on_live_page(&call.routing.tenant);
+    async fn attempt(&self, client: &mut ClientRequest, mut route: Route) -> Result<Response, SendError> {
+        if client.api.is_some() {
+            route.decode.show_on_live_page(&client.routing.tenant);
         }
         // The early legs are boxed, so that requests without them do not carry their state.
         if !route.encode.is_empty()
-            && let Err(rejection) = Box::pin(self.encode(call, &mut route)).await
+            && let Err(rejection) = Box::pin(self.encode(client, &mut route)).await
         {
-            return Ok(refuse(&self.fleet, call.api, &call.routing, rejection));
+            return Ok(refuse(&self.fleet, client.api, &client.routing, rejection));
         }
         let has_peer = route.prefill.is_some() || route.source.is_some();
-        let sent = if has_peer { Box::pin(self.split(call, &mut route)).await } else { None };
+        let sent = if has_peer { Box::pin(self.split(client, &mut route)).await } else { None };
         let Route { decode, mut eviction, reply_headers, .. } = route;
         let answer = async {
             let sent = match sent {
                 Some(sent) => sent,
-                None => decode.member.upstream.send(call.request.clone()).await.map(|mut response| {
-                    call.api.inspect(|_| label_miss(&mut response, decode.placement.miss));
+                None => decode.member.upstream.send(client.request.clone()).await.map(|mut response| {
+                    client.api.inspect(|_| label_miss(&mut response, decode.placement.miss));
                     response
                 }),
             };
-            let is_stream = call.api.is_some() && call.routing.streamed;
+            let is_stream = client.api.is_some() && client.routing.streamed;
             watch(sent, decode, if is_stream { FirstToken::InStream } else { FirstToken::Unseen }).await
         };
         let mut response = tokio::select! {
             biased;
             response = answer => response?,
-            () = eviction.happens() => return Ok(refuse(&self.fleet, call.api, &call.routing, Rejection::Evicted)),
+            () = eviction.happens() => return Ok(refuse(&self.fleet, client.api, &client.routing, Rejection::Evicted)),
         };
         let added =
             reply_headers.into_iter().filter_map(|(name, value)| name.try_into().ok().zip(value.try_into().ok()));
-        response.headers_mut().extend(added.chain(call.encoders.clone().map(|names| (ENCODE_HEADER, names))));
+        response.headers_mut().extend(added.chain(client.encoders.clone().map(|names| (ENCODE_HEADER, names))));
         if eviction.is_possible() {
             // A stream that is cut short is resumed by failover, through flow control again.
             let evicted = async move { eviction.happens().await };
@@ -102,7 +102,7 @@ impl Gateway {
 
 /// The request's model, if a worker that does not list it has answered 404. On a route that not every worker has, a 404
 /// from a worker that lists nothing is taken to be about the route.
-fn refused_model<'a>(call: &'a Call, response: &Response, member: &Member) -> Option<&'a str> {
-    let model = call.routing.model.as_deref().filter(|_| response.status() == StatusCode::NOT_FOUND)?;
-    member.lists(model).map_or(call.api.is_some(), |lists| !lists).then_some(model)
+fn refused_model<'a>(client: &'a ClientRequest, response: &Response, member: &Member) -> Option<&'a str> {
+    let model = client.routing.model.as_deref().filter(|_| response.status() == StatusCode::NOT_FOUND)?;
+    member.lists(model).map_or(client.api.is_some(), |lists| !lists).then_some(model)
 }

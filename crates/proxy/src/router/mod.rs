@@ -4,12 +4,12 @@
 //! runs its legs. The reply's body owns the decode leg, and tells it of the first token and of the usage.
 
 mod admin;
-mod call;
 mod encode;
 mod failover;
 mod forward;
 mod gateway;
 mod labels;
+mod request;
 mod routes;
 mod split;
 

@@ -23,8 +23,8 @@ use kvloom_net::keys::{KeyHolder, key_number, require_keys};
 use prometheus_client::registry::Registry;
 use serde_json::json;
 
-use super::call::{Call, assign_id};
 use super::labels::label;
+use super::request::{ClientRequest, assign_id};
 use super::{admin, failover};
 use crate::Gateway;
 
@@ -98,10 +98,10 @@ async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Res
 async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> Response {
     let id = assign_id(request.headers_mut());
     let trace = request.headers().get("traceparent").cloned();
-    let mut response = match Call::read(&gateway, api, request).await {
-        Ok((mut call, restorer)) => {
-            let response = gateway.forward(&mut call, Vec::new()).await;
-            restore_model(failover::protect(&gateway, call, response), restorer)
+    let mut response = match ClientRequest::read(&gateway, api, request).await {
+        Ok((mut client, restorer)) => {
+            let response = gateway.forward(&mut client, Vec::new()).await;
+            restore_model(failover::protect(&gateway, client, response), restorer)
         }
         Err(error) => error_response(api, error),
     };
@@ -135,10 +135,10 @@ async fn models(State(gateway): State<Gateway>, request: Request) -> Response {
 
 /// Asks the workers in order until one knows the thing. That is no load, and does not use up a worker's turn.
 async fn look_up(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let (call, _) = Call::read(&gateway, None, request).await?;
+    let (client, _) = ClientRequest::read(&gateway, None, request).await?;
     let mut answer = Err(no_worker());
     for member in gateway.fleet.serving() {
-        match member.upstream.send(call.request.clone()).await {
+        match member.upstream.send(client.request.clone()).await {
             Ok(response) if response.status() != StatusCode::NOT_FOUND => return Ok(label(response, &member)),
             Ok(response) => answer = Ok(label(response, &member)),
             Err(SendError::Exhausted(cause)) => return Ok(exhausted(None, cause)),

@@ -14,17 +14,17 @@ use kvloom_fleet::{Leg, Route};
 use kvloom_net::Upstream;
 use kvloom_route::Role;
 
-use super::call::Call;
 use super::labels::{PREFILL_HEADER, label_miss};
+use super::request::ClientRequest;
 use crate::Gateway;
 
 impl Gateway {
     /// The outcome of the decode leg, or a prefill worker's verdict on the request. `None` if the decode worker is to
     /// be sent the request as it is.
-    pub(super) async fn split(&self, call: &Call, route: &mut Route) -> Option<Result<Response, SendError>> {
+    pub(super) async fn split(&self, client: &ClientRequest, route: &mut Route) -> Option<Result<Response, SendError>> {
         let source =
             route.source.as_ref().filter(|_| self.protocol.pulls_from_peers()).map(|peer| peer.upstream.address());
-        let whole = call.for_connector().map(|whole| kvloom_disagg::Call { source, ..whole });
+        let whole = client.for_connector().map(|whole| kvloom_disagg::Call { source, ..whole });
         let (decoder, mut retries) = (route.decode.member.upstream.clone(), self.config.retries);
         while let Some((leg, whole)) = route.prefill.take().zip(whole.clone()) {
             let (member, placement) = (leg.member.clone(), leg.placement);
@@ -40,7 +40,7 @@ impl Gateway {
                     retries = fewer;
                     match route.retry(Role::Prefill, &[member.id]).await {
                         Ok(()) => continue,
-                        Err(rejection) => return Some(Ok(refuse(&self.fleet, call.api, &call.routing, rejection))),
+                        Err(rejection) => return Some(Ok(refuse(&self.fleet, client.api, &client.routing, rejection))),
                     }
                 }
                 Err(failure) => return Some(Err(decode_error(failure))),
@@ -69,7 +69,7 @@ fn decode_error(failure: Failure) -> SendError {
     }
 }
 
-/// Its first request is the prefill leg, which is watched like any other. A later one gives back a lease.
+/// The way to a prefill worker. Its first request is the prefill leg. A later one gives back a lease.
 struct PrefillLink {
     upstream: Arc<Upstream>,
     leg: Mutex<Option<Leg>>,

@@ -18,9 +18,9 @@ impl ConversationId {
 
 /// A place that could take a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Seat {
+pub struct AffinityCandidate {
     pub place: usize,
-    /// In flight there.
+    /// The requests in flight there.
     pub requests: u64,
     /// How much of the prompt it holds.
     pub cached: Tokens,
@@ -55,10 +55,10 @@ struct Binding {
     seen: Seconds,
 }
 
-/// A request in flight. Give it to [`super::Homes::finish`].
+/// A request in flight. Give it to [`super::AffinityTable::finish`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Charge(Entry);
+pub struct AffinityCharge(Entry);
 
 #[derive(Clone, Copy, Debug)]
 enum Entry {
@@ -70,11 +70,11 @@ enum Entry {
 #[derive(Debug)]
 pub(super) struct Ledger {
     live: LruCache<ConversationId, Binding>,
-    /// They keep their homes, and weigh nothing.
+    /// Silent conversations and llm-d's sessions, which keep their homes and weigh nothing.
     dormant: LruCache<ConversationId, Binding>,
     max_conversations: usize,
     accounts: Vec<Account>,
-    /// By all places together. Were each aged by its own writes, a busy place would shed its conversations fastest,
+    /// The tokens written by all places. If each aged by its own, a busy place would shed its conversations fastest,
     /// look lightest and so stay busiest, while a full and idle one never shed any.
     written: Tokens,
     /// The writes that a silent conversation stays live for.
@@ -100,14 +100,19 @@ impl Ledger {
         self.accounts.get(place).copied().unwrap_or_default()
     }
 
-    pub(super) fn open(&mut self, conversation: Option<ConversationId>, tokens: Tokens, seat: Seat) -> Charge {
-        let Seat { place, cached, .. } = seat;
+    pub(super) fn open(
+        &mut self,
+        conversation: Option<ConversationId>,
+        tokens: Tokens,
+        seat: AffinityCandidate,
+    ) -> AffinityCharge {
+        let AffinityCandidate { place, cached, .. } = seat;
         self.accounts.resize(self.accounts.len().max(place + 1), Account::default());
         self.write(tokens.saturating_sub(cached));
         let known = conversation.and_then(|conversation| self.binding(conversation));
         let Some(conversation) = conversation.filter(|_| known.is_none_or(|known| known.home == place)) else {
             self.accounts[place].visiting += tokens;
-            return Charge(Entry::Visit { place, tokens });
+            return AffinityCharge(Entry::Visit { place, tokens });
         };
         self.turns += 1;
         let shared = known.map_or(cached, |known| known.shared);
@@ -120,10 +125,10 @@ impl Ledger {
         self.pin(binding);
         self.trim();
         let earlier_length = earlier.map_or(0, |earlier| earlier.length);
-        Charge(Entry::AtHome { conversation, turn: self.turns, earlier_length })
+        AffinityCharge(Entry::AtHome { conversation, turn: self.turns, earlier_length })
     }
 
-    pub(super) fn close(&mut self, Charge(entry): Charge, output: Option<Tokens>) {
+    pub(super) fn close(&mut self, AffinityCharge(entry): AffinityCharge, output: Option<Tokens>) {
         // The last token of a reply never goes through the model, and so has no KV.
         let reply = output.map(|output| output.saturating_sub(1).min(u32::MAX.into()));
         match entry {

@@ -6,7 +6,7 @@
 pub(crate) mod ledger;
 pub(crate) mod ranks;
 
-use self::ledger::{Charge, ConversationId, Ledger, Seat};
+use self::ledger::{AffinityCandidate, AffinityCharge, ConversationId, Ledger};
 use crate::{Seconds, Tokens};
 
 /// A place takes no new conversation while it has this many times its share of the requests.
@@ -19,7 +19,7 @@ pub struct AffinityConfig {
     /// A conversation stops counting once this many tokens for each place have been written since its last turn. The
     /// default is what a place's cache holds, and 0 is never.
     pub window: Option<Tokens>,
-    /// Beyond this, the conversation that has been silent longest loses its home.
+    /// With more conversations than this, the one that has been silent longest loses its home.
     pub max_conversations: usize,
 }
 
@@ -31,14 +31,14 @@ impl Default for AffinityConfig {
 
 /// Where a request goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pick {
-    pub seat: Seat,
+pub struct AffinityChoice {
+    pub seat: AffinityCandidate,
     /// Whether it was chosen among others, and so has used its turn.
     pub in_turn: bool,
 }
 
 #[derive(Debug)]
-pub struct Homes {
+pub struct AffinityTable {
     config: AffinityConfig,
     /// The hard cap on the requests of one place.
     max_requests: u64,
@@ -47,7 +47,7 @@ pub struct Homes {
     cursor: usize,
 }
 
-impl Homes {
+impl AffinityTable {
     /// Nothing expires until [`Self::set_size`] is called.
     pub fn new(config: AffinityConfig, max_requests: Option<u64>) -> Self {
         let ledger = Ledger::new(config.max_conversations);
@@ -72,31 +72,37 @@ impl Homes {
         self.ledger.account(place).pinned
     }
 
-    /// How many have a home.
+    /// How many conversations have a home.
     pub fn conversations(&self) -> usize {
         self.ledger.len()
     }
 
     /// Changes nothing. `None` only if there are no seats.
-    pub fn choose(&self, conversation: ConversationId, seats: &[Seat]) -> Option<Pick> {
-        let is_full = |seat: &Seat| seat.requests >= self.max_requests;
+    pub fn choose(&self, conversation: ConversationId, seats: &[AffinityCandidate]) -> Option<AffinityChoice> {
+        let is_full = |seat: &AffinityCandidate| seat.requests >= self.max_requests;
         let home = self.home(conversation).and_then(|home| seats.iter().find(|seat| seat.place == home));
         // If it must wait wherever it goes, it waits beside its cache.
         if let Some(&seat) = home.filter(|home| !is_full(home) || seats.iter().all(is_full)) {
-            return Some(Pick { seat, in_turn: false });
+            return Some(AffinityChoice { seat, in_turn: false });
         }
         let (soft_cap, most_cached) = (self.soft_cap(seats), seats.iter().map(|seat| seat.cached).max()?);
-        let weight = |seat: &Seat| self.ledger.account(seat.place).footprint() + (most_cached - seat.cached);
-        let order = |seat: &&Seat| {
+        let weight =
+            |seat: &AffinityCandidate| self.ledger.account(seat.place).footprint() + (most_cached - seat.cached);
+        let order = |seat: &&AffinityCandidate| {
             let crowding = u8::from(seat.requests >= soft_cap) + u8::from(is_full(seat));
             (crowding, if self.config.token_aware { weight(seat) } else { 0 }, seat.place.wrapping_sub(self.cursor))
         };
-        seats.iter().min_by_key(order).map(|&seat| Pick { seat, in_turn: seats.len() > 1 })
+        seats.iter().min_by_key(order).map(|&seat| AffinityChoice { seat, in_turn: seats.len() > 1 })
     }
 
     /// Notes that a prompt of `tokens` was sent. A conversation that had no home now has one, and one that was sent
     /// away from its home keeps it.
-    pub fn record(&mut self, conversation: Option<ConversationId>, tokens: Tokens, pick: Pick) -> Charge {
+    pub fn record(
+        &mut self,
+        conversation: Option<ConversationId>,
+        tokens: Tokens,
+        pick: AffinityChoice,
+    ) -> AffinityCharge {
         if pick.in_turn {
             self.cursor = pick.seat.place + 1;
         }
@@ -104,7 +110,7 @@ impl Homes {
     }
 
     /// `output` is the number of tokens generated, and `None` if the prompt was never computed.
-    pub fn finish(&mut self, charge: Charge, output: Option<Tokens>) {
+    pub fn finish(&mut self, charge: AffinityCharge, output: Option<Tokens>) {
         self.ledger.close(charge, output);
     }
 
@@ -124,7 +130,7 @@ impl Homes {
     }
 
     /// The last slot of a place is kept for the conversations that live there.
-    fn soft_cap(&self, seats: &[Seat]) -> u64 {
+    fn soft_cap(&self, seats: &[AffinityCandidate]) -> u64 {
         let requests = seats.iter().map(|seat| seat.requests);
         let share = (requests.clone().sum::<u64>() + 1).div_ceil(seats.len().max(1) as u64);
         requests.fold(FAIR_SHARES * share, u64::max).min(self.max_requests.saturating_sub(1))

@@ -3,24 +3,24 @@
 
 use crate::cost::price::Candidate;
 use crate::{
-    AffinityConfig, CacheSize, Charge, ConversationId, EndpointId, Homes, Load, Pick, Policy, PrefixIndex, PrefixMatch,
-    Prompt, Tokens,
+    AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, CacheSize, ConversationId, EndpointId, Load, Policy,
+    PrefixIndex, PrefixMatch, Prompt, Tokens,
 };
 
 #[derive(Clone, Copy, Debug)]
 pub struct RanksConfig {
     pub ranks: usize,
-    /// Of each rank.
+    /// The size of each rank's cache.
     pub cache: CacheSize,
     /// The hard cap: a rank with this many is passed over while another has room.
     pub max_requests: u64,
-    /// Without it, conversations' names are ignored.
+    /// Conversation affinity. Without it, conversations' names are ignored.
     pub affinity: Option<AffinityConfig>,
 }
 
 /// A request that looks for a rank.
 #[derive(Clone, Copy, Debug)]
-pub struct Turn<'a> {
+pub struct RankRequest<'a> {
     pub prompt: &'a Prompt,
     pub conversation: Option<ConversationId>,
     /// The rank that the client asked for, which must exist. Only a conversation's home overrides it.
@@ -32,15 +32,15 @@ pub struct Turn<'a> {
 /// A request on its rank. Give it to [`Ranks::finish`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Stay {
+pub struct RankPlacement {
     rank: usize,
     tokens: Tokens,
     /// `None` once the prompt is computed.
     uncached: Option<Tokens>,
-    charge: Option<Charge>,
+    charge: Option<AffinityCharge>,
 }
 
-impl Stay {
+impl RankPlacement {
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -48,7 +48,7 @@ impl Stay {
 
 #[derive(Debug)]
 struct Rank {
-    /// It knows what a cache does not: the prompts that still wait, and where prompts have branched.
+    /// An index of what a cache cannot tell: the prompts that still wait, and where prompts have branched.
     sent: PrefixIndex,
     load: Load,
 }
@@ -57,7 +57,7 @@ struct Rank {
 pub struct Ranks {
     config: RanksConfig,
     ranks: Vec<Rank>,
-    homes: Option<Homes>,
+    homes: Option<AffinityTable>,
     /// Of equal ranks for a request with no conversation, the first from here on wins.
     cursor: usize,
 }
@@ -67,7 +67,7 @@ impl Ranks {
         let mut ranks: Vec<_> =
             (0..config.ranks).map(|_| Rank { sent: PrefixIndex::default(), load: Load::default() }).collect();
         ranks.iter_mut().for_each(|rank| rank.sent.set_size(config.cache));
-        let mut homes = config.affinity.map(|affinity| Homes::new(affinity, Some(config.max_requests)));
+        let mut homes = config.affinity.map(|affinity| AffinityTable::new(affinity, Some(config.max_requests)));
         homes.iter_mut().for_each(|homes| homes.set_size(config.ranks, config.cache.tokens * config.ranks as Tokens));
         Self { config, ranks, homes, cursor: 0 }
     }
@@ -77,7 +77,7 @@ impl Ranks {
         self.homes.as_ref().map_or(0, |homes| homes.pinned(rank))
     }
 
-    pub fn place(&mut self, turn: Turn) -> Stay {
+    pub fn place(&mut self, turn: RankRequest) -> RankPlacement {
         let named = self.homes.as_ref().zip(turn.conversation);
         let has_home = named.is_some_and(|(homes, conversation)| homes.home(conversation).is_some());
         let allowed = turn.rank.filter(|_| !has_home).map_or(0..self.ranks.len(), |rank| rank..rank + 1);
@@ -97,11 +97,11 @@ impl Ranks {
         load.prefilling += 1;
         load.queued_prefill += uncached;
         let charge = self.homes.as_mut().map(|homes| homes.record(turn.conversation, tokens, pick));
-        Stay { rank: pick.seat.place, tokens, uncached: Some(uncached), charge }
+        RankPlacement { rank: pick.seat.place, tokens, uncached: Some(uncached), charge }
     }
 
     /// Only the first call counts.
-    pub fn first_token(&mut self, stay: &mut Stay) {
+    pub fn first_token(&mut self, stay: &mut RankPlacement) {
         if let Some(uncached) = stay.uncached.take() {
             let load = &mut self.ranks[stay.rank].load;
             load.prefilling -= 1;
@@ -110,7 +110,7 @@ impl Ranks {
     }
 
     /// `output` is the number of tokens generated.
-    pub fn finish(&mut self, mut stay: Stay, output: Tokens) {
+    pub fn finish(&mut self, mut stay: RankPlacement, output: Tokens) {
         if let Some((homes, charge)) = self.homes.as_mut().zip(stay.charge) {
             homes.finish(charge, stay.uncached.is_none().then_some(output));
         }
@@ -120,7 +120,7 @@ impl Ranks {
         load.context -= stay.tokens;
     }
 
-    fn candidate(&self, rank: usize, turn: &Turn) -> Candidate {
+    fn candidate(&self, rank: usize, turn: &RankRequest) -> Candidate {
         let (Rank { sent, load }, CacheSize { tokens, block_tokens, .. }) = (&self.ranks[rank], self.config.cache);
         let (guess, cached) = (sent.lookup(turn.prompt), turn.cached[rank].min(turn.prompt.tokens()));
         // The cache has the last word, unless it only lacks a partial block or what it has yet to compute.
@@ -138,7 +138,7 @@ impl Ranks {
         }
     }
 
-    fn follow_prefix(&mut self, prompt: &Prompt, mut candidates: Vec<Candidate>) -> Option<Pick> {
+    fn follow_prefix(&mut self, prompt: &Prompt, mut candidates: Vec<Candidate>) -> Option<AffinityChoice> {
         let has_room = |candidate: &Candidate| candidate.load.requests < self.config.max_requests;
         if candidates.iter().any(has_room) {
             candidates.retain(has_room);
@@ -149,6 +149,6 @@ impl Ranks {
         if candidates.iter().any(|other| other.id != winner.id && other.cost == winner.cost) {
             self.cursor = winner.id.0 + 1;
         }
-        Some(Pick { seat: winner.seat(), in_turn: false })
+        Some(AffinityChoice { seat: winner.seat(), in_turn: false })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::cost::pace::Pace;
+use crate::cost::speed::SpeedModel;
 use crate::{PrefixMatch, RequestId, Seconds, Tokens};
 
 /// Forecasts err, so until the first tokens have come, this share of the work is taken to remain.
@@ -20,7 +20,7 @@ struct Prefill {
 
 #[derive(Debug)]
 pub(crate) struct Backlog {
-    /// In order of sending.
+    /// The unfinished prompts, in order of sending.
     prefills: VecDeque<Prefill>,
     tokens: Tokens,
     work: Tokens,
@@ -58,10 +58,10 @@ impl Backlog {
     }
 
     /// How long a new request would wait. Work that is overdue is expected to take as long again.
-    pub(crate) fn wait(&self, now: Seconds, pace: &Pace) -> Seconds {
-        let whole = pace.prefill_time(self.work);
+    pub(crate) fn wait(&self, now: Seconds, speed: &SpeedModel) -> Seconds {
+        let whole = speed.prefill_time(self.work);
         let overdue = (now - self.busy_until).min(whole);
-        pace.contention * self.remaining(now).max(overdue).max(UNPROVEN * whole)
+        speed.contention * self.remaining(now).max(overdue).max(UNPROVEN * whole)
     }
 
     pub(crate) fn push(
@@ -71,10 +71,10 @@ impl Backlog {
         prefix: PrefixMatch,
         priority: i64,
         streamed: bool,
-        pace: &Pace,
+        speed: &SpeedModel,
     ) {
         let (tokens, work) = (prefix.uncached(), prefix.work());
-        self.busy_until = self.busy_until.max(now) + pace.prefill_time(work);
+        self.busy_until = self.busy_until.max(now) + speed.prefill_time(work);
         if !streamed {
             self.unseen_until = self.busy_until;
         }
@@ -108,20 +108,20 @@ impl Backlog {
     }
 
     /// Resets the forecast by a first token. Returns until when the endpoint was busy with other prompts.
-    pub(crate) fn first_token(&mut self, now: Seconds, id: RequestId, pace: &Pace) -> Seconds {
+    pub(crate) fn first_token(&mut self, now: Seconds, id: RequestId, speed: &SpeedModel) -> Seconds {
         let previous = std::mem::replace(&mut self.last_first_token, now);
         let Some(position) = self.take(id) else { return previous };
         // Those that it overtook may be nearly done, or stalled, so they bound the forecast and do not set it.
         let overtaken: Tokens = self.prefills.range(..position).map(|prefill| prefill.work).sum();
-        let (soonest, latest) = (pace.prefill_time(self.work - overtaken), pace.prefill_time(self.work));
+        let (soonest, latest) = (speed.prefill_time(self.work - overtaken), speed.prefill_time(self.work));
         self.busy_until = self.busy_until.clamp(now + soonest, now + latest);
         if position > 0 { now } else { previous }
     }
 
     /// The request has ended, whether or not its prompt was computed.
-    pub(crate) fn remove(&mut self, now: Seconds, id: RequestId, pace: &Pace) {
+    pub(crate) fn remove(&mut self, now: Seconds, id: RequestId, speed: &SpeedModel) {
         if self.take(id).is_some() {
-            self.busy_until = self.busy_until.min(now + pace.prefill_time(self.work));
+            self.busy_until = self.busy_until.min(now + speed.prefill_time(self.work));
             self.unseen_until = self.unseen_until.min(self.busy_until);
         }
     }

@@ -4,21 +4,21 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::cost::pace::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::cost::price::Candidate;
+use crate::cost::speed::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::endpoint::Endpoint;
-use crate::endpoint::roster::Roster;
+use crate::endpoint::set::EndpointSet;
 use crate::index::directory::Directory;
 use crate::index::recency::Fork;
 use crate::{
-    AffinityConfig, Charge, ConversationId, EndpointId, Homes, Miss, Pick, Placement, PolicyConfig, Quote, Rejection,
-    RequestId, Role, RoutingRequest, Seconds,
+    AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, EndpointId, Miss, Placement,
+    PolicyConfig, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
 };
 
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
 /// gets another chance.
 const TRUSTED_ROUNDS: u64 = 64;
-/// In a larger fleet, a request is priced where its prefix was sent and on a sample of the rest.
+/// With more endpoints than this, a request is priced where its prefix was sent and on a sample of the rest.
 const SMALL_FLEET: usize = 64;
 /// The sample is the next in turn, and then those that have room.
 const SAMPLE_IN_TURN: usize = 8;
@@ -60,15 +60,15 @@ pub(crate) type HeldWork = BTreeMap<EndpointId, Seconds>;
 #[derive(Debug)]
 pub(crate) struct Balancer {
     pub config: PolicyConfig,
-    pub endpoints: Roster,
-    /// For each role. Kept while the fleet is large.
+    pub endpoints: EndpointSet,
+    /// The holders of prefixes in each role, kept while the fleet is large.
     directories: [Directory; 3],
     /// For each role, the id at which the search for the cheapest starts. Only ties move it, so that the turns of
     /// old conversations do not decide where new ones go.
     turns: [usize; 3],
     last_request: RequestId,
     /// The homes of conversations and of llm-d's sessions. Its places are the endpoints' numbers.
-    pub homes: Homes,
+    pub homes: AffinityTable,
 }
 
 /// The candidates for one request, priced.
@@ -81,7 +81,7 @@ pub(crate) struct Choice {
     /// Whether a prefill endpoint should compute the prompt for the winner.
     pub split: bool,
     /// Present if the request's conversation decided, and not the policy.
-    pick: Option<Pick>,
+    pick: Option<AffinityChoice>,
     /// How many of the first candidates are a sample. None is if all endpoints were priced.
     sampled: usize,
 }
@@ -117,8 +117,8 @@ impl Choice {
 
 impl Balancer {
     pub(crate) fn new(config: PolicyConfig) -> Self {
-        let homes = Homes::new(config.affinity.unwrap_or(SESSIONS_ONLY), config.max_in_flight);
-        let (endpoints, directories) = (Roster::new(config), Default::default());
+        let homes = AffinityTable::new(config.affinity.unwrap_or(SESSIONS_ONLY), config.max_in_flight);
+        let (endpoints, directories) = (EndpointSet::new(config), Default::default());
         Self { config, endpoints, directories, turns: [0; 3], last_request: RequestId(0), homes }
     }
 
@@ -250,8 +250,8 @@ impl Balancer {
             prefix: endpoint.prefix_match(now, &leg.request, &mut fork),
             load: endpoint.load(),
             capacity: endpoint.index.capacity(),
-            wait: endpoint.backlog.wait(now, &endpoint.pace) + held.get(&endpoint.id).unwrap_or(&0.0),
-            per_token: self.is_trusted(endpoint).then_some(endpoint.pace.per_token),
+            wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
+            per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
             cost: 0.0,
         }));
         candidates
@@ -263,18 +263,18 @@ impl Balancer {
     }
 
     /// Enters a choice that was acted on in the accounts of conversations.
-    pub(crate) fn charge(&mut self, leg: &PendingLeg, choice: &Choice) -> Option<Charge> {
+    pub(crate) fn charge(&mut self, leg: &PendingLeg, choice: &Choice) -> Option<AffinityCharge> {
         self.config.affinity.filter(|_| leg.role == Role::Decode)?;
         let places =
             self.endpoints.iter().filter(|endpoint| endpoint.role == Some(Role::Decode) && endpoint.takes_requests());
         self.homes.set_size(places.clone().count(), places.map(|endpoint| endpoint.index.capacity()).sum());
-        let pick = choice.pick.unwrap_or(Pick { seat: choice.winner().seat(), in_turn: false });
+        let pick = choice.pick.unwrap_or(AffinityChoice { seat: choice.winner().seat(), in_turn: false });
         Some(self.homes.record(leg.request.conversation, choice.winner().prefix.total, pick))
     }
 
     fn is_trusted(&self, endpoint: &Endpoint) -> bool {
         let passed_over = self.last_request.0.saturating_sub(endpoint.last_request.0);
-        endpoint.pace.is_reliable() && passed_over < TRUSTED_ROUNDS * self.endpoints.len() as u64
+        endpoint.speed.is_reliable() && passed_over < TRUSTED_ROUNDS * self.endpoints.len() as u64
     }
 
     /// Notes that the choice was acted on.
@@ -307,7 +307,7 @@ impl Balancer {
     /// The candidates of a choice, in order of id.
     pub(crate) fn quotes(&self, choice: &Choice) -> Vec<Quote> {
         let quote = |&Candidate { id, prefix, wait, per_token, cost, .. }: &Candidate| {
-            let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.pace.base);
+            let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.speed.base);
             let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.work() as f64;
             Quote { endpoint: id, prefix, first_token, cost, score: None }
         };
@@ -336,9 +336,9 @@ fn add_new<'a>(listed: &mut Vec<&'a Endpoint>, more: impl Iterator<Item = &'a En
 
 /// The mean time for a token of prefill, in which an endpoint with few samples counts for less.
 fn typical_per_token<'a>(endpoints: impl Iterator<Item = &'a Endpoint>) -> Seconds {
-    let (sum, weight) = endpoints.fold((0.0, 0.0), |(sum, total), Endpoint { pace, .. }| {
-        let weight = f64::from(pace.samples.min(RELIABLE_SAMPLES));
-        (sum + weight * pace.per_token, total + weight)
+    let (sum, weight) = endpoints.fold((0.0, 0.0), |(sum, total), Endpoint { speed, .. }| {
+        let weight = f64::from(speed.samples.min(RELIABLE_SAMPLES));
+        (sum + weight * speed.per_token, total + weight)
     });
     if weight > 0.0 { sum / weight } else { DEFAULT_PER_TOKEN }
 }

@@ -26,7 +26,7 @@ impl Fit {
         self.matrix[0][0]
     }
 
-    /// By Cramer's rule. The matrix is symmetric, so its rows serve as its columns.
+    /// Solves by Cramer's rule. The matrix is symmetric, so its rows serve as its columns.
     pub(crate) fn solve(&self) -> Option<Row> {
         let solution: Row = std::array::from_fn(|unknown| {
             let mut replaced = self.matrix;

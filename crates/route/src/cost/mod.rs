@@ -3,6 +3,6 @@
 pub(crate) mod backlog;
 pub(crate) mod balancer;
 mod fit;
-pub(crate) mod pace;
 pub(crate) mod policy;
 pub(crate) mod price;
+pub(crate) mod speed;

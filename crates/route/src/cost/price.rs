@@ -1,6 +1,6 @@
 //! The default policy: what an endpoint would cost a request and those after it, in seconds.
 
-use crate::{EndpointId, Load, PrefixMatch, PromptKind, Seat, Seconds, Tokens};
+use crate::{AffinityCandidate, EndpointId, Load, PrefixMatch, PromptKind, Seconds, Tokens};
 
 /// New prefill also costs others, in multiples of its own time. It takes room in a cache, it stalls the replies that run
 /// beside it (this much for a batch of the usual size), and it delays later prompts (this much if every worker is busy,
@@ -37,8 +37,8 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
-    pub(crate) fn seat(&self) -> Seat {
-        Seat { place: self.id.0, requests: self.load.requests, cached: self.prefix.matched }
+    pub(crate) fn seat(&self) -> AffinityCandidate {
+        AffinityCandidate { place: self.id.0, requests: self.load.requests, cached: self.prefix.matched }
     }
 }
 
@@ -70,12 +70,12 @@ pub(crate) fn price(kind: PromptKind, typical: Seconds, candidates: &mut [Candid
 /// What the fleet's longest match says about a request.
 #[derive(Clone, Copy)]
 enum Affinity {
-    /// It continues an earlier prompt, of which the fleet holds this many tokens.
+    /// The request continues an earlier prompt, of which the fleet holds this many tokens.
     Continuation(Tokens),
-    /// It shares this many tokens with so many others that one more copy pays for itself. Were a missing copy
+    /// The request shares this many tokens with so many others that one more copy pays for itself. Were a missing copy
     /// charged to the request, every conversation under one system prompt would settle on one worker.
     Popular(Tokens),
-    /// It repeats a prompt, shares a prefix with a few others, or matches nothing.
+    /// The request repeats a prompt, shares a prefix with a few others, or matches nothing.
     Plain,
 }
 

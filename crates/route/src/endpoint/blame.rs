@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::endpoint::InFlight;
-use crate::endpoint::roster::Roster;
+use crate::endpoint::set::EndpointSet;
 use crate::{Ending, EndpointId, Role, RoutingRequest, Seconds, Tokens};
 
 /// With more failed requests than this, all of them are forgotten.
@@ -25,7 +25,7 @@ impl Blame {
     pub(crate) fn record(
         &mut self,
         now: Seconds,
-        fleet: &mut Roster,
+        fleet: &mut EndpointSet,
         leg: &InFlight,
         ending: Ending,
         behind_sidecar: bool,
@@ -43,7 +43,7 @@ impl Blame {
         }
     }
 
-    fn failed(&mut self, now: Seconds, fleet: &mut Roster, request: u64, id: EndpointId) {
+    fn failed(&mut self, now: Seconds, fleet: &mut EndpointSet, request: u64, id: EndpointId) {
         if self.failed.len() >= MAX_REQUESTS {
             self.failed.clear();
         }
@@ -61,7 +61,7 @@ impl Blame {
         }
     }
 
-    fn served(&mut self, now: Seconds, fleet: &mut Roster, request: u64, id: EndpointId) {
+    fn served(&mut self, now: Seconds, fleet: &mut EndpointSet, request: u64, id: EndpointId) {
         if let Some(places) = self.failed.remove(&request).filter(|places| places.len() > 1) {
             for (place, _) in places.into_iter().filter(|&(place, _)| place != id) {
                 fleet.update(place, |endpoint| endpoint.breaker.failed(now));
@@ -78,7 +78,7 @@ fn fingerprint(request: &RoutingRequest, stage: u64) -> u64 {
 
 /// When several endpoints all fail, the requests are the likelier cause. Left open, their breakers would send all
 /// traffic to the first endpoint that serves one.
-fn close_if_all_open(now: Seconds, fleet: &mut Roster, failed: EndpointId) {
+fn close_if_all_open(now: Seconds, fleet: &mut EndpointSet, failed: EndpointId) {
     let role = fleet.find(failed).map(|endpoint| endpoint.role);
     let peers = || fleet.iter().filter(|endpoint| Some(endpoint.role) == role && endpoint.takes_requests());
     if peers().all(|endpoint| endpoint.breaker.is_open(now)) && peers().count() > 1 {

@@ -1,4 +1,4 @@
-//! Rests an endpoint that keeps failing requests although it passes its health checks.
+//! A circuit breaker, which takes out of service an endpoint that keeps failing requests although it passes its health checks.
 
 use crate::Seconds;
 
@@ -8,7 +8,7 @@ const LONGEST_REST: Seconds = 30.0;
 
 #[derive(Debug, Default)]
 pub(crate) struct Breaker {
-    /// Since the last success.
+    /// The failures since the last success.
     failures: u32,
     pub resting_until: Option<Seconds>,
 }

@@ -3,18 +3,18 @@
 pub(crate) mod blame;
 pub(crate) mod breaker;
 pub(crate) mod pod;
-pub(crate) mod roster;
+pub(crate) mod set;
 
 use std::sync::Arc;
 
 use crate::cost::backlog::Backlog;
-use crate::cost::pace::{Pace, Sample};
+use crate::cost::speed::{Sample, SpeedModel};
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
 use crate::index::recency::Fork;
 use crate::{
-    Charge, Coverage, Ending, EndpointId, Miss, Placement, Pod, PreciseIndex, PrefixIndex, PrefixMatch, RequestId,
-    Role, RoutingRequest, Seconds, Tokens, Usage,
+    AffinityCharge, Coverage, Ending, EndpointId, Miss, Placement, Pod, PreciseIndex, PrefixIndex, PrefixMatch,
+    RequestId, Role, RoutingRequest, Seconds, Tokens, Usage,
 };
 
 /// The work that an endpoint has been given and has not finished.
@@ -59,7 +59,7 @@ pub(crate) struct InFlight {
     /// What it adds to its pod's tokens in flight.
     pub load: Tokens,
     /// Its entry in the accounts of conversations.
-    pub charge: Option<Charge>,
+    pub charge: Option<AffinityCharge>,
     /// When its first token came.
     pub answered: Option<Seconds>,
     pub request: Arc<RoutingRequest>,
@@ -104,7 +104,7 @@ pub(crate) struct Endpoint {
     pub rank: Option<usize>,
     pub index: PrefixIndex,
     pub precise: PreciseIndex,
-    pub pace: Pace,
+    pub speed: SpeedModel,
     pub backlog: Backlog,
     pub breaker: Breaker,
     /// The last request that it was given.
@@ -126,7 +126,7 @@ impl Endpoint {
             rank: None,
             index: PrefixIndex::default(),
             precise: PreciseIndex::default(),
-            pace: Pace::default(),
+            speed: SpeedModel::default(),
             backlog: Backlog::default(),
             breaker: Breaker::default(),
             last_request: RequestId(0),
@@ -160,7 +160,7 @@ impl Endpoint {
 
     /// Until when it has enough prefill to stay busy.
     pub(crate) fn fed_until(&self) -> Seconds {
-        self.backlog.busy_until - self.pace.enough()
+        self.backlog.busy_until - self.speed.enough()
     }
 
     pub(crate) fn load(&self) -> Load {
@@ -179,7 +179,7 @@ impl Endpoint {
             coverage: self.precise.coverage(now),
             reported_tokens: self.precise.tokens(),
             pinned,
-            prefill_rate: (self.pace.samples > 0).then(|| self.pace.per_token.recip()),
+            prefill_rate: (self.speed.samples > 0).then(|| self.speed.per_token.recip()),
         }
     }
 
@@ -225,8 +225,8 @@ impl Endpoint {
         }
         let overlapped_until = if flight.streamed { self.backlog.unseen_until } else { self.backlog.busy_until };
         flight.timer = Some(Timer { sent: now, backlog: self.backlog.remaining(now), overlapped_until });
-        self.backlog.push(now, leg, prefix, flight.request.priority, flight.streamed, &self.pace);
-        self.pace.sent();
+        self.backlog.push(now, leg, prefix, flight.request.priority, flight.streamed, &self.speed);
+        self.speed.sent();
     }
 
     pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut InFlight) {
@@ -235,8 +235,8 @@ impl Endpoint {
         if let Some(mut timer) = flight.timer.take() {
             self.backlog.expire(now);
             timer.overlapped_until =
-                timer.overlapped_until.max(self.backlog.first_token(now, flight.placement.leg, &self.pace));
-            self.pace.observe(timer.sample(now, flight.placement.prefix.work(), 0));
+                timer.overlapped_until.max(self.backlog.first_token(now, flight.placement.leg, &self.speed));
+            self.speed.observe(timer.sample(now, flight.placement.prefix.work(), 0));
         }
     }
 
@@ -246,7 +246,7 @@ impl Endpoint {
         self.context -= flight.placement.prefix.total;
         self.pod.tokens -= flight.load;
         if flight.timer.is_some() {
-            self.backlog.remove(now, flight.placement.leg, &self.pace);
+            self.backlog.remove(now, flight.placement.leg, &self.speed);
         }
         if let Some(tokens) = &flight.request.tokens {
             self.precise.ended(now, tokens, flight.output(ending).is_some());
@@ -273,7 +273,7 @@ impl Endpoint {
         };
         if let Some(timer) = flight.timer {
             let work = PrefixMatch { matched: cached.unwrap_or(prefix.matched), ..prefix }.work();
-            self.pace.observe(timer.sample(now, work, usage.output.saturating_sub(1)));
+            self.speed.observe(timer.sample(now, work, usage.output.saturating_sub(1)));
         }
         cached.map(|cached| miss.confirmed(cached))
     }

@@ -14,7 +14,7 @@ const TOKEN_TIME_WEIGHT: f64 = 0.2;
 pub struct Readings {
     pub waiting: f64,
     pub running: f64,
-    /// From 0 to 1.
+    /// The used share of its KV cache, from 0 to 1.
     pub kv_usage: f64,
     pub running_adapters: Vec<String>,
     pub waiting_adapters: Vec<String>,

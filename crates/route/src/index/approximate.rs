@@ -41,7 +41,7 @@ impl PrefixMatch {
         self.work_of(self.uncached() as f64) as Tokens
     }
 
-    /// The same for so many of the prompt's last tokens.
+    /// What computing so many of the prompt's last tokens takes, in tokens at the start of a prompt.
     pub(crate) fn work_of(self, tokens: f64) -> f64 {
         tokens * (1.0 + (self.total as f64 - tokens / 2.0) / DOUBLING_DEPTH)
     }
@@ -110,7 +110,7 @@ impl PrefixIndex {
         self.lookup_after(prompt, &mut Fork::default())
     }
 
-    /// The same, as one of a series over endpoints.
+    /// A lookup that is one of a series over endpoints, which share what `fork` has found.
     pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
         let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
         let (spans, seen_spans) = self.lookup_spans(prompt);

@@ -7,15 +7,15 @@ use crate::{EndpointId, Prompt, Tokens};
 /// The spans of a prompt whose holders are looked up.
 const MAX_SPANS: usize = 16;
 
-/// The latest first.
+/// The endpoints that were sent a prefix, the latest first.
 type Holders = [Option<EndpointId>; 4];
 
-/// It only names candidates. What they hold is for their own indexes to say.
+/// A directory only names candidates. What they hold is for their own indexes to say.
 #[derive(Debug, Default)]
 pub(crate) struct Directory(Recency<Holders>);
 
 impl Directory {
-    /// Of the longest prefix that was sent anywhere, and of the spans. Some may repeat.
+    /// The holders of the longest prefix that was sent anywhere, and of the spans. Some may repeat.
     pub(crate) fn holders<'a>(&'a self, prompt: &'a Prompt) -> impl Iterator<Item = EndpointId> + 'a {
         let chains = [&prompt.blocks[..]].into_iter().chain(prompt.spans.chunks(1).take(MAX_SPANS));
         chains.flat_map(|chain| self.holders_of(chain)).flatten()

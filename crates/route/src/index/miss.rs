@@ -63,7 +63,7 @@ impl Miss {
         end.saturating_sub(start.max(self.cached))
     }
 
-    /// That of [`Self::reason`], or `none`.
+    /// The name of [`Self::reason`], or `none`.
     pub fn name(self) -> &'static str {
         self.reason().map_or("none", MissReason::name)
     }

@@ -51,7 +51,7 @@ impl Prompt {
         Self::from_blocks(kind, keys.into_iter().map(|key| (key, block_tokens)), false)
     }
 
-    /// The same, with each key's own tokens. If it `is_cut`, a longer prompt would have another last key.
+    /// A hashed prompt with each key's own tokens. If it `is_cut`, a longer prompt would have another last key.
     pub fn from_blocks(kind: PromptKind, blocks: impl IntoIterator<Item = (u64, Tokens)>, is_cut: bool) -> Self {
         let mut tokens = 0;
         let block = |(key, length)| {

@@ -95,7 +95,7 @@ pub(crate) struct Reach {
 /// blocks held of any prompt are a prefix of it.
 #[derive(Debug, Default)]
 pub(crate) struct Recency<Note = ()> {
-    /// By the key of their first block.
+    /// The runs, by the key of their first block.
     runs: HashMap<u64, Run<Note>>,
     order: BTreeMap<Serial, u64>,
     next: Serial,

@@ -18,7 +18,7 @@ pub enum Draw {
     /// Ties go by chance.
     MaxScore,
     Uniform,
-    /// In proportion to score.
+    /// Draws in proportion to score.
     Weighted,
 }
 

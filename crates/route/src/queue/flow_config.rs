@@ -63,7 +63,7 @@ pub enum Fairness {
 pub enum Order {
     /// First come, first served.
     Arrival,
-    /// By when the client wants its first token.
+    /// The request whose first token is due soonest goes first.
     Objective,
 }
 

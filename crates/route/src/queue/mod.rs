@@ -59,7 +59,7 @@ struct Flow {
     served: Tokens,
     /// Each request, with the tokens that its tenant is charged for it.
     waiting: BTreeMap<Place, Tokens>,
-    /// The same requests, oldest first.
+    /// Its requests, oldest first.
     arrivals: BTreeSet<RequestId>,
     bytes: u64,
 }

@@ -90,7 +90,7 @@ impl Scheduler {
         avoid: &[EndpointId],
     ) -> Result<Vec<Facts<'_>>, Rejection> {
         let Self { config, balancer, .. } = self;
-        let has_learned = || balancer.endpoints.iter().any(|endpoint| endpoint.pace.samples > 0);
+        let has_learned = || balancer.endpoints.iter().any(|endpoint| endpoint.speed.samples > 0);
         let predictor = config.predictor.filter(|predictor| predictor.predict_in_produce && has_learned());
         let quotes = predictor.map(|_| balancer.price(now, request, |_| true)).unwrap_or_default();
         let (mut pool, mut fork) = (Vec::with_capacity(balancer.endpoints.len()), Fork::default());

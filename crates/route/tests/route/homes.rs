@@ -1,6 +1,8 @@
 use std::collections::VecDeque;
 
-use kvloom_route::{AffinityConfig, Charge, ConversationId, Homes, Pick, Seat, Tokens};
+use kvloom_route::{
+    AffinityCandidate, AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, Tokens,
+};
 
 const HARD_CAP: u64 = 4;
 
@@ -14,22 +16,22 @@ fn token_aware(window: Tokens) -> AffinityConfig {
 
 /// Ranks whose caches hold what each conversation last sent them.
 struct Group {
-    homes: Homes,
+    homes: AffinityTable,
     requests: Vec<u64>,
     sent: Vec<(String, usize, Tokens)>,
 }
 
 impl Group {
     fn new(ranks: usize, config: AffinityConfig) -> Self {
-        let mut homes = Homes::new(config, Some(HARD_CAP));
+        let mut homes = AffinityTable::new(config, Some(HARD_CAP));
         homes.set_size(ranks, Tokens::MAX);
         Self { homes, requests: vec![0; ranks], sent: Vec::new() }
     }
 
-    fn start(&mut self, name: &str, tokens: Tokens) -> (usize, Charge) {
+    fn start(&mut self, name: &str, tokens: Tokens) -> (usize, AffinityCharge) {
         let seat = |(place, &requests)| {
             let last = self.sent.iter().rfind(|sent| (sent.0.as_str(), sent.1) == (name, place));
-            Seat { place, requests, cached: last.map_or(0, |sent| sent.2.min(tokens)) }
+            AffinityCandidate { place, requests, cached: last.map_or(0, |sent| sent.2.min(tokens)) }
         };
         let seats: Vec<_> = self.requests.iter().enumerate().map(seat).collect();
         let pick = self.homes.choose(id(name), &seats).unwrap();
@@ -47,8 +49,12 @@ impl Group {
         turns.iter().map(run).collect()
     }
 
-    fn visit(&mut self, place: usize, tokens: Tokens) -> Charge {
-        self.homes.record(None, tokens, Pick { seat: Seat { place, ..Seat::default() }, in_turn: false })
+    fn visit(&mut self, place: usize, tokens: Tokens) -> AffinityCharge {
+        self.homes.record(
+            None,
+            tokens,
+            AffinityChoice { seat: AffinityCandidate { place, ..AffinityCandidate::default() }, in_turn: false },
+        )
     }
 
     fn pinned(&self) -> Vec<Tokens> {
@@ -204,7 +210,7 @@ fn replicas_agree_caps_hold_and_pinned_is_the_sum_of_live_lengths() {
             ([(); 2].map(|()| Group::new(ranks, config)), Model::default(), vec![]);
         for _ in 0..300 {
             if flying.len() == ranks * HARD_CAP as usize || !flying.is_empty() && rng.u8(..5) < 2 {
-                let started: [(usize, Charge); 2] = flying.swap_remove(rng.usize(..flying.len()));
+                let started: [(usize, AffinityCharge); 2] = flying.swap_remove(rng.usize(..flying.len()));
                 for (group, (rank, charge)) in groups.iter_mut().zip(started) {
                     group.requests[rank] -= 1;
                     group.homes.finish(charge, Some(1));

@@ -1,8 +1,8 @@
 //! Conversations and ranks, as an engine and as a router place them.
 
 use kvloom_route::{
-    AffinityConfig, CacheSize, ConversationId, Ending, PolicyConfig, Prompt, Ranks, RanksConfig, RoutingRequest, Stay,
-    Turn,
+    AffinityConfig, CacheSize, ConversationId, Ending, PolicyConfig, Prompt, RankPlacement, RankRequest, Ranks,
+    RanksConfig, RoutingRequest,
 };
 
 use crate::{Fleet, ROOMY, chat, completion, streamed};
@@ -18,8 +18,8 @@ fn id(name: &str) -> Option<ConversationId> {
 }
 
 /// Nothing is computed, so all that the ranks know is what they were sent.
-fn start(ranks: &mut Ranks, prompt: &Prompt) -> Stay {
-    ranks.place(Turn { prompt, conversation: None, rank: None, cached: &[0; 4] })
+fn start(ranks: &mut Ranks, prompt: &Prompt) -> RankPlacement {
+    ranks.place(RankRequest { prompt, conversation: None, rank: None, cached: &[0; 4] })
 }
 
 fn router(ranks: usize) -> Fleet {
@@ -41,7 +41,7 @@ fn check(turns: &[(&str, Option<usize>, u32, usize)], pinned: [u64; 2]) {
     let (mut ranks, mut fleet) = (engine(2, Some(AFFINITY)), router(2));
     for (&(name, rank, tokens, expected), first) in turns.iter().zip((0..).step_by(10_000)) {
         let prompt = completion(first..first + tokens);
-        let mut stay = ranks.place(Turn { prompt: &prompt, conversation: id(name), rank, cached: &[0; 2] });
+        let mut stay = ranks.place(RankRequest { prompt: &prompt, conversation: id(name), rank, cached: &[0; 2] });
         assert_eq!([stay.rank(), route(&mut fleet, name, rank, &prompt)], [expected; 2], "{name} of {tokens}");
         ranks.first_token(&mut stay);
         ranks.finish(stay, 1);
@@ -88,7 +88,8 @@ fn unnamed_turns_follow_their_prefix_and_unrelated_ones_spread() {
         for number in (0..4).map(|number| (number + turn) % 4) {
             conversations[number].push(format!("{number} asks question {turn}"));
             let prompt = chat(&conversations[number]);
-            let stay = ranks.place(Turn { prompt: &prompt, conversation: None, rank: None, cached: &caches[number] });
+            let stay =
+                ranks.place(RankRequest { prompt: &prompt, conversation: None, rank: None, cached: &caches[number] });
             caches[number][stay.rank()] = prompt.tokens() / 16 * 16;
             assert_eq!(stay.rank(), number, "turn {turn}");
             ranks.finish(stay, 0);
@@ -108,6 +109,6 @@ fn what_a_cache_holds_beats_what_it_was_sent() {
     let (mut ranks, prompt) = (engine(2, None), completion(0..1000));
     let stay = start(&mut ranks, &prompt);
     ranks.finish(stay, 1);
-    let moved = ranks.place(Turn { prompt: &prompt, conversation: None, rank: None, cached: &[0, 500] });
+    let moved = ranks.place(RankRequest { prompt: &prompt, conversation: None, rank: None, cached: &[0, 500] });
     assert_eq!([stay.rank(), moved.rank()], [0, 1]);
 }

@@ -21,18 +21,18 @@ use kvloom_route::EndpointId;
 use self::continuation::{Continuation, heeds_our_seed, is_determined};
 use self::events::{Events, data};
 use self::transcript::Transcript;
-use super::call::Call;
 use super::labels::Answerer;
+use super::request::ClientRequest;
 use crate::Gateway;
 
 /// Makes a successful stream survive its worker. Any other response is returned as it is.
-pub(super) fn protect(gateway: &Gateway, call: Call, mut response: Response) -> Response {
-    let Some(api) = call.api.filter(|_| is_event_stream(&response)) else { return response };
+pub(super) fn protect(gateway: &Gateway, client: ClientRequest, mut response: Response) -> Response {
+    let Some(api) = client.api.filter(|_| is_event_stream(&response)) else { return response };
     let Some(Answerer(member)) = response.extensions_mut().remove() else { return response };
     response.headers_mut().remove(CONTENT_LENGTH);
     let (gateway, events, transcript) = (gateway.clone(), Events::of(&mut response), Transcript::new(api));
-    let (call, tried) = (call.compacted(), vec![member.id]);
-    let relay = Box::new(Relay { gateway, call, events, transcript, tried, resumed: None, ended: false });
+    let (client, tried) = (client.compacted(), vec![member.id]);
+    let relay = Box::new(Relay { gateway, client, events, transcript, tried, resumed: None, ended: false });
     let batches = stream::unfold(relay, async |mut relay| Some((Ok::<_, Infallible>(relay.next().await?), relay)));
     response.map(|_| Body::from_stream(batches))
 }
@@ -44,7 +44,7 @@ fn is_event_stream(response: &Response) -> bool {
 
 struct Relay {
     gateway: Gateway,
-    call: Call,
+    client: ClientRequest,
     events: Events,
     transcript: Transcript,
     /// The workers that have had the request.
@@ -104,7 +104,7 @@ impl Relay {
     }
 
     async fn resume(&mut self) -> bool {
-        let Ok(request) = JsonObject::parse(self.call.request.body().clone()) else { return false };
+        let Ok(request) = JsonObject::parse(self.client.request.body().clone()) else { return false };
         if self.tried.len() > self.gateway.config.retries as usize {
             return false;
         }
@@ -126,7 +126,7 @@ impl Relay {
     }
 
     async fn replay(&mut self) -> Option<EndpointId> {
-        let (Answerer(member), mut events) = self.open(self.call.clone(), self.tried.clone()).await?;
+        let (Answerer(member), mut events) = self.open(self.client.clone(), self.tried.clone()).await?;
         let mut again = Transcript::new(self.transcript.api);
         while again.events() < self.transcript.events() {
             again.note(data(&events.next_event().await?)).ok()?;
@@ -139,19 +139,23 @@ impl Relay {
     async fn continue_with(&mut self, continuation: Continuation) -> Option<EndpointId> {
         let unable = self.gateway.fleet.members().into_iter().filter(|(member, _)| !continuation.suits(member));
         let avoid = unable.map(|(member, _)| member.id).chain(self.tried.iter().copied()).collect();
-        let mut call = self.call.clone();
-        *call.request.body_mut() = continuation.body;
-        call.request.headers_mut().remove(CONTENT_LENGTH);
-        let (Answerer(member), events) = self.open(call, avoid).await?;
+        let mut client = self.client.clone();
+        *client.request.body_mut() = continuation.body;
+        client.request.headers_mut().remove(CONTENT_LENGTH);
+        let (Answerer(member), events) = self.open(client, avoid).await?;
         (self.events, self.resumed) = (events, Some(continuation.carried));
         Some(member.id)
     }
 
     // The relay's body is not `Sync`, so the future must not borrow the relay.
-    fn open(&self, mut call: Call, avoid: Vec<EndpointId>) -> impl Future<Output = Option<(Answerer, Events)>> + use<> {
+    fn open(
+        &self,
+        mut client: ClientRequest,
+        avoid: Vec<EndpointId>,
+    ) -> impl Future<Output = Option<(Answerer, Events)>> + use<> {
         let gateway = self.gateway.clone();
         async move {
-            let mut response = Some(gateway.forward(&mut call, avoid).await).filter(is_event_stream)?;
+            let mut response = Some(gateway.forward(&mut client, avoid).await).filter(is_event_stream)?;
             Some((response.extensions_mut().remove()?, Events::of(&mut response)))
         }
     }

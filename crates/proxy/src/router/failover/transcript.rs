@@ -68,7 +68,7 @@ pub(super) struct Transcript {
     /// `None` once the reply has more to it, or has finished.
     pub written: Option<Written>,
     events: u64,
-    /// Of all that the events say, less what would differ between two workers.
+    /// A hash of all that the events say, less what would differ between two workers.
     digest: u64,
     identity: JsonObject,
     has_output: bool,

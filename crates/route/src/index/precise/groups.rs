@@ -5,7 +5,7 @@
 
 use hashbrown::HashMap;
 
-use super::{MAX_BLOCKS, Tier};
+use super::tree::{MAX_BLOCKS, Tier};
 
 const MAX_GROUPS: usize = 64;
 

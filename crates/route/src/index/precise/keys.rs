@@ -40,7 +40,7 @@ pub(super) fn shared_keys(limit: usize, agree: impl Fn(usize) -> bool) -> usize 
 pub struct TokenPrompt {
     scope: Scope,
     pub(super) ids: Vec<u32>,
-    /// For each size of block that has been asked for.
+    /// The blocks' keys, for each size of block that has been asked for.
     chains: Mutex<Vec<(usize, Arc<[u64]>)>>,
 }
 

@@ -12,24 +12,16 @@ pub use self::groups::GroupKind;
 use self::groups::Groups;
 pub use self::keys::{Scope, TokenPrompt};
 use self::keys::{child_key, shared_keys};
-use self::tree::{Place, Tree};
+pub use self::tree::Tier;
+use self::tree::{MAX_BLOCKS, Place, Tree};
 use crate::{PrefixMatch, Seconds, Tokens};
 
-/// A worker that reports more is not reporting its evictions, and the index starts again.
-const MAX_BLOCKS: usize = 1 << 22;
 /// Assumed until an event says.
 const DEFAULT_BLOCK_TOKENS: usize = 16;
 /// How long after a reply its events may take.
 const EVENT_DELAY: Seconds = 1.0;
 /// How many of its first tokens place a stored block within a prompt, at least and at most.
 const EVIDENCE: [usize; 2] = [16, 256];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tier {
-    Device,
-    /// Host memory or storage. Loading from there is so much cheaper than computing that it counts as a match.
-    Offloaded,
-}
 
 /// A change in a worker's cache. Hashes are the worker's own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +55,7 @@ pub struct StoredBlocks {
     /// Counts only without a parent.
     pub scope: Scope,
     pub hashes: Vec<u64>,
-    /// As many for each block. If they cannot be shared out, the event is ignored.
+    /// The blocks' tokens, as many for each. If they cannot be shared out, the event is ignored.
     pub tokens: Vec<u32>,
     pub tier: Tier,
 }
@@ -72,7 +64,7 @@ pub struct StoredBlocks {
 pub enum Coverage {
     /// No events come from the endpoint.
     None,
-    /// It may hold more than its events have shown.
+    /// The endpoint may hold more than its events have shown.
     Partial,
     Complete,
 }

@@ -13,10 +13,19 @@
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::Tier;
 use super::keys::shared_keys;
 
-/// Valid until the next removal.
+/// A worker that reports more blocks is not reporting its evictions, and the index starts again.
+pub(super) const MAX_BLOCKS: usize = 1 << 22;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Device,
+    /// Host memory or storage. Loading from there is so much cheaper than computing that it counts as a match.
+    Offloaded,
+}
+
+/// Where a block is in the tree. It is valid until the next removal.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Place {
     run: u32,
@@ -28,9 +37,9 @@ struct Block {
     key: u64,
     /// The worker's hash of it, unless it is `presumed`.
     hash: u64,
-    /// It was stored unseen, and is known of only because a later block was.
+    /// Whether it was stored unseen, and is known of only because a later block was.
     presumed: bool,
-    /// In each [`Tier`]. vLLM can hold the same block several times, and reports each copy.
+    /// Its copies in each [`Tier`]. vLLM can hold the same block several times, and reports each copy.
     copies: [u16; 2],
 }
 

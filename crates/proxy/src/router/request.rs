@@ -19,7 +19,7 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 const SHARED_BUFFER_BYTES: usize = 8192;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Call {
+pub(crate) struct ClientRequest {
     /// `None` on a route that generates nothing, such as `/tokenize`.
     pub api: Option<ApiType>,
     pub request: Request<Bytes>,
@@ -28,7 +28,7 @@ pub(crate) struct Call {
     pub encoders: Option<HeaderValue>,
 }
 
-impl Call {
+impl ClientRequest {
     /// If the request's model is rewritten, it comes with what puts the client's name back in the reply.
     pub(crate) async fn read(
         gateway: &Gateway,
@@ -53,11 +53,11 @@ impl Call {
         }
         let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
         fleet.config.authorize(request.headers_mut());
-        let mut call = Self { api, request, routing: Arc::new(routing), encoders: None };
-        if fleet.has(Role::Prefill) && !call.for_connector().is_some_and(|whole| gateway.protocol.can_split(&whole)) {
-            Arc::make_mut(&mut call.routing).never_split = true;
+        let mut client = Self { api, request, routing: Arc::new(routing), encoders: None };
+        if fleet.has(Role::Prefill) && !client.for_connector().is_some_and(|whole| gateway.protocol.can_split(&whole)) {
+            Arc::make_mut(&mut client.routing).never_split = true;
         }
-        Ok((call, restorer))
+        Ok((client, restorer))
     }
 
     /// The request as the connectors take it. `None` on a route that generates nothing.

@@ -49,7 +49,7 @@ pub(crate) struct Sample {
 }
 
 #[derive(Debug)]
-pub(crate) struct Pace {
+pub(crate) struct SpeedModel {
     fit: Fit,
     pub samples: u32,
     /// Recent first tokens, less recent whole replies. While there are any, whole replies are not needed.
@@ -68,7 +68,7 @@ pub(crate) struct Pace {
     line_work: f64,
 }
 
-impl Default for Pace {
+impl Default for SpeedModel {
     fn default() -> Self {
         Self {
             fit: Fit::default(),
@@ -87,12 +87,12 @@ impl Default for Pace {
     }
 }
 
-impl Pace {
+impl SpeedModel {
     pub(crate) fn prefill_time(&self, work: Tokens) -> Seconds {
         self.per_token * work as f64
     }
 
-    /// With more backlog than this, another request would only wait.
+    /// The backlog beyond which another request would only wait.
     pub(crate) fn enough(&self) -> Seconds {
         if self.until_probe == 0 { Seconds::INFINITY } else { self.room.max(FED_BASES * self.base + MIN_FED) }
     }

@@ -17,19 +17,19 @@ struct Gate {
 
 /// Invariant: endpoints change through [`Self::update`] alone, so all that is derived from them is current.
 #[derive(Debug)]
-pub(crate) struct Roster {
+pub(crate) struct EndpointSet {
     config: PolicyConfig,
-    /// In order of id.
+    /// The endpoints, in order of id.
     endpoints: Vec<Endpoint>,
     gates: Vec<Gate>,
     prefillers: Vec<EndpointId>,
-    /// How many have said which models they serve.
+    /// How many endpoints have said which models they serve.
     listing: usize,
     /// No prefill ends unseen before this.
     next_expiry: Seconds,
 }
 
-impl Deref for Roster {
+impl Deref for EndpointSet {
     type Target = [Endpoint];
 
     fn deref(&self) -> &[Endpoint] {
@@ -37,7 +37,7 @@ impl Deref for Roster {
     }
 }
 
-impl Roster {
+impl EndpointSet {
     pub(crate) fn new(config: PolicyConfig) -> Self {
         let (endpoints, gates, prefillers) = Default::default();
         Self { config, endpoints, gates, prefillers, listing: 0, next_expiry: Seconds::INFINITY }
@@ -96,12 +96,12 @@ impl Roster {
         prefillers.any(|endpoint| endpoint.takes_requests() && !endpoint.breaker.is_open(now) && endpoint.serves(model))
     }
 
-    /// All of them, from the first whose id is at least `turn`.
+    /// All endpoints, from the first whose id is at least `turn`.
     pub(crate) fn in_turn(&self, turn: usize) -> impl Iterator<Item = &Endpoint> + Clone {
         self.positions_from(turn).map(|position| &self.endpoints[position])
     }
 
-    /// Of [`Self::in_turn`], those in `role` that should be sent a request now.
+    /// In the order of [`Self::in_turn`], the endpoints in `role` that should be sent a request now.
     pub(crate) fn with_room(&self, now: Seconds, role: Role, turn: usize) -> impl Iterator<Item = &Endpoint> {
         let splits = self.can_split(now, None);
         let is_open = move |gate: &Gate| gate.role == Some(role) && gate.is_open(now, splits);
@@ -112,13 +112,13 @@ impl Roster {
         self.position(id).is_some_and(|position| self.gates[position].is_open(now, self.can_split(now, None)))
     }
 
-    /// Whether it lacks nothing but time to have room.
+    /// Whether an endpoint lacks nothing but time to have room.
     pub(crate) fn is_fed(&self, now: Seconds, id: EndpointId) -> bool {
         let gate = self.position(id).map(|position| self.gates[position]);
         gate.is_some_and(|gate| gate.has_slot && !gate.is_open(now, self.can_split(now, None)))
     }
 
-    /// When the passing of time alone may next give one room.
+    /// When the passing of time alone may next give an endpoint room.
     pub(crate) fn next_change(&self, now: Seconds) -> Option<Seconds> {
         let changes = self.gates.iter().flat_map(|gate| [gate.fed_until, gate.resting_until]);
         let next = changes.fold(Seconds::INFINITY, |next, time| if time > now && time < next { time } else { next });
