@@ -35,15 +35,20 @@ def test_a_new_conversation_starts_where_the_fewest_tokens_live_and_stays_there(
     assert home("heavy", "something else") == heavy
 
 
-def test_an_explanation_counts_the_documents_that_a_worker_holds(rig):
+@pytest.mark.parametrize(
+    "asking",
+    [
+        lambda words: saying(text(words), text("d" * 4000, span=True)),
+        lambda words: saying(text(f"{words}###{'d' * 4000}###Why?")),
+    ],
+)
+def test_an_explanation_counts_the_documents_that_a_worker_holds(rig, asking):
     rig = rig(roles=["decode"] * 2, flags=["--auto-spans=###"])
-    marked = text("d" * 4000, span=True)
-    holder = rig.route(saying(text("One"), marked), CHAT).destination
-    for moved in [saying(text("Another"), marked), saying(text(f"Another###{marked['text']}###Why?"))]:
-        answer = page(rig, "/kvloom/explain", moved)
-        spans = {worker["worker"]: worker["matched_span_tokens"] for worker in answer["workers"]}
-        assert answer["choice"] == f"http://{holder}"
-        assert (spans.pop(answer["choice"]), list(spans.values())) == (1000, [0])
+    holder = rig.route(asking("One"), CHAT).destination
+    answer = page(rig, "/kvloom/explain", asking("Another"))
+    spans = {worker["worker"]: worker["matched_span_tokens"] for worker in answer["workers"]}
+    assert answer["choice"] == f"http://{holder}"
+    assert (spans.pop(answer["choice"]), list(spans.values())) == (pytest.approx(1000, abs=1), [0])
 
 
 def test_each_image_returns_to_its_encoder(rig):

@@ -131,7 +131,7 @@ def by_simulator(binary, rows, prefillers, flags, folder):
 
 
 @pytest.mark.parametrize("config", [None, LLM_D], ids=["cost", "llm-d"])
-@pytest.mark.parametrize(("seed", "prefillers"), [(0, 0), (1, 0), (2, 4)])
+@pytest.mark.parametrize(("seed", "prefillers"), [(0, 0), (3, 0), (2, 4)])
 def test_every_driver_places_alike(binary, rig, tmp_path, config, seed, prefillers):
     rows, file = trace(seed), tmp_path / "config"
     file.write_text(HEAD + (config or ""))

@@ -1,5 +1,6 @@
 mod events;
 mod kubernetes;
+mod pool;
 mod tokens;
 
 use std::time::Duration;

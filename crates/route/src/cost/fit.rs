@@ -21,11 +21,6 @@ impl Fit {
         self.matrix.as_flattened_mut().iter_mut().chain(&mut self.right).for_each(|sum| *sum *= factor);
     }
 
-    /// The total weight, if every sample's first value is 1.
-    pub(crate) fn weight(&self) -> f64 {
-        self.matrix[0][0]
-    }
-
     /// Solves by Cramer's rule. The matrix is symmetric, so its rows serve as its columns.
     pub(crate) fn solve(&self) -> Option<Row> {
         let solution: Row = std::array::from_fn(|unknown| {

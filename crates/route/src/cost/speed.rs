@@ -27,6 +27,12 @@ const FEW_TOKENS: Tokens = 4;
 const BASE_TOKENS: f64 = 128.0;
 const OUTPUT_TOKENS: f64 = 64.0;
 const GUESS_WEIGHT: f64 = 1e-3;
+/// The share by which a whole reply's time varies by chance. Prompts' times are believed only beyond that noise.
+const REPLY_NOISE: f64 = 0.1;
+/// A fit over a few prompts, none longer than `SHORT_PROMPT`, is discarded if it makes a prompt token this many times
+/// cheaper than `BASE_TOKENS` and `OUTPUT_TOKENS` would.
+const IMPLAUSIBLE: f64 = 16.0;
+const SHORT_PROMPT: f64 = 256.0;
 /// The backlog that keeps an endpoint fed, in bases: enough to cover the way there and to fill its next step.
 const FED_BASES: f64 = 2.0;
 /// Timers are no finer.
@@ -51,6 +57,10 @@ pub(crate) struct Sample {
 #[derive(Debug)]
 pub(crate) struct SpeedModel {
     fit: Fit,
+    /// The total weight of the samples in the fit.
+    weight: f64,
+    /// The most work that one sample has had.
+    longest: f64,
     pub samples: u32,
     /// Recent first tokens, less recent whole replies. While there are any, whole replies are not needed.
     first_tokens: u32,
@@ -72,6 +82,8 @@ impl Default for SpeedModel {
     fn default() -> Self {
         Self {
             fit: Fit::default(),
+            weight: 0.0,
+            longest: 0.0,
             samples: 0,
             first_tokens: 0,
             base: 0.0,
@@ -140,7 +152,13 @@ impl SpeedModel {
             let scale = if self.samples > 0 { time.max(self.alone(x)) } else { time };
             self.samples = self.samples.saturating_add(1);
             self.fit.fade(1.0 - confidence / MEMORY);
-            self.fit.add(x, time, confidence / (scale * scale));
+            let weight = confidence / (scale * scale);
+            self.fit.add(x, time, weight);
+            if x[2] > FEW_TOKENS as f64 {
+                add_guesses(&mut self.fit, weight * (REPLY_NOISE * x[2]).powi(2));
+            }
+            self.longest = self.longest.max(x[1]);
+            self.weight = self.weight * (1.0 - confidence / MEMORY) + weight;
             self.refit();
         }
     }
@@ -158,13 +176,28 @@ impl SpeedModel {
     }
 
     fn refit(&mut self) {
-        let (mut fit, weight) = (self.fit, GUESS_WEIGHT * self.fit.weight());
-        fit.add([1.0, -BASE_TOKENS, 0.0], 0.0, weight);
-        fit.add([0.0, -OUTPUT_TOKENS, 1.0], 0.0, weight);
-        if let Some([base, per_token, per_output]) = fit.solve() {
+        let solve = |guess_weight: f64| {
+            let mut fit = self.fit;
+            add_guesses(&mut fit, guess_weight * self.weight);
+            fit.solve()
+        };
+        let mut solution = solve(GUESS_WEIGHT);
+        if self.samples < RELIABLE_SAMPLES
+            && self.longest <= SHORT_PROMPT
+            && let Some(guessed) = solve(GUESS_WEIGHT.recip())
+        {
+            solution = solution.filter(|fitted| IMPLAUSIBLE * fitted[1] > guessed[1]).or(Some(guessed));
+        }
+        if let Some([base, per_token, per_output]) = solution {
             // Were prompts free, nothing would favour the worker that has one cached.
             let least = (LINE_SHARE * self.line_time / self.line_work.max(1.0)).max(1e-7);
             (self.base, self.per_token, self.per_output) = (base.max(0.0), per_token.max(least), per_output.max(0.0));
         }
     }
+}
+
+/// Adds the equations `base = BASE_TOKENS × per_token` and `per_output = OUTPUT_TOKENS × per_token`.
+fn add_guesses(fit: &mut Fit, weight: f64) {
+    fit.add([1.0, -BASE_TOKENS, 0.0], 0.0, weight);
+    fit.add([0.0, -OUTPUT_TOKENS, 1.0], 0.0, weight);
 }

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use fastrand::Rng;
-use kvloom_route::{Ending, Miss, MissReason, Policy, PolicyConfig, Prompt, PromptKind, Seconds, Tokens, Usage};
+use kvloom_route::{
+    Ending, Miss, MissReason, Policy, PolicyConfig, Prompt, PromptKind, RoutingRequest, Seconds, Tokens, Usage,
+};
 
 use crate::{Fleet, ROOMY, streamed};
 
@@ -67,6 +69,27 @@ fn each_workers_speed_is_learned() {
         for (worker, rate) in rates.into_iter().enumerate() {
             let learned = fleet.status(worker).prefill_rate.unwrap();
             assert!((0.8..1.25).contains(&(learned / rate)), "seed {seed}: {learned} for {rate}");
+        }
+    }
+}
+
+/// A worker on a CPU: 600 prompt tokens a second and 20 ms for each later token, with timings that are off by a tenth.
+#[test]
+fn a_few_short_unstreamed_requests_teach_no_absurd_speed() {
+    for seed in 0..200 {
+        let (mut fleet, mut rng) = (Fleet::new(Policy::Cost, 1, ROOMY), Rng::with_seed(seed));
+        let longest = [4, 16, 64, 256][seed as usize % 4];
+        for number in 0..3 {
+            let (prompt, output) = (rng.u64(10..30), rng.u64(longest / 2..=longest));
+            let id = fleet.submit(RoutingRequest {
+                prompt: Prompt::from_keys(PromptKind::Completion, [number], prompt),
+                ..Default::default()
+            });
+            fleet.now += (0.02 * output as f64 + prompt as f64 / 600.0) * (0.9 + 0.2 * rng.f64());
+            fleet.scheduler.finish(fleet.now, id, Ending::Served(Some(Usage { prompt, cached: Some(0), output })));
+            let learned = fleet.status(0).prefill_rate.unwrap();
+            let most = if longest > 4 { 10_000.0 } else { 60_000.0 };
+            assert!((100.0..most).contains(&learned), "seed {seed}: {learned} tokens a second");
         }
     }
 }
