@@ -51,6 +51,25 @@ def test_an_explanation_counts_the_documents_that_a_worker_holds(rig, asking):
     assert (spans.pop(answer["choice"]), list(spans.values())) == (pytest.approx(1000, abs=1), [0])
 
 
+def test_a_request_follows_documents_that_were_warmed(rig):
+    rig, document = rig(roles=["decode"] * 2), "d" * 4000
+    holder = rig.route({"model": "m", "spans": [document]}, "/kvloom/spans").destination
+    assert rig.route(saying(text(document, span=True)), CHAT).destination == holder
+
+
+def test_a_body_that_no_parser_reads_is_still_given_a_prefill_worker(rig):
+    config = """requestHandler: {parsers: [pluginRef: passthrough-parser]}
+plugins:
+- type: decode-filter
+- type: prefill-filter
+- {type: disagg-profile-handler, parameters: {stageOrder: prefill-first}}
+schedulingProfiles:
+- {name: decode, plugins: [pluginRef: decode-filter]}
+- {name: prefill, plugins: [pluginRef: prefill-filter]}"""
+    rig = rig(config, ["decode", "prefill"])
+    assert rig.route(HELLO).headers["x-prefiller-host-port"] == rig.addresses[1]
+
+
 def test_each_image_returns_to_its_encoder(rig):
     rig = rig(roles=["decode", "encode", "encode"])
 
@@ -107,6 +126,18 @@ def test_the_proxy_scores_workers_by_their_metrics_and_keeps_sessions(binary, tm
             eventually(lambda: scores() == [1, 0])
             replies = [fetch(f"{router.url}/v1/completions", HELLO, own) for own in [{}, {"x-session-token": token}]]
             assert [reply.headers["x-kvloom-worker"] for reply in replies] == urls
+
+
+def test_the_proxy_admits_by_flow_control(binary, tmp_path):
+    (tmp_path / "c").write_text(HEAD + "featureGates: [flowControl]\nflowControl: {defaultRequestTTL: 100ms}")
+    with (
+        StandIn(metrics="vllm:num_requests_waiting 9\n") as worker,
+        Program(binary, "route", f"http://{worker.address}", "--port=0", f"--picker-config={tmp_path / 'c'}") as router,
+    ):
+        refused = fetch(f"{router.url}/v1/completions", HELLO)
+        assert (refused.status, "waited too long" in refused.text) == (429, True)
+        worker.metrics = "vllm:num_requests_waiting 0\n"
+        eventually(lambda: fetch(f"{router.url}/v1/completions", HELLO).status == 200)
 
 
 @pytest.mark.parametrize("command", [["route", "http://127.0.0.1:1", "--port=0"], ["simulate"]])

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use kvloom_api::ApiType;
+use kvloom_api::{ApiType, Warm};
 use kvloom_config::{Parser, Route};
 use kvloom_fleet::{Fleet, Incoming, Prepared};
 
@@ -49,7 +49,9 @@ pub(crate) async fn read(
         return Err(Refusal::bad_request(format!("no parser takes the path {:?}", head.path)));
     }
     let (api, required_field) = (route.and_then(api_of), route.map(|route| route.field));
-    let incoming = Incoming { is_json: route.is_some(), required_field, ..Incoming::new(api, &head.headers, body) };
+    let warms_spans = head.path == Warm::PATH;
+    let is_json = route.is_some() || warms_spans;
+    let incoming = Incoming { is_json, warms_spans, required_field, ..Incoming::new(api, &head.headers, body) };
     let prepared = fleet.read_request(incoming).await.map_err(Refusal::bad_request)?;
     if route.is_some() && prepared.model.is_none() && api != Some(ApiType::Generate) {
         return Err(Refusal::bad_request("the body has no `model`"));

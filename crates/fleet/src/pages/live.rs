@@ -15,7 +15,7 @@ use crate::{Fleet, Member};
 pub const LIVE_PATH: &str = "/kvloom/live";
 const SHOWN_REQUESTS: usize = 50;
 
-/// A browser cannot show a key by itself, so the refusal is the page too: it is the same for everyone, and asks for one.
+/// A browser cannot show a key by itself, so a refusal has the same page as its body, which then asks for one.
 pub fn live_page(is_allowed: bool) -> Response {
     let nonce = uuid::Uuid::new_v4().simple();
     let page = format!(

@@ -86,7 +86,9 @@ impl Fleet {
         request.priority =
             objective.map_or_else(|| self.own_priority(&incoming, pool.as_deref(), request.priority), i64::from);
         request.sheddable = objective.is_some_and(|priority| priority < 0);
-        (request.bytes, request.never_split) = (body.len() as u64, incoming.api.is_none());
+        request.bytes = body.len() as u64;
+        // A sidecar reads the request itself, so it may split one that the picker's parsers do not take.
+        request.never_split = incoming.api.is_none() && (incoming.warms_spans || !self.config.scheduler.behind_sidecar);
         self.read_headers(&incoming, body, &mut request)?;
         if let Some(api) = incoming.api {
             request.media = self.media(api, body, &request);

@@ -27,7 +27,7 @@ struct Watcher {
 }
 
 impl Fleet {
-    /// Checks the worker once before it resolves, then keeps checking until the worker has drained or the fleet is gone.
+    /// Resolves after one check of the worker. Checks go on until the worker has drained or the fleet is gone.
     pub(super) fn watch(self: &Arc<Self>, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
         let fleet = self.clone();
         let mut watcher =

@@ -26,7 +26,7 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 pub struct StartError(&'static str, Cause);
 
 impl Fleet {
-    /// Returns once the health of each of `workers` has been checked, so that the first request finds those that are up.
+    /// Returns once each of `workers` has had a health check, so that the first request finds those that are up.
     pub async fn start(mut config: FleetConfig, workers: Vec<WorkerSpec>) -> Result<Arc<Self>, StartError> {
         if let (None, Some(events)) = (&config.events, &config.data.events) {
             let sources = open_events(events, config.data_parallel_size).await;

@@ -14,7 +14,7 @@ use super::request::ClientRequest;
 use crate::Gateway;
 
 impl Gateway {
-    /// Tells `client` where its embeddings are. An encoder that cannot be reached has seen nothing, so others are tried.
+    /// Tells `client` where its embeddings are. An unreachable encoder has seen nothing, so others are tried.
     /// After any other failure the next worker encodes the images itself, or says what is wrong with them.
     pub(super) async fn encode(&self, client: &mut ClientRequest, route: &mut Route) -> Result<(), Rejection> {
         while client.encoders.is_none() && !route.encode.is_empty() {

@@ -91,7 +91,7 @@ impl Gateway {
         let added =
             reply_headers.into_iter().filter_map(|(name, value)| name.try_into().ok().zip(value.try_into().ok()));
         response.headers_mut().extend(added.chain(client.encoders.clone().map(|names| (ENCODE_HEADER, names))));
-        if eviction.is_possible() {
+        if eviction.is_possible() && client.routing.streamed {
             // A stream that is cut short is resumed by failover, through flow control again.
             let evicted = async move { eviction.happens().await };
             response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(evicted)));

@@ -1,4 +1,4 @@
-//! A circuit breaker, which takes out of service an endpoint that keeps failing requests although it passes its health checks.
+//! The circuit breaker for an endpoint that keeps failing requests although it passes its health checks.
 
 use crate::Seconds;
 
