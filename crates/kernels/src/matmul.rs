@@ -9,7 +9,7 @@ use crate::int8::BytePanel;
 use crate::matrix::{Matrix, Precision};
 use crate::rows::{OperandWriter, Operands, Rows};
 use crate::simd::{Kernel, LANES, Simd, prefetch, prefetch_near};
-use crate::tile::{GROUP, PANEL, Panel, TILE_ROWS, product};
+use crate::tile::{Accumulators, GROUP, PANEL, Panel, TILE_ROWS, passes, product};
 
 /// Operands in a band: the rows that stay in the L2 cache while all the weights pass by.
 const BAND_OPERANDS: usize = 192 << 10;
@@ -74,6 +74,8 @@ impl Cpu {
         assert_eq!(input.columns.div_ceil(LANES), columns.div_ceil(LANES), "the operands have another shape");
         let (isa, bytes, sink) = (self.isa, &mut self.bytes, output.into_sink(input, outputs));
         let band_operands = match precision {
+            // Narrow passes read the left side so slowly that the L3 cache keeps up, and fewer bands read fewer weights.
+            Precision::Bf16 if isa.run(NarrowRows) > 0 => 6 * BAND_OPERANDS,
             Precision::Bf16 => BAND_OPERANDS,
             Precision::Int8 => {
                 bytes.fill(isa, &mut self.pool, input);
@@ -101,6 +103,18 @@ impl Cpu {
     }
 }
 
+/// Asks an instruction set for its [`Simd::NARROW_ROWS`].
+struct NarrowRows;
+
+impl Kernel for NarrowRows {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) -> usize {
+        S::NARROW_ROWS
+    }
+}
+
 /// Cuts a group of rows into even bands of whole tiles, each of about `most` operands or fewer.
 fn bands(rows: Range<usize>, columns: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     let tiles = rows.len().div_ceil(TILE_ROWS);
@@ -115,6 +129,9 @@ pub(crate) trait TileProduct {
     const STEP_BYTES: usize;
 
     fn weights(&self) -> &[u8];
+
+    /// How many times it passes over the weights for `rows` rows.
+    fn passes<S: Simd>(rows: usize) -> usize;
 
     /// # Safety
     /// The left side must have `rows` rows in that tile, and be as wide as the weights.
@@ -138,7 +155,7 @@ impl<P: TileProduct> Kernel for BandByPanel<'_, P> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, self.rows.len().div_ceil(S::ROWS));
+        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, P::passes::<S>(self.rows.len()));
         let mut sums = Sums([[[0.0; LANES]; 2]; TILE_ROWS]);
         let (bias, scale) = (self.weights.bias.as_ref().map(|bias| &bias[self.panel]), self.weights.scale);
         for first in self.rows.clone().step_by(TILE_ROWS) {
@@ -215,6 +232,13 @@ impl Lookahead {
         prefetch(self.at.wrapping_add(64));
         self.at = self.at.wrapping_add(self.pace);
     }
+
+    /// A step of one of several passes, which moves no further than a cache line.
+    #[inline(always)]
+    pub(crate) fn short_step(&mut self) {
+        prefetch(self.at);
+        self.at = self.at.wrapping_add(self.pace);
+    }
 }
 
 struct FloatPanel<'a> {
@@ -228,6 +252,11 @@ impl TileProduct for FloatPanel<'_> {
     #[inline(always)]
     fn weights(&self) -> &[u8] {
         bytemuck::cast_slice(self.right)
+    }
+
+    #[inline(always)]
+    fn passes<S: Simd>(rows: usize) -> usize {
+        passes::<S>(rows)
     }
 
     #[inline(always)]
@@ -247,17 +276,17 @@ struct Weights<'a> {
 
 impl Panel for Weights<'_> {
     #[inline(always)]
-    unsafe fn multiply<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        left: *const S::Operand,
-        sums: &mut [[S::Vector; 2]; R],
-    ) {
+    unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
         let (groups, _) = self.pairs.as_chunks::<{ PANEL / 2 * PANEL }>();
         for (group, pairs) in groups.iter().enumerate() {
             for step in 0..PANEL / 2 {
-                self.ahead.step();
-                if R == TILE_ROWS {
+                if A::WHOLE {
+                    self.ahead.step();
+                } else {
+                    self.ahead.short_step();
+                    prefetch_near(left.wrapping_add((group + 1) * GROUP).cast::<u8>().wrapping_add(step * A::ROWS * 8));
+                }
+                if A::ROWS == TILE_ROWS {
                     // A group's first step reads from all its rows at once, which no hardware prefetcher foresees.
                     let next = left.wrapping_add((group + 1) * GROUP + step * GROUP / (PANEL / 2)).cast::<u8>();
                     prefetch_near(next);
@@ -268,7 +297,7 @@ impl Panel for Weights<'_> {
                 // SAFETY: the tile has as many groups as this panel.
                 unsafe {
                     let right = pairs.as_ptr().add(step * PANEL);
-                    s.dot(sums, left.add(group * GROUP + 2 * step), PANEL, [right, right.add(LANES)]);
+                    sums.add(s, left.add(group * GROUP + 2 * step), [right, right.add(LANES)]);
                 }
             }
         }

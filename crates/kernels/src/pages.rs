@@ -2,7 +2,7 @@
 
 use crate::kv::PAGE_TOKENS;
 use crate::simd::{LANES, Simd, prefetch};
-use crate::tile::{GROUP, PANEL, Panel, operand_offset};
+use crate::tile::{Accumulators, GROUP, PANEL, Panel, operand_offset};
 
 /// Makes one head's `query` row `slot` of a tile, times `scale`.
 ///
@@ -36,12 +36,7 @@ pub(crate) struct Keys {
 
 impl Panel for Keys {
     #[inline(always)]
-    unsafe fn multiply<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        left: *const S::Operand,
-        sums: &mut [[S::Vector; 2]; R],
-    ) {
+    unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
         for group in 0..self.width / PANEL {
             for step in 0..PANEL / 2 {
                 let offset = (group * PANEL / 2 + step) * PAGE_TOKENS;
@@ -50,7 +45,7 @@ impl Panel for Keys {
                     let right = [self.pages[0].add(offset), self.pages[1].add(offset)];
                     prefetch(right[0].add(self.width * PAGE_TOKENS / 2).cast());
                     prefetch(right[1].add(self.width * PAGE_TOKENS / 2).cast());
-                    s.dot(sums, left.add(group * GROUP + 2 * step), PANEL, right);
+                    sums.add(s, left.add(group * GROUP + 2 * step), right);
                 }
             }
         }
@@ -66,19 +61,14 @@ pub(crate) struct Values<'a> {
 
 impl Panel for Values<'_> {
     #[inline(always)]
-    unsafe fn multiply<S: Simd, const R: usize>(
-        &mut self,
-        s: S,
-        left: *const S::Operand,
-        sums: &mut [[S::Vector; 2]; R],
-    ) {
+    unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
         for (index, page) in self.pages.iter().enumerate() {
             for step in 0..PAGE_TOKENS / 2 {
                 // SAFETY: the tile has a weight for each token of each page.
                 unsafe {
                     let right = page.add(self.offset + step * PANEL);
                     let left = left.add(operand_offset(0, 0, index * PAGE_TOKENS) + 2 * step);
-                    s.dot(sums, left, PANEL, [right, right.add(LANES)]);
+                    sums.add(s, left, [right, right.add(LANES)]);
                 }
             }
         }

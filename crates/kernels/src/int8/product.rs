@@ -23,6 +23,11 @@ impl TileProduct for BytePanel<'_> {
     }
 
     #[inline(always)]
+    fn passes<S: Simd>(rows: usize) -> usize {
+        rows.div_ceil(S::ROWS)
+    }
+
+    #[inline(always)]
     unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums) {
         let left = self.left.tile(tile);
         for first in (0..rows).step_by(S::ROWS) {

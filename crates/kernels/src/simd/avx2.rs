@@ -33,6 +33,20 @@ impl Avx2 {
 
 type Vector = [__m256; 2];
 
+/// The bits of the second bf16 in each pair.
+const UPPER: __m256i = unsafe { std::mem::transmute([0xffff_0000_u32; 8]) };
+
+/// The first bf16 of each pair, or the `second`. `upper` is [`UPPER`].
+#[inline(always)]
+unsafe fn widen(pairs: __m256i, second: usize, upper: __m256i) -> __m256 {
+    unsafe {
+        _mm256_castsi256_ps(match second {
+            0 => _mm256_slli_epi32::<16>(pairs),
+            _ => _mm256_and_si256(pairs, upper),
+        })
+    }
+}
+
 macro_rules! binary {
     ($($name:ident = $intrinsic:ident),*) => {$(
         #[inline(always)]
@@ -62,6 +76,7 @@ impl Simd for Avx2 {
     type Operand = f32;
     /// Three would need all 16 registers, and the compiler then keeps sums in memory.
     const ROWS: usize = 2;
+    const NARROW_ROWS: usize = 6;
 
     binary!(add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(max = _mm256_max_ps, min = _mm256_min_ps);
@@ -129,14 +144,35 @@ impl Simd for Avx2 {
             for second in 0..2 {
                 for quarter in 0..4 {
                     let pairs = _mm256_loadu_si256(right[quarter / 2].add(quarter % 2 * LANES / 2).cast());
-                    let widened = _mm256_castsi256_ps(match second {
-                        0 => _mm256_slli_epi32::<16>(pairs),
-                        _ => _mm256_and_si256(pairs, _mm256_set1_epi32(-1 << 16)),
-                    });
+                    let widened = widen(pairs, second, UPPER);
                     for (row, sums) in sums.iter_mut().enumerate() {
                         let sum = &mut sums[quarter / 2][quarter % 2];
                         *sum = _mm256_fmadd_ps(_mm256_set1_ps(*left.add(row * stride + second)), widened, *sum);
                     }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_narrow<const R: usize>(
+        self,
+        sums: &mut [Vector; R],
+        left: *const f32,
+        stride: usize,
+        right: *const u32,
+    ) {
+        unsafe {
+            for second in 0..2 {
+                // No register is left for the pairs or the mask. Volatile reads stop the compiler from spilling a sum
+                // to keep them in one.
+                let (low, high) =
+                    (right.cast::<__m256i>().read_volatile(), right.cast::<__m256i>().add(1).read_volatile());
+                let upper = if second == 0 { UPPER } else { std::ptr::from_ref(&UPPER).read_volatile() };
+                let (low, high) = (widen(low, second, upper), widen(high, second, upper));
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let operand = _mm256_set1_ps(*left.add(row * stride + second));
+                    *sums = [_mm256_fmadd_ps(operand, low, sums[0]), _mm256_fmadd_ps(operand, high, sums[1])];
                 }
             }
         }

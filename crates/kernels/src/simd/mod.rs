@@ -66,6 +66,9 @@ pub(crate) trait Simd: Copy {
     type Operand: Operand;
     /// How many rows of two vectors the registers can accumulate at once.
     const ROWS: usize;
+    /// How many rows [`Simd::dot_narrow`] should take at once, or 0 if that is never faster.
+    /// With few registers, it spreads the cost of widening the right side over more rows.
+    const NARROW_ROWS: usize = 0;
 
     fn splat(self, x: f32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -129,6 +132,26 @@ pub(crate) trait Simd: Copy {
         stride: usize,
         right: [*const u32; 2],
     );
+
+    /// Half of [`Self::dot`], with the same bits.
+    ///
+    /// # Safety
+    /// As for that, and `right` must be aligned to a vector.
+    #[inline(always)]
+    unsafe fn dot_narrow<const R: usize>(
+        self,
+        sums: &mut [Self::Vector; R],
+        left: *const Self::Operand,
+        stride: usize,
+        right: *const u32,
+    ) {
+        for (row, sum) in sums.iter_mut().enumerate() {
+            let mut both = [[*sum; 2]];
+            // SAFETY: the caller's promise.
+            unsafe { self.dot(&mut both, left.add(row * stride), stride, [right; 2]) };
+            *sum = both[0][0];
+        }
+    }
 
     /// Where [`Self::dot_bytes`] starts for a row. `excess` is [`BYTE_BIAS`] times the sum of its bytes, negated: what
     /// an instruction set that multiplies the right side as it is stored must take off.
