@@ -109,7 +109,7 @@ GEMMA3 = layers(SLIDING, FULL, SLIDING) | {"head_dim": 16, "sliding_window": 40,
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 50, "vocab_size_per_layer_input": VOCAB}
 GPT_OSS = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 PHI = {"max_position_embeddings": 16384, "partial_rotary_factor": 0.75}
-LONG_ROPE = {"short_factor": [1, 1.1, 1.3, 1.6, 2, 2.5], "long_factor": [1.2, 2, 3, 5, 8, 13]}
+LONG_ROPE: Json = {"short_factor": [1, 1.1, 1.3, 1.6, 2, 2.5], "long_factor": [1.2, 2, 3, 5, 8, 13]}
 MINISTRAL = rope("yarn", **YARN, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.4) | {"head_dim": 16}
 SHARDED: Json = {"spread": 0.25, "shard_size": "20KB"}
 

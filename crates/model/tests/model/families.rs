@@ -154,6 +154,16 @@ fn the_digest_follows_every_setting_that_changes_a_result() {
     }
 }
 
+/// Stored KV is filed under these, so a change to one makes users' files unreachable.
+#[test]
+fn digests_stay_as_they_were_released() {
+    let digests = Family::all()
+        .into_iter()
+        .map(|family| format!("{} {:016x}\n", family.name(), family.load(Isa::best()).digest()));
+    let digests: String = digests.collect();
+    assert!(digests == include_str!("../data/digests.txt"), "they are now:\n{digests}");
+}
+
 #[test]
 fn other_spellings_describe_the_same_model() {
     let rope = |theta| json!({"rope_type": "default", "rope_theta": theta});

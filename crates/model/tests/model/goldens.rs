@@ -40,11 +40,11 @@ fn errors(model: &Arc<CpuModel>, case: &Case) -> [f32; 4] {
     [best, any, sum / steps as f32, regret]
 }
 
-fn check(path: &Path) {
+fn check(path: &Path, isas: &[Isa]) {
     let text = std::fs::read_to_string(path).unwrap();
     let cases: Vec<Case> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let files = ModelFiles::fetch(&cases[0].model).unwrap();
-    for isa in Isa::available() {
+    for &isa in isas {
         let model =
             Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, isa, 2).unwrap());
         let mut worst = [0.0_f32; 4];
@@ -60,7 +60,15 @@ fn check(path: &Path) {
 
 #[test]
 fn logprobs_agree_with_transformers() {
-    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-135m.jsonl"));
+    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-135m.jsonl"), &Isa::available());
+}
+
+#[test]
+#[ignore = "downloads 10 GB of weights"]
+fn larger_models_agree_with_transformers() {
+    for name in ["granite-4.0-350m.jsonl", "granite-3.1-1b-a400m.jsonl", "smollm3-3b.jsonl"] {
+        check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name), &[Isa::best()]);
+    }
 }
 
 #[test]
@@ -68,6 +76,6 @@ fn logprobs_agree_with_transformers() {
 fn logprobs_agree_with_outside_goldens() {
     let folder = std::env::var_os("KVLOOM_GOLDENS").expect("KVLOOM_GOLDENS is not set");
     for name in ["smollm2-135m.jsonl", "smollm2-360m.jsonl"] {
-        check(&Path::new(&folder).join(name));
+        check(&Path::new(&folder).join(name), &Isa::available());
     }
 }
