@@ -38,7 +38,7 @@ pub use experts::{Routing, TopK};
 pub use half::bf16;
 pub use heads::Heads;
 pub use isa::{Isa, IsaError};
-pub use kv::{KvCache, KvShape, PAGE_TOKENS, Slot};
+pub use kv::{KvCache, KvElement, KvShape, PAGE_TOKENS, Slot};
 pub use matmul::Output;
 pub use matrix::{Matrix, Packer, Precision, STRIP_ROWS};
 pub use norm::RmsNorm;

@@ -297,7 +297,7 @@ impl Panel for Weights<'_> {
                 // SAFETY: the tile has as many groups as this panel.
                 unsafe {
                     let right = pairs.as_ptr().add(step * PANEL);
-                    sums.add(s, left.add(group * GROUP + 2 * step), [right, right.add(LANES)]);
+                    sums.add::<false>(s, left.add(group * GROUP + 2 * step), [right, right.add(LANES)]);
                 }
             }
         }

@@ -29,12 +29,12 @@ pub(crate) fn maximum<S: Simd>(s: S, scores: &[f32]) -> f32 {
 }
 
 /// The keys of two pages: 32 tokens.
-pub(crate) struct Keys {
+pub(crate) struct Keys<const F16: bool> {
     pub(crate) pages: [*const u32; 2],
     pub(crate) width: usize,
 }
 
-impl Panel for Keys {
+impl<const F16: bool> Panel for Keys<F16> {
     #[inline(always)]
     unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
         for group in 0..self.width / PANEL {
@@ -45,7 +45,7 @@ impl Panel for Keys {
                     let right = [self.pages[0].add(offset), self.pages[1].add(offset)];
                     prefetch(right[0].add(self.width * PAGE_TOKENS / 2).cast());
                     prefetch(right[1].add(self.width * PAGE_TOKENS / 2).cast());
-                    sums.add(s, left.add(group * GROUP + 2 * step), right);
+                    sums.add::<F16>(s, left.add(group * GROUP + 2 * step), right);
                 }
             }
         }
@@ -53,13 +53,13 @@ impl Panel for Keys {
 }
 
 /// 32 dimensions of some pages' values.
-pub(crate) struct Values<'a> {
+pub(crate) struct Values<'a, const F16: bool> {
     pub(crate) pages: &'a [*const u32],
     /// Where they start in each page.
     pub(crate) offset: usize,
 }
 
-impl Panel for Values<'_> {
+impl<const F16: bool> Panel for Values<'_, F16> {
     #[inline(always)]
     unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
         for (index, page) in self.pages.iter().enumerate() {
@@ -68,7 +68,7 @@ impl Panel for Values<'_> {
                 unsafe {
                     let right = page.add(self.offset + step * PANEL);
                     let left = left.add(operand_offset(0, 0, index * PAGE_TOKENS) + 2 * step);
-                    sums.add(s, left, [right, right.add(LANES)]);
+                    sums.add::<F16>(s, left, [right, right.add(LANES)]);
                 }
             }
         }

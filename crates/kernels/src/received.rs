@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::heads::Heads;
-use crate::kv::{KvCache, PAGE_TOKENS, Slot};
+use crate::kv::{KvCache, KvElement, PAGE_TOKENS, Slot};
 use crate::pages::{Keys, maximum, put_query};
 use crate::rows::Rows;
 use crate::simd::{EXP2_FINE, Kernel, LANES, Simd};
@@ -130,9 +130,14 @@ impl Task<'_> {
             let slot = |position: usize| Slot::of(blocks, shape.block_size, position.min(self.into.context() - 1));
             let pages =
                 [first, first + PAGE_TOKENS].map(|position| self.kv.page(self.layer, self.head, slot(position)));
-            let mut keys = Keys { pages, width: shape.padded_dim() };
+            let (width, rows, out) = (shape.padded_dim(), self.queries.len(), scores[first..].as_mut_ptr());
             // SAFETY: the tile has a row for each query, and so has `scores`.
-            unsafe { product(s, tile, self.queries.len(), &mut keys, scores.as_mut_ptr().add(first), padded) };
+            unsafe {
+                match shape.element {
+                    KvElement::Bf16 => product(s, tile, rows, &mut Keys::<false> { pages, width }, out, padded),
+                    KvElement::F16 => product(s, tile, rows, &mut Keys::<true> { pages, width }, out, padded),
+                }
+            }
         }
         scores
     }

@@ -4,7 +4,7 @@
 //! rows at constant offsets. The right side is pairs of bf16 along the summed axis, 32 outputs wide. Each output has
 //! one accumulator, which takes the pairs in order.
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Operand, Simd};
 
 /// Rows in a tile of the left side.
 pub(crate) const TILE_ROWS: usize = 12;
@@ -34,9 +34,11 @@ pub(crate) trait Accumulators<S: Simd> {
     /// Whether they cover all the panel's outputs, or half.
     const WHOLE: bool;
 
+    /// One step of a product. If `F16`, each of `right` has the first elements of its pairs and then the second ones.
+    ///
     /// # Safety
     /// As for [`Simd::dot_narrow`], with a tile's stride.
-    unsafe fn add(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]);
+    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]);
 }
 
 struct Whole<S: Simd, const R: usize>([[S::Vector; 2]; R]);
@@ -46,9 +48,9 @@ impl<S: Simd, const R: usize> Accumulators<S> for Whole<S, R> {
     const WHOLE: bool = true;
 
     #[inline(always)]
-    unsafe fn add(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]) {
+    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]) {
         // SAFETY: the caller's promise.
-        unsafe { s.dot(&mut self.0, left, PANEL, right) }
+        unsafe { if F16 { dot_f16(s, &mut self.0, left, right) } else { s.dot(&mut self.0, left, PANEL, right) } }
     }
 }
 
@@ -62,9 +64,39 @@ impl<S: Simd, const R: usize> Accumulators<S> for Half<S, R> {
     const WHOLE: bool = false;
 
     #[inline(always)]
-    unsafe fn add(&mut self, s: S, left: *const S::Operand, [first, second]: [*const u32; 2]) {
+    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, [first, second]: [*const u32; 2]) {
+        let right = if self.second { second } else { first };
         // SAFETY: the caller's promise.
-        unsafe { s.dot_narrow(&mut self.sums, left, PANEL, if self.second { second } else { first }) }
+        unsafe {
+            if F16 {
+                dot_f16(s, self.sums.as_chunks_mut().0, left, [right]);
+            } else {
+                s.dot_narrow(&mut self.sums, left, PANEL, right);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn dot_f16<S: Simd, const W: usize>(
+    s: S,
+    sums: &mut [[S::Vector; W]],
+    left: *const S::Operand,
+    right: [*const u32; W],
+) {
+    for second in 0..2 {
+        let mut widened = [s.splat(0.0); W];
+        for (widened, right) in widened.iter_mut().zip(right) {
+            // SAFETY: the caller's promise.
+            *widened = s.load_f16(unsafe { &*right.add(second * LANES / 2).cast() });
+        }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: as above.
+            let operand = s.splat(unsafe { *left.add(row * PANEL + second) }.widen());
+            for (sum, widened) in sums.iter_mut().zip(widened) {
+                *sum = s.mul_add(operand, widened, *sum);
+            }
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use kvloom_kernels::KvElement;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::config::ModelConfig;
@@ -21,6 +22,9 @@ impl Digest {
         if digest.add_plain_settings(config).is_none() {
             let decoder = serde_json::to_vec(&config.decoder).expect("a decoder is plain data");
             digest.add(b"decoder", &decoder);
+            if config.decoder.kv_element() == KvElement::F16 {
+                digest.add(b"KV", b"f16");
+            }
         }
         digest
     }

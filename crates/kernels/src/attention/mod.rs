@@ -17,7 +17,7 @@ use self::window::{Partial, Tile, Window};
 use crate::Cpu;
 use crate::activation::times_sigmoid;
 use crate::heads::Heads;
-use crate::kv::KvCache;
+use crate::kv::{KvCache, KvElement};
 use crate::pages::put_query;
 use crate::rows::{OperandWriter, Operands, Rows};
 use crate::simd::{Kernel, LANES, Simd};
@@ -56,7 +56,10 @@ impl Cpu {
         let (isa, crews) = (self.isa, plan::crews(batch, heads, shape, self.pool.threads()));
         self.pool.run(shape.heads * crews.len(), &|task| {
             let (head, crew) = (Head { kv, layer, head: task / crews.len() }, &crews[task % crews.len()]);
-            isa.run(Task { rows, heads, head, sharing, crew, out });
+            match shape.element {
+                KvElement::Bf16 => isa.run(Task::<false> { rows, heads, head, sharing, crew, out }),
+                KvElement::F16 => isa.run(Task::<true> { rows, heads, head, sharing, crew, out }),
+            }
         });
     }
 }
@@ -70,7 +73,7 @@ struct Head<'a> {
 }
 
 /// The queries of a crew that read one KV head.
-struct Task<'a> {
+struct Task<'a, const F16: bool> {
     rows: &'a Rows,
     heads: &'a Heads,
     head: Head<'a>,
@@ -80,7 +83,7 @@ struct Task<'a> {
     out: OperandWriter,
 }
 
-impl Kernel for Task<'_> {
+impl<const F16: bool> Kernel for Task<'_, F16> {
     type Output = ();
 
     #[inline(always)]
@@ -97,7 +100,7 @@ impl Kernel for Task<'_> {
         for (blocks, slots, tokens) in self.crew.stretches(self.sharing, self.heads) {
             for start in (tokens.start / WINDOW * WINDOW..tokens.end).step_by(WINDOW) {
                 let tokens = tokens.start.max(start)..tokens.end.min(start + WINDOW);
-                let window = Window::new(self.head, self.heads, blocks, tokens);
+                let window = Window::<F16>::new(self.head, self.heads, blocks, tokens);
                 for tile in slots.start / TILE_ROWS..slots.end.div_ceil(TILE_ROWS) {
                     let slots = slots.start.max(tile * TILE_ROWS)..slots.end.min((tile + 1) * TILE_ROWS);
                     let sums = (&mut tiles[tile], &mut maxima[tile]);
@@ -113,7 +116,7 @@ impl Kernel for Task<'_> {
     }
 }
 
-impl Task<'_> {
+impl<const F16: bool> Task<'_, F16> {
     /// A query's row in the batch, and its first column there.
     #[inline(always)]
     fn place(&self, member: &Member<'_>, query: usize) -> (usize, usize) {

@@ -32,7 +32,7 @@ pub(super) struct Partial {
 }
 
 /// The pages of one window.
-pub(super) struct Window<'a> {
+pub(super) struct Window<'a, const F16: bool> {
     heads: &'a Heads,
     /// It starts at a multiple of [`PANEL`], so leaving out tokens that have no weight changes no sum's order.
     tokens: Range<usize>,
@@ -42,7 +42,7 @@ pub(super) struct Window<'a> {
     width: usize,
 }
 
-impl<'a> Window<'a> {
+impl<'a, const F16: bool> Window<'a, F16> {
     #[inline(always)]
     pub(super) fn new(
         Head { kv, layer, head }: Head<'_>,
@@ -105,7 +105,7 @@ impl<'a> Window<'a> {
                 let pages = [self.pages[2 * group], self.pages[2 * group + 1]];
                 let scores = partial.scores.as_mut_ptr().cast::<f32>().add(group * PANEL);
                 let queries = tile.operands.as_ptr().cast::<S::Operand>().add(first * PANEL);
-                product(s, queries, rows, &mut Keys { pages, width: self.width }, scores, WINDOW);
+                product(s, queries, rows, &mut Keys::<F16> { pages, width: self.width }, scores, WINDOW);
             }
             for (row, &position) in positions.iter().enumerate() {
                 let scores = partial.scores[row][..padded].assume_init_mut();
@@ -120,7 +120,7 @@ impl<'a> Window<'a> {
             }
             let pages = &self.pages[..tokens.div_ceil(PAGE_TOKENS)];
             for dim in (0..self.width).step_by(PANEL) {
-                let mut values = Values { pages, offset: (self.width + dim) * PAGE_TOKENS / 2 };
+                let mut values = Values::<F16> { pages, offset: (self.width + dim) * PAGE_TOKENS / 2 };
                 product(
                     s,
                     weights,

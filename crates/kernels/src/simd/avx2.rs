@@ -1,4 +1,4 @@
-//! AVX2 with FMA. Weights and KV stay bf16 in memory and are widened in registers.
+//! AVX2 with FMA and F16C. Weights and KV stay bf16 in memory and are widened in registers.
 #![allow(clippy::undocumented_unsafe_blocks, reason = "a value of `Avx2` proves that each intrinsic can run")]
 
 use std::arch::x86_64::*;
@@ -10,11 +10,12 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
             kernel.run(simd)
         }
@@ -117,6 +118,12 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn load(self, from: &[f32; LANES]) -> Vector {
         unsafe { from.as_ptr().cast::<Vector>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, from: &[half::f16; LANES]) -> Vector {
+        let from = from.as_ptr().cast::<__m128i>();
+        unsafe { [_mm256_cvtph_ps(_mm_loadu_si128(from)), _mm256_cvtph_ps(_mm_loadu_si128(from.add(1)))] }
     }
 
     #[inline(always)]

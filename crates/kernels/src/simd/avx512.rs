@@ -120,6 +120,11 @@ impl<O: Form> Simd for Avx512<O> {
     }
 
     #[inline(always)]
+    fn load_f16(self, from: &[half::f16; LANES]) -> __m512 {
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
+    }
+
+    #[inline(always)]
     fn store(self, to: &mut [f32; LANES], a: __m512) {
         unsafe { _mm512_storeu_ps(to.as_mut_ptr(), a) }
     }

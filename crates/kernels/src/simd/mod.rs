@@ -92,6 +92,19 @@ pub(crate) trait Simd: Copy {
     fn load(self, from: &[f32; LANES]) -> Self::Vector;
     fn store(self, to: &mut [f32; LANES], a: Self::Vector);
 
+    /// Widens finite values.
+    #[inline(always)]
+    fn load_f16(self, from: &[half::f16; LANES]) -> Self::Vector {
+        let mut floats = [0.0; LANES];
+        for lane in 0..LANES {
+            // With its fields where an f32 has them, it lacks only the difference between the exponents' biases.
+            let bits = u32::from(from[lane].to_bits());
+            floats[lane] =
+                f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+        }
+        self.load(&floats)
+    }
+
     /// # Safety
     /// `from` must be valid for reading [`LANES`] operands.
     #[inline(always)]

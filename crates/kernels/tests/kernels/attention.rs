@@ -1,5 +1,7 @@
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvShape, Operands, Queries, Rotary, Rotations, Slot, reference};
+use kvloom_kernels::{
+    Cpu, Growth, Heads, KvCache, KvElement, KvShape, Operands, Queries, Rotary, Rotations, Slot, reference,
+};
 
 use crate::{assert_close, cpus, random, rows_of, unpack};
 
@@ -20,7 +22,8 @@ impl Case {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let head_dim = [16, 64, 80, 128, 512][seed as usize % 5];
-        let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim, block_size: 16 * rng.usize(1..4) };
+        let element = [KvElement::Bf16, KvElement::F16, KvElement::Bf16][(seed + seed / 3) as usize % 3];
+        let shape = KvShape { element, layers: 2, heads: rng.usize(1..3), head_dim, block_size: 16 * rng.usize(1..4) };
         let (heads, tokens) = (shape.heads * rng.usize(1..6), rng.usize(257..600));
         let mut blocks: Vec<u32> = (0..tokens.div_ceil(shape.block_size) as u32).collect();
         rng.shuffle(&mut blocks);
@@ -150,7 +153,7 @@ fn sequences_with_common_prefixes_have_the_same_bits_together_as_alone() {
 /// Stored and transferred blocks are these bytes, so a change here needs a new version of their formats.
 #[test]
 fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
-    let shape = KvShape { layers: 2, heads: 1, head_dim: 64, block_size: 32 };
+    let shape = KvShape { element: KvElement::Bf16, layers: 2, heads: 1, head_dim: 64, block_size: 32 };
     let (kv, mut rotations) =
         (KvCache::new(shape, 2, Growth::Grows).unwrap(), Rotations::new(Rotary::new(vec![0.0; 32])));
     rotations.set_positions([0].into_iter());

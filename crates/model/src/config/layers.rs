@@ -3,7 +3,7 @@
 //! The serialised form goes into the digest, so renaming a field makes stored KV unreachable.
 
 use kvloom_cache::CacheGroup;
-use kvloom_kernels::MAX_HEAD_DIM;
+use kvloom_kernels::{KvElement, MAX_HEAD_DIM};
 use serde::Serialize;
 
 use super::rope::Rope;
@@ -161,6 +161,12 @@ impl Decoder {
             logit_scale: 1.0,
             logit_cap: None,
         })
+    }
+
+    /// A small error in attention can change which experts a token uses, so a model with experts gets finer KV.
+    pub(crate) fn kv_element(&self) -> KvElement {
+        let dense = self.layers.iter().all(|layer| matches!(layer.feed_forward, FeedForward::Dense(_)));
+        if dense { KvElement::Bf16 } else { KvElement::F16 }
     }
 
     pub(crate) fn attentions(&self) -> impl Iterator<Item = &Attention> {

@@ -76,7 +76,13 @@ impl CpuModel {
         let mut stored =
             layers.filter(|layer| layer.group() == group && layer.kv_source != KvSource::Shared).peekable();
         let (heads, head_dim) = stored.peek().map_or((1, LANES), |layer| layer.kv_shape());
-        KvShape { layers: stored.count(), heads, head_dim: head_dim.next_multiple_of(LANES), block_size }
+        KvShape {
+            element: self.config.decoder.kv_element(),
+            layers: stored.count(),
+            heads,
+            head_dim: head_dim.next_multiple_of(LANES),
+            block_size,
+        }
     }
 
     pub(super) fn embed(&self, token: u32, into: &mut [f32]) {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvShape, Operands, Output, Queries, Rows, bf16};
+use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvElement, KvShape, Operands, Output, Queries, Rows, bf16};
 
 use super::VisionModel;
 
@@ -28,7 +28,13 @@ impl VisionBackend {
     pub fn new(model: Arc<VisionModel>, threads: usize) -> io::Result<Self> {
         let config = model.config();
         let (rows, hidden, tokens) = (config.patches(), config.hidden_size, config.tokens_per_tile());
-        let shape = KvShape { layers: 1, heads: config.heads, head_dim: hidden / config.heads, block_size: rows };
+        let shape = KvShape {
+            element: KvElement::Bf16,
+            layers: 1,
+            heads: config.heads,
+            head_dim: hidden / config.heads,
+            block_size: rows,
+        };
         Ok(Self {
             cpu: Cpu::new(model.isa, threads)?,
             kv: KvCache::new(shape, 1, Growth::Grows)?,

@@ -92,11 +92,15 @@ fn moved_keys_turn_as_each_layer_turns_them() {
         let target = Place { blocks: Blocks { full: &spare, sliding: &spare }, position: 32 };
         runner.backend.relocate(Place { blocks, position: 0 }, target, 32);
         let memory = runner.backend.memory();
+        let widen = |bits| match name {
+            "gpt-oss" => half::f16::from_le_bytes(bits).to_f32(),
+            _ => half::bf16::from_le_bytes(bits).to_f32(),
+        };
         for group in [CacheGroup::Full, CacheGroup::Sliding] {
             let [moved, computed] = [spare[3], runner.blocks[3]].map(|block| {
                 let mut bytes = vec![0; memory.content_bytes(group)];
                 memory.read(group, block, &mut bytes);
-                bytes.as_chunks().0.iter().map(|&bits| half::bf16::from_le_bytes(bits).to_f32()).collect::<Vec<_>>()
+                bytes.as_chunks().0.iter().map(|&bits| widen(bits)).collect::<Vec<_>>()
             });
             let worst = moved.iter().zip(computed).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
             assert!(worst < 0.07, "{name} is off by {worst} in {group:?}");
