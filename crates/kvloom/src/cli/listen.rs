@@ -22,7 +22,7 @@ pub(crate) struct ListenFlags {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Larger requests get 413
+    /// The largest request body to accept. A larger one gets 413
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::BODY_BYTES as u64))]
     max_body_size: ByteSize,
     /// The most memory that all request bodies in flight may take; more get 503. It is at least --max-body-size

@@ -16,7 +16,7 @@ pub(crate) struct ReportFlags {
     /// A request counts toward goodput if its first token comes within this time
     #[arg(long, value_name = "SECONDS", default_value_t = 5.0, value_parser = number(0.0..=86_400.0))]
     ttft_target: f64,
-    /// And its later tokens take no longer than this, on average
+    /// A request counts toward goodput only if its later tokens take no longer than this, on average
     #[arg(long, value_name = "SECONDS", default_value_t = 0.1, value_parser = number(0.0..=86_400.0))]
     tpot_target: f64,
     /// Print one JSON object in place of the table

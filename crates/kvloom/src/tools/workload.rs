@@ -18,7 +18,7 @@ pub(crate) struct WorkloadFlags {
     /// A closed loop: this many users, each of whom sends when the last reply has ended
     #[arg(long, value_name = "USERS", value_parser = whole::<usize>(COUNT), conflicts_with_all = ["rate", "speedup"])]
     concurrency: Option<usize>,
-    /// That many times the traffic, from users who share no text
+    /// Send this many times the traffic, from users who share no text
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(COUNT))]
     copies: usize,
     #[command(flatten)]
@@ -41,7 +41,7 @@ struct SyntheticFlags {
     #[arg(long, value_name = "N", default_value_t = Synthetic::default().shared_texts)]
     #[arg(value_parser = whole::<u64>(COUNT))]
     shared_texts: u64,
-    /// The length of each
+    /// The length of each system prompt or document
     #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().shared_tokens)]
     #[arg(value_parser = whole::<u32>(0..=MAX_TOKENS.into()))]
     shared_tokens: u32,
@@ -53,7 +53,7 @@ struct SyntheticFlags {
     #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().output_tokens)]
     #[arg(value_parser = whole::<u32>(LENGTH))]
     output_tokens: u32,
-    /// The share by which those two vary
+    /// The share by which the lengths of questions and replies vary
     #[arg(long, value_name = "SHARE", default_value_t = Synthetic::default().spread, value_parser = number(0.0..=1.0))]
     spread: f64,
     /// The turns of a conversation, in multi-turn
@@ -73,13 +73,13 @@ struct SyntheticFlags {
 #[command(next_help_heading = "With a trace")]
 #[group(requires = "trace")]
 struct TraceFlags {
-    /// Play it this many times as fast
+    /// Play the trace this many times as fast
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number(0.001..=1e9))]
     speedup: f64,
     /// Make prompts and replies this many times as short, for a small server
     #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = whole::<u32>(LENGTH))]
     shrink: u32,
-    /// The tokens that one of its `hash_ids` stands for
+    /// The tokens that one of a trace's `hash_ids` stands for
     #[arg(long, value_name = "TOKENS", default_value_t = TraceOptions::default().block_tokens)]
     #[arg(value_parser = whole::<u32>(LENGTH))]
     trace_block_tokens: u32,
