@@ -31,7 +31,7 @@ class Face:
         assert response.status == 200, response.text
         if not body.get("stream"):
             return json.loads(response.text)
-        *events, last = [line.removeprefix("data: ") for line in response.text.split("\n") if line]
+        *events, last = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
         assert last == "[DONE]"
         return list(map(json.loads, events))
 

@@ -30,7 +30,7 @@ def chat(salt):
 def answer(url, body):
     reply = fetch(url + CHAT, body)
     assert reply.status == 200, reply.text
-    *events, last = [line.removeprefix("data: ") for line in reply.text.splitlines() if line]
+    *events, last = [line.removeprefix("data: ") for line in reply.text.splitlines() if line.startswith("data: ")]
     assert last == "[DONE]"
     pieces = [choice["delta"].get("content") or "" for event in events for choice in json.loads(event)["choices"]]
     assert len(pieces) > 2

@@ -44,6 +44,15 @@ impl ApiError {
         ApiError { status: StatusCode::NOT_FOUND, kind: "NotFoundError", message, param: Some("model".into()) }
     }
 
+    /// `id` is that of a response, or of one of its items.
+    pub fn unknown_response(param: &str, id: &str) -> ApiError {
+        let message = format!(
+            "`{}` is not stored here. It may have been deleted or evicted, or been made with another key or `cache_salt`.",
+            excerpt(id)
+        );
+        ApiError { status: StatusCode::NOT_FOUND, kind: "NotFoundError", message, param: Some(param.into()) }
+    }
+
     pub fn unknown_route(path: &str) -> ApiError {
         ApiError::new(StatusCode::NOT_FOUND, format!("There is no route {}.", excerpt(path)))
     }
@@ -83,23 +92,17 @@ impl ApiError {
         self.json().into()
     }
 
-    pub(crate) fn kind(&self) -> &'static str {
-        self.kind
-    }
-
-    /// Whether the fault is in the HTTP message or the body's shape, not in what the request asks for.
-    pub(crate) fn is_http_level(&self) -> bool {
-        self.status.canonical_reason() == Some(self.kind)
-    }
-
-    pub(crate) fn respond_with(&self, envelope: String) -> Response {
-        (self.status, [(CONTENT_TYPE, "application/json")], envelope).into_response()
+    pub(crate) fn param(&self) -> Option<&str> {
+        self.param.as_deref()
     }
 }
 
+/// The response keeps the error as an extension, for [`crate::ApiType::in_own_envelope`].
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        self.respond_with(self.json())
+        let mut response = (self.status, [(CONTENT_TYPE, "application/json")], self.json()).into_response();
+        response.extensions_mut().insert(self);
+        response
     }
 }
 

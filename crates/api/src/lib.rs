@@ -16,16 +16,18 @@ mod transport;
 
 pub use apis::api_type::ApiType;
 pub use apis::generate::{Render, Tokenized};
-pub use apis::messages::{BILLING_BLOCK, count_tokens};
-pub use apis::models::model_list;
+pub use apis::messages::count_tokens;
+pub use apis::models::{model_entry, model_list};
+pub use apis::responses::store::{ResponseStore, TENANT_HEADER, TenantResponses};
 pub use apis::tokenize::{Detokenize, Tokenize};
 pub use error::ApiError;
 pub use json::edit::{JsonObject, NotAnObject};
 pub use json::outline;
-pub use reply::output::{Candidate, Finish, Generated, Output, PromptInfo, Scored, Usage};
+pub use reply::output::{CallDelta, Candidate, Finish, Generated, Output, PromptInfo, Scored, Usage};
 pub use reply::sse;
 pub use reply::usage::{ReplyObserver, ReportedUsage, Reuse, has_output};
 pub use reply::{Header, Reply, StreamEvent};
+pub use request::billing::{BILLING_BLOCK, without_billing_line, without_billing_line_escaped};
 pub use request::conversation::Conversation;
 pub use request::grammar::{Grammar, Structure};
 pub use request::media::{

@@ -34,6 +34,10 @@ pub const FREE_FORM_BYTES: usize = 1 << 20;
 /// Text that is only tokenized or counted, and so is not bounded by the model's context.
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 pub const DETOKENIZE_TOKENS: usize = 1 << 20;
+/// The default cap on all stored responses together.
+pub const STORED_RESPONSE_BYTES: usize = 256 << 20;
+/// What one request may bring in from stored responses.
+pub const RECALLED_BYTES: usize = BODY_BYTES;
 /// Members of one object that a proxy edits. Objects nested in it do not count.
 pub const EDITED_MEMBERS: usize = 65_536;
 /// A worker's unstreamed reply that a proxy reads.

@@ -24,7 +24,7 @@ impl GivenId {
     /// Names a reply by this id, or else by the one in the request's body, or else at random.
     pub(crate) fn header(&self, state: &State, request: &kvloom_api::Request) -> Header {
         let given = self.0.as_ref().map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-        let request_id = given.or_else(|| request.id.clone()).unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
+        let request_id = given.or_else(|| request.id.clone()).unwrap_or_else(random_id);
         Header { request_id, created: unix_time(), model: state.options.model_name().into() }
     }
 
@@ -32,6 +32,13 @@ impl GivenId {
         response.headers_mut().extend(self.0.map(|id| (REQUEST_ID, id)));
         response
     }
+}
+
+/// It names a stored response, so the ids of earlier requests must not give it away.
+fn random_id() -> String {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has random numbers");
+    hex::encode(bytes)
 }
 
 pub(crate) async fn body(state: &State, request: Request) -> Result<Bytes, ApiError> {
@@ -53,6 +60,13 @@ pub(crate) trait HasMedia: Send + 'static {
     /// With the field that holds them.
     fn media(&mut self) -> (&mut Media, &'static str);
 
+    fn leave_out_tool_images(&mut self);
+
+    /// What it takes from stored responses, which is work like the body's own.
+    fn recalled_bytes(&self) -> usize {
+        0
+    }
+
     /// Whether planning it is slow, however short its body.
     fn has_grammar(&self) -> bool {
         false
@@ -64,6 +78,14 @@ impl<T: Send + 'static> HasMedia for (kvloom_api::Request, T) {
         (&mut self.0.media, self.0.prompt_param)
     }
 
+    fn leave_out_tool_images(&mut self) {
+        self.0.media.leave_out_tool_images(&mut self.0.prompts[0]);
+    }
+
+    fn recalled_bytes(&self) -> usize {
+        self.0.recalled_bytes
+    }
+
     fn has_grammar(&self) -> bool {
         structure::is_asked(&self.0)
     }
@@ -72,6 +94,10 @@ impl<T: Send + 'static> HasMedia for (kvloom_api::Request, T) {
 impl HasMedia for kvloom_api::Tokenize {
     fn media(&mut self) -> (&mut Media, &'static str) {
         (&mut self.media, "messages")
+    }
+
+    fn leave_out_tool_images(&mut self) {
+        self.media.leave_out_tool_images(&mut self.prompt);
     }
 }
 
@@ -82,9 +108,12 @@ pub(crate) async fn digest_with_media<P: HasMedia, T: Send + 'static>(
     parse: impl FnOnce(&[u8]) -> Result<P, ApiError> + Send + 'static,
     work: impl FnOnce(&State, P) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let body_bytes = body.len();
     // The clone keeps the body counted against the budget while what was parsed from it waits its turn.
     let mut parsed = digest(state.clone(), body.clone(), |_, body| parse(body)).await?;
+    let body_bytes = body.len() + parsed.recalled_bytes();
+    if state.options.vision.is_none() {
+        parsed.leave_out_tool_images();
+    }
     let (media, param) = parsed.media();
     images::download(&state, media, param).await?;
     let is_slow = !media.images.is_empty() || parsed.has_grammar();

@@ -1,27 +1,24 @@
 //! One inference request, from HTTP to HTTP, whatever its API.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::response::sse::{Event, Sse};
-use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use axum::response::Response;
 use kvloom_api::{
     ApiError, ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Finish, Header, JsonObject, LocalAddress, Prompt, RANK_HEADER,
-    Reply, SEED_HEADER, STAGE_HEADER, StreamEvent,
+    Reply, SEED_HEADER, STAGE_HEADER,
 };
 use kvloom_route::PromptKind;
 use serde_json::{Map, Value};
 
-use crate::State;
 use crate::exchange::{self, GivenId, json_response};
 use crate::generate::{Arrival, Job};
 use crate::images::{self, Need};
 use crate::kv::{self, Offer, Source};
 use crate::plan::Plan;
 use crate::ranks::Ranks;
+use crate::{State, stored, stream};
 
 /// A reply up to this long is written in about a millisecond.
 const INLINE_REPLY_TOKENS: usize = 256;
@@ -39,9 +36,9 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let body = exchange::body(&first, request).await?;
     let seed = headers.get(SEED_HEADER).and_then(|seed| seed.to_str().ok()?.parse().ok());
     let arrival = Arrival { time: Instant::now(), reached_at };
-    let theirs = ranks.clone();
+    let (theirs, responses) = (ranks.clone(), stored::of_tenant(&first, &headers));
     let parse = move |body: &[u8]| {
-        let (mut request, reply) = api.parse(body)?;
+        let (mut request, reply) = api.parse_with(body, &responses)?;
         request.options.sampling.seed = request.options.sampling.seed.or(seed);
         let source = Offer::of(&request).map(Source::new);
         Ok((request, (reply, source, theirs.wishes(&headers, body)?)))
@@ -72,8 +69,11 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
         None => Job::start(&state, plan, arrival)?.seated(seat),
         Some(finish) => Job::ended(plan, finish),
     };
-    let mut response =
-        if streamed { stream_reply(job, reply, header) } else { whole_reply(job, reply, header, offers).await? };
+    let mut response = if streamed {
+        stream::reply(state, job, reply, header)
+    } else {
+        whole_reply(job, reply, header, offers).await?
+    };
     response.headers_mut().insert(RANK_HEADER, rank.into());
     Ok(response)
 }
@@ -92,21 +92,4 @@ async fn whole_reply(
     let mut object = JsonObject::parse(text.into()).map_err(|error| ApiError::internal(error.to_string()))?;
     object.set(EC_TRANSFER_PARAMS, offers);
     Ok(json_response(object.to_bytes()))
-}
-
-/// The body owns the job, so a client that hangs up stops it.
-fn stream_reply(job: Job, reply: Box<dyn Reply>, header: Header) -> Response {
-    let batches = stream::unfold(Some((job, reply, header)), async |open| {
-        let (mut job, mut reply, header) = open?;
-        Some(match job.next().await {
-            Ok(Some(output)) => (reply.chunks(&header, output), Some((job, reply, header))),
-            Ok(None) => (reply.close(&header, Ok(job.usage())), None),
-            Err(error) => (reply.close(&header, Err(error)), None),
-        })
-    });
-    Sse::new(batches.flat_map(stream::iter).map(server_sent)).into_response()
-}
-
-fn server_sent(StreamEvent { name, data }: StreamEvent) -> Result<Event, Infallible> {
-    Ok(name.map_or_else(Event::default, |name| Event::default().event(name)).data(data))
 }

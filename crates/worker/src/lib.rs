@@ -19,6 +19,8 @@ mod plan;
 mod ranks;
 mod routes;
 mod state;
+mod stored;
+mod stream;
 mod structure;
 mod submit;
 mod tokens;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvloom_api::{ApiError, MarkedText, MaxTokens, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_api::{ApiError, MarkedText, Options, Prompt, PromptInfo, Request, limits};
 use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
 use crate::encoded::Encoded;
@@ -52,10 +52,6 @@ impl Plan {
     /// Tokenizes, so it takes time in proportion to the prompts.
     pub(crate) fn new(state: &State, mut request: Request) -> Result<Plan, ApiError> {
         check_model(state, request.model.as_ref())?;
-        let context = state.engine.info().max_model_len;
-        if let Some(MaxTokens { count, param }) = request.options.max_tokens.filter(|max| max.count > context) {
-            return Err(too_long(param, context, format_args!("`{param}` is {count}")));
-        }
         request.options.sampling.fall_back_on(state.prompts.sampling_defaults());
         let constraint = structure::compile(&state.prompts, &mut request)?;
         let prompts = std::mem::take(&mut request.prompts).into_iter();
@@ -170,8 +166,10 @@ fn check_prompt_logprobs(prompts: &[PlannedPrompt], options: &Options) -> Result
     Ok(())
 }
 
+/// Claude Code compacts its history when it reads "prompt is too long: N tokens > M".
 pub(crate) fn prompt_too_long(prompt_tokens: usize, context: usize) -> ApiError {
-    let fault = format!("the prompt has {prompt_tokens} input tokens, which leaves no room for output");
+    let most = context - 1;
+    let fault = format!("the prompt is too long: {prompt_tokens} tokens > {most}, which leaves no room for output");
     too_long("input_tokens", context, fault)
 }
 

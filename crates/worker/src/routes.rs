@@ -7,11 +7,14 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::IntoResponse;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
-use kvloom_api::{ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_list};
+use kvloom_api::{
+    ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_entry, model_list,
+};
 use serde_json::{Value, json};
 
+use crate::plan::check_model;
 use crate::ranks::Ranks;
-use crate::{State, inference, submit, tokens, warm};
+use crate::{State, inference, stored, submit, tokens, warm};
 
 pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
     let mut router = Router::new();
@@ -31,12 +34,14 @@ pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
         .route(Warm::PATH, post(warm::warm).with_state(ranks.clone()))
         .route("/kvloom/leases/{id}", delete(release))
         .route("/v1/models", get(models))
+        .route("/v1/models/{*id}", get(model))
+        .route("/v1/responses/{id}", get(stored::retrieve).delete(stored::delete))
         .route("/health", get(health).with_state(ranks.clone()))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/metrics", get(metrics))
-        .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))
+        .fallback(async |uri: Uri| ApiType::detect(uri.path()).error_response(ApiError::unknown_route(uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::method_not_allowed(method.as_str(), uri.path())
+            ApiType::detect(uri.path()).error_response(ApiError::method_not_allowed(method.as_str(), uri.path()))
         })
         .with_state(ranks.states[0].clone())
 }
@@ -48,6 +53,11 @@ async fn release(With(state): With<Arc<State>>, Path(id): Path<String>) -> Statu
 
 async fn models(With(state): With<Arc<State>>) -> Json<Value> {
     Json(model_list(&state.options.model_names, state.engine.info().max_model_len, state.started))
+}
+
+async fn model(With(state): With<Arc<State>>, Path(id): Path<String>) -> Result<Json<Value>, ApiError> {
+    check_model(&state, Some(&id))?;
+    Ok(Json(model_entry(&id, &state.options.model_names, state.engine.info().max_model_len, state.started)))
 }
 
 async fn health(With(ranks): With<Arc<Ranks>>) -> Result<(), ApiError> {

@@ -1,9 +1,9 @@
 //! A worker's options, and what each of its ranks serves with.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use kvloom_api::{ApiError, AutoSpans};
+use kvloom_api::{ApiError, AutoSpans, ResponseStore};
 use kvloom_engine::{DiskTier, Engine};
 use kvloom_prompt::PromptFormat;
 use kvloom_route::AffinityConfig;
@@ -27,6 +27,10 @@ pub struct WorkerOptions {
     pub affinity: Option<AffinityConfig>,
     /// Present if the model takes images.
     pub vision: Option<Vision>,
+    /// Workers that are given clones of one store share their responses.
+    pub responses: ResponseStore,
+    /// How long a stream may be silent before it gets a ping.
+    pub ping_interval: Duration,
 }
 
 impl WorkerOptions {
@@ -40,6 +44,8 @@ impl WorkerOptions {
             auto_spans: None,
             affinity: None,
             vision: None,
+            responses: ResponseStore::default(),
+            ping_interval: Duration::from_secs(5),
         }
     }
 

@@ -2,7 +2,7 @@ use axum_core::response::{IntoResponse, Response};
 
 use crate::apis::{chat, completions, generate, messages, responses};
 use crate::json::Object;
-use crate::{ApiError, Reply, Request};
+use crate::{ApiError, Reply, Request, TenantResponses};
 
 /// The API that a request speaks. Match it exhaustively, so that a new API fails to compile until it is handled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,22 +51,42 @@ impl ApiType {
 
     /// Reads a request body and checks everything that does not depend on the model.
     pub fn parse(self, body: &[u8]) -> Result<(Request, Box<dyn Reply>), ApiError> {
-        self.read(&Object::from_body(body)?)
+        self.read(&Object::from_body(body)?, None)
+    }
+
+    /// As [`Self::parse`], for a request that may build on `responses` and add to them.
+    pub fn parse_with(self, body: &[u8], responses: &TenantResponses) -> Result<(Request, Box<dyn Reply>), ApiError> {
+        self.read(&Object::from_body(body)?, Some(responses))
     }
 
     /// `error` in the envelope that this API's clients expect.
     pub fn error_response(self, error: ApiError) -> Response {
-        match self {
-            ApiType::Chat | ApiType::Completions | ApiType::Responses | ApiType::Generate => error.into_response(),
-            ApiType::Messages => messages::error_response(error),
-        }
+        self.in_own_envelope(error.into_response())
     }
 
-    pub(crate) fn read(self, body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
+    /// Puts a response that was made from an [`ApiError`] in this API's envelope, and leaves any other as it is.
+    pub fn in_own_envelope(self, mut response: Response) -> Response {
+        match self {
+            ApiType::Chat | ApiType::Completions | ApiType::Responses | ApiType::Generate => {}
+            ApiType::Messages => {
+                if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+                    response.headers_mut().remove(http::header::CONTENT_LENGTH);
+                    *response.body_mut() = messages::envelope(&error).to_string().into();
+                }
+            }
+        }
+        response
+    }
+
+    pub(crate) fn read(
+        self,
+        body: &Object,
+        responses: Option<&TenantResponses>,
+    ) -> Result<(Request, Box<dyn Reply>), ApiError> {
         match self {
             ApiType::Chat => chat::parse(body),
             ApiType::Completions => completions::parse(body),
-            ApiType::Responses => responses::parse(body),
+            ApiType::Responses => responses::parse(body, responses),
             ApiType::Messages => messages::parse(body),
             ApiType::Generate => generate::parse(body),
         }

@@ -26,7 +26,7 @@ impl Tokenize {
     pub fn parse(body: &[u8]) -> Result<Tokenize, ApiError> {
         let body = Object::from_body(body)?;
         let prompt = match body.get("messages") {
-            Some(_) => Prompt::Chat(chat::conversation(&body)?),
+            Some(_) => Prompt::Chat(chat::conversation(&body)?.0),
             None => Prompt::Text(body.require("prompt")?.string()?),
         };
         Tokenize::read(&body, prompt)

@@ -61,6 +61,11 @@ impl<'a> Object<'a> {
         self.read(name, |field| field.count(range))
     }
 
+    /// Its `type`, or nothing if that is no string.
+    pub(crate) fn kind(&self) -> String {
+        self.get("type").and_then(|kind| kind.string().ok()).unwrap_or_default()
+    }
+
     pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.members.keys().map(String::as_str)
     }
@@ -72,6 +77,15 @@ pub(crate) struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    /// `place` is a path such as `body.input.0`.
+    pub(crate) fn at(place: String, raw: &'a RawValue) -> Field<'a> {
+        Field { place, raw }
+    }
+
+    pub(crate) fn raw(&self) -> &'a RawValue {
+        self.raw
+    }
+
     pub(crate) fn text(&self) -> &'a str {
         self.raw.get()
     }

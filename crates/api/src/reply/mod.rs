@@ -21,6 +21,11 @@ pub trait Reply: Send {
     /// The events for the next stretch of one choice.
     fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent>;
 
+    /// The events that tell a waiting client that the stream is alive. With none, a comment does that.
+    fn ping(&mut self, _: &Header) -> Vec<StreamEvent> {
+        Vec::new()
+    }
+
     /// The events that end a stream, after its last choice or its failure.
     fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent>;
 }

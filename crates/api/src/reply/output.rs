@@ -5,8 +5,6 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use crate::ToolCall;
-
 /// All that a reply that is not streamed holds.
 #[derive(Debug)]
 pub struct Generated {
@@ -26,8 +24,8 @@ pub struct Output {
     /// All of it comes before any text.
     pub reasoning: String,
     pub text: String,
-    /// All of them come in the stretch that ends the choice.
-    pub calls: Vec<ToolCall>,
+    /// They follow the stretch's text. A whole choice has one for each call.
+    pub calls: Vec<CallDelta>,
     pub token_ids: Vec<u32>,
     /// One for each of `token_ids`, if logprobs were asked for.
     pub logprobs: Vec<Scored>,
@@ -44,7 +42,12 @@ impl Output {
         self.prompt = self.prompt.take().or(next.prompt);
         self.reasoning.push_str(&next.reasoning);
         self.text.push_str(&next.text);
-        self.calls.extend(next.calls);
+        for delta in next.calls {
+            match self.calls.last_mut().filter(|call| call.index == delta.index) {
+                Some(call) => call.arguments += &delta.arguments,
+                None => self.calls.push(delta),
+            }
+        }
         self.token_ids.extend(next.token_ids);
         self.logprobs.extend(next.logprobs);
         self.finish = next.finish;
@@ -56,10 +59,26 @@ impl Output {
         !self.text.is_empty() || self.calls.is_empty() && self.reasoning.is_empty()
     }
 
+    /// As [`Self::has_message`], where the text is a block or an item, which a reply without tokens lacks.
+    pub(crate) fn has_text_item(&self) -> bool {
+        !self.text.is_empty() || self.has_message() && self.usage.completion_tokens > 0
+    }
+
     /// Whether the choice ended before it could have any output.
     pub(crate) fn was_declined(&self) -> bool {
         self.finish == Some(Finish::CacheThreshold)
     }
+}
+
+/// The next piece of a tool call. The call ends when text, another call or the finish comes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CallDelta {
+    /// The call's place among those of its choice.
+    pub index: usize,
+    /// Present in the call's first piece.
+    pub name: Option<String>,
+    /// Joined, they are a JSON object, unless the call was cut off or the model botched it.
+    pub arguments: String,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -4,11 +4,10 @@ use serde_json::{Map, Value};
 
 use crate::json::{Field, Object};
 use crate::request::message::Message;
-use crate::request::tools;
 use crate::{ApiError, Passage, limits};
 
 /// What a chat template renders.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
     /// Each has a string `role` and a string `content`.
     pub messages: Vec<Map<String, Value>>,
@@ -67,18 +66,11 @@ fn variables(body: &Object) -> Result<Map<String, Value>, ApiError> {
         let list @ Value::Array(_) = field.free_form()? else { return Err(field.wrong_type("a list")) };
         variables.insert("documents".into(), list);
     }
-    let tools = tools::definitions(body)?;
-    if !tools.is_empty() {
-        variables.insert("tools".into(), tools.into());
-    }
     Ok(variables)
 }
 
-/// Reads each object of a list of messages, which must not be empty.
-pub(crate) fn turns<T>(list: &Field, read: impl Fn(&Object) -> Result<T, ApiError>) -> Result<Vec<T>, ApiError> {
+/// The entries of a list of messages, which must not be empty.
+pub(crate) fn turns<'a>(list: &Field<'a>) -> Result<Vec<Field<'a>>, ApiError> {
     let turns = list.list(limits::MESSAGES)?;
-    if turns.is_empty() {
-        return Err(list.invalid("must not be empty"));
-    }
-    turns.iter().map(|turn| read(&turn.object()?)).collect()
+    if turns.is_empty() { Err(list.invalid("must not be empty")) } else { Ok(turns) }
 }

@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use crate::json::{Field, Object};
-use crate::request::media::urls::image_url;
-use crate::request::unsupported;
-use crate::{ApiError, limits};
+use crate::request::content::{Kind, Part};
+use crate::without_billing_line;
 
 pub(crate) struct Message {
     /// What a template sees: `role` and `content` at least.
@@ -17,20 +15,6 @@ pub(crate) struct Message {
     pub(crate) documents: Vec<Range<usize>>,
     /// The byte of the content that each stands before, and its URL.
     pub(crate) images: Vec<(usize, String)>,
-}
-
-pub(crate) struct Part {
-    pub(crate) text: String,
-    kind: Kind,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Text,
-    Span,
-    Document,
-    /// The text is its URL.
-    Image,
 }
 
 impl Message {
@@ -58,6 +42,19 @@ impl Message {
         Message { fields, spans, documents, images }
     }
 
+    /// As [`Self::new`], but a system's or a developer's texts lose their billing lines. `None` if it had nothing else.
+    pub(crate) fn unbilled(role: &str, mut parts: Vec<Part>) -> Option<Message> {
+        let count = parts.len();
+        if matches!(role, "system" | "developer") {
+            parts.retain_mut(|Part { text, .. }| {
+                let line = text.len() - without_billing_line(text).len();
+                text.drain(..line);
+                line == 0 || !text.is_empty()
+            });
+        }
+        (count == 0 || !parts.is_empty()).then(|| Message::new(role, parts))
+    }
+
     /// What a tool gave for the call of that id.
     pub(crate) fn tool_result(call_id: String, parts: Vec<Part>) -> Message {
         let mut message = Message::new("tool", parts);
@@ -73,59 +70,4 @@ impl Message {
         self.fields.extend((!calls.is_empty()).then(|| ("tool_calls".into(), calls.into())));
         self
     }
-
-    pub(crate) fn plain(role: &str, text: String) -> Message {
-        Message::new(role, vec![Part { text, kind: Kind::Text }])
-    }
-}
-
-/// A message's content, which is a string or a list of parts.
-pub(crate) fn parts(content: &Field) -> Result<Vec<Part>, ApiError> {
-    if content.is_string() {
-        return Ok(vec![part(content)?]);
-    }
-    if !content.text().starts_with('[') {
-        return Err(content.wrong_type("a string or a list of parts"));
-    }
-    content.list(limits::MESSAGES)?.iter().map(part).collect()
-}
-
-/// As in vLLM, any API takes any spelling of a part.
-pub(crate) fn part(field: &Field) -> Result<Part, ApiError> {
-    if field.is_string() {
-        return Ok(Part { text: field.string()?, kind: Kind::Text });
-    }
-    let part = field.object()?;
-    if let Some(url) = image_url(&part)? {
-        return Ok(Part { text: url, kind: Kind::Image });
-    }
-    let name = part.require("type")?;
-    let (text, kind) = match name.string()?.as_str() {
-        "text" | "input_text" | "output_text" => (part.require("text")?.string()?, Kind::Text),
-        "refusal" => (part.require("refusal")?.string()?, Kind::Text),
-        "document" => (document(&part)?, Kind::Document),
-        _ => return Err(unsupported::kind(&name)),
-    };
-    Ok(Part { text, kind: if part.flag("span", false)? { Kind::Span } else { kind } })
-}
-
-/// Anthropic's `document` block: its title, its context and its text, each on a line.
-fn document(block: &Object) -> Result<String, ApiError> {
-    let source = block.require("source")?.object()?;
-    let kind = source.require("type")?;
-    let text = match kind.string()?.as_str() {
-        "text" => vec![source.require("data")?.string()?],
-        "content" => texts(&source.require("content")?)?,
-        _ => return Err(unsupported::kind(&kind)),
-    };
-    let heading = [block.read("title", Field::string)?, block.read("context", Field::string)?];
-    Ok(heading.into_iter().flatten().chain(text).collect::<Vec<_>>().join("\n"))
-}
-
-/// Content that can only be text: a string or text blocks, and no further documents.
-pub(crate) fn texts(content: &Field) -> Result<Vec<String>, ApiError> {
-    if content.is_string() {
-        return Ok(vec![content.string()?]);
-    }
-    content.list(limits::MESSAGES)?.iter().map(|block| block.object()?.require("text")?.string()).collect()
 }

@@ -1,11 +1,15 @@
 //! A request with its API's spelling removed.
 
+pub(crate) mod billing;
+pub(crate) mod content;
 pub(crate) mod conversation;
 pub(crate) mod grammar;
+pub(crate) mod history;
 pub(crate) mod media;
 pub(crate) mod message;
 pub(crate) mod options;
 pub(crate) mod prompt;
+pub(crate) mod reasoning;
 pub(crate) mod spans;
 pub(crate) mod tools;
 pub(crate) mod unsupported;
@@ -42,6 +46,8 @@ pub struct Request {
     pub options: Options,
     /// Present if the reply may call any.
     pub tools: Option<Tools>,
+    /// How much of the prompt came from stored responses, on top of the body.
+    pub recalled_bytes: usize,
     /// What a KV connector tells the engine about a split request. The keys are the connector's.
     pub kv_transfer_params: Option<Map<String, Value>>,
     /// The share of the prompt, from 0 to 1, that must be cached; below it, end with [`crate::Finish::CacheThreshold`].
@@ -62,7 +68,8 @@ impl Request {
             return Err(ApiError::bad_value("n", message));
         }
         let mut request = Request {
-            tools: if let [Prompt::Chat(chat)] = &prompts[..] { Tools::read(body, chat.tools())? } else { None },
+            tools: None,
+            recalled_bytes: 0,
             token_spans: Vec::new(),
             kv_reuse: KvReuse::default(),
             media: if let [prompt] = &mut prompts[..] { Media::read(body, prompt)? } else { Media::default() },

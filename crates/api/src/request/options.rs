@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::excerpt;
 use crate::json::{Field, Object};
-use crate::request::unsupported;
+use crate::request::{reasoning, unsupported};
 use crate::{ApiError, Structure, limits};
 
 /// A request header with the seed to use if the body has none. The router draws one for each stream, so that another
@@ -17,6 +17,8 @@ pub struct Options {
     /// `None` allows the rest of the context.
     pub max_tokens: Option<MaxTokens>,
     pub min_tokens: usize,
+    /// The most tokens that the model may spend on reasoning.
+    pub thinking_budget: Option<usize>,
     pub sampling: Sampling,
     pub stop: Stop,
     pub structure: Option<Structure>,
@@ -88,6 +90,7 @@ impl Options {
             n: body.count("n", 1..=limits::N)?.unwrap_or(1),
             max_tokens,
             min_tokens: body.count("min_tokens", 0..=max_tokens.map_or(usize::MAX, |max| max.count))?.unwrap_or(0),
+            thinking_budget: reasoning::budget(body)?,
             sampling: Sampling::read(body)?,
             stop: Stop::read(body)?,
             structure: Structure::read(body)?,

@@ -42,14 +42,6 @@ pub(crate) fn refuse_switches(body: &Object, switches: &[Switch]) -> Result<(), 
     Ok(())
 }
 
-/// For a field that asks for `feature` by having any value but the `harmless` strings.
-pub(crate) fn refuse_unless(field: Option<Field>, harmless: &[&'static str], feature: &str) -> Result<(), ApiError> {
-    match field {
-        Some(field) if field.one_of(harmless).is_err() => Err(error(&field, feature)),
-        _ => Ok(()),
-    }
-}
-
 /// The error for the `type` of a content part or an input item.
 pub(crate) fn kind(kind: &Field) -> ApiError {
     error(kind, &format!("content of type {}", excerpt(kind.text())))

@@ -129,17 +129,17 @@ fn a_missing_feature_is_refused_by_name() {
 
 #[test]
 fn each_api_refuses_missing_features_in_its_own_words() {
-    let turn = |kind| json!([{"role": "user", "content": [{"type": kind}]}]);
+    let turn = |kind| json!([{"role": "user", "content": [{"type": kind, "file_id": "f"}]}]);
     let cases = [
         (Responses, "previous_response_id", json!("resp_1"), "stored response"),
         (Responses, "conversation", json!({"id": "conv_1"}), "stored conversation"),
         (Responses, "background", json!(true), "background"),
-        (Responses, "truncation", json!("auto"), "truncation"),
-        (Responses, "tools", json!([{"type": "web_search"}]), "only functions"),
-        (Responses, "input", json!([{"type": "item_reference", "id": "msg_1"}]), "item_reference"),
+        (Responses, "tool_choice", json!({"type": "web_search"}), "hosted tools"),
+        (Responses, "input", json!([{"type": "compaction", "encrypted_content": "x"}]), "compaction"),
+        (Responses, "input", json!([{"type": "item_reference", "id": "msg_1"}]), "stored response"),
         (Responses, "input", turn("input_file"), "input_file"),
-        (Messages, "tools", json!([{"type": "bash_20250124", "name": "bash"}]), "only functions"),
-        (Messages, "messages", turn("search_result"), "search_result"),
+        (Messages, "thread", json!({"type": "create"}), "stored thread"),
+        (Messages, "messages", turn("container_upload"), "container_upload"),
         (
             Generate,
             "features",

@@ -1,13 +1,13 @@
 //! Reasoning, text and calls in each API's reply, and the settings that shape them.
 
 use kvloom_api::ApiType::{self, Chat, Messages, Responses};
-use kvloom_api::{Finish, Grammar, Output, ToolCall, Usage};
+use kvloom_api::{CallDelta, Finish, Grammar, Output, Usage};
 use serde_json::{Value, json};
 
 use crate::{generated, header, params, parse, whole};
 
 fn stretches() -> [Output; 4] {
-    let call = |x: u8| ToolCall { name: "f".into(), arguments: [("x".into(), x.into())].into_iter().collect() };
+    let call = |x: usize| CallDelta { index: x - 1, name: Some("f".into()), arguments: format!(r#"{{"x":{x}}}"#) };
     [
         Output::default(),
         Output { reasoning: "Hm.".into(), ..Output::default() },

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use kvloom_api::AutoSpans;
+use kvloom_api::{AutoSpans, ResponseStore, limits};
 use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
 use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
 use kvloom_net::{ApiKey, require_keys};
@@ -62,6 +62,9 @@ pub(crate) struct EngineFlags {
     /// The names that clients may call the model by [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
+    /// The memory for responses that `previous_response_id` can name; the least recently used go first, and 0 stores none
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(limits::STORED_RESPONSE_BYTES as u64))]
+    max_stored_responses_size: ByteSize,
     /// Compute threads of each worker or rank [default: the usable cores, shared among them]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -141,7 +144,8 @@ impl EngineFlags {
             auto_spans: self.auto_spans(),
             affinity,
             disk: self.kv.disk(&engines[0])?,
-            vision: None,
+            responses: ResponseStore::new(self.max_stored_responses_size.as_u64().try_into().unwrap_or(usize::MAX)),
+            ..WorkerOptions::new(&self.model)
         };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
         tracing::info!(

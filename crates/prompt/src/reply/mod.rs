@@ -92,7 +92,7 @@ impl Sorter {
         } {}
         if last {
             self.calls.truncate(self.most_calls);
-            output.calls = std::mem::take(&mut self.calls);
+            output.calls = self.calls.drain(..).enumerate().map(|(index, call)| call.delta(index)).collect();
         }
     }
 }

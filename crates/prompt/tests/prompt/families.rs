@@ -65,7 +65,8 @@ fn sort(format: &PromptFormat, reasoning: Reasoning, reply: &str) -> Value {
         let (mut sorter, mut output) = (sorter.clone(), Output::default());
         pieces.iter().for_each(|piece| sorter.push(piece, false, &mut output));
         sorter.push("", true, &mut output);
-        let calls: Vec<_> = output.calls.iter().map(|call| json!([call.name, call.arguments])).collect();
+        let calls: Vec<_> =
+            output.calls.iter().map(|call| json!([call.name, call.arguments.parse::<Value>().unwrap()])).collect();
         json!([output.reasoning, output.text, calls])
     });
     assert_eq!(by_token, by_character);

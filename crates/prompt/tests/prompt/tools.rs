@@ -27,7 +27,8 @@ fn check(template: &str, reply: &str, expected: Value) {
             rest = after;
         }
         sorter.push("", true, &mut output);
-        let calls: Vec<_> = output.calls.iter().map(|call| &call.arguments).collect();
+        let calls: Vec<Value> =
+            output.calls.iter().map(|call| serde_json::from_str(&call.arguments).unwrap()).collect();
         assert_eq!(json!([output.reasoning, output.text, calls]), expected, "in pieces up to {longest}");
     }
 }

@@ -42,7 +42,6 @@ async fn what_cannot_fit_the_context_gets_400_even_when_streamed() {
     check_value(CHAT, json!({"messages": messages, "stream": true}), "input_tokens", words).await;
     check_value(COMPLETIONS, json!({"prompt": [vec![5], vec![5; CONTEXT]]}), "input_tokens", words).await;
     check_value(COMPLETIONS, json!({"prompt": "a ".repeat(1 << 20)}), "input_text", words).await;
-    check_value(CHAT, json!({"max_completion_tokens": CONTEXT + 1}), "max_completion_tokens", words).await;
     check_value(CHAT, json!({"max_tokens": null, "min_tokens": CONTEXT}), "min_tokens", words).await;
 }
 

@@ -56,8 +56,10 @@ struct Server {
 }
 
 impl Server {
+    /// It sends no pings, which would make its events depend on the machine's speed.
     fn new() -> Server {
-        Server::with(WorkerOptions::new(MODEL), &Metrics::default(), 0)
+        let options = WorkerOptions { ping_interval: Duration::from_secs(3600), ..WorkerOptions::new(MODEL) };
+        Server::with(options, &Metrics::default(), 0)
     }
 
     fn with(options: WorkerOptions, metrics: &Metrics, index: usize) -> Server {

@@ -38,17 +38,37 @@ async fn a_message_says_why_it_stopped() {
 }
 
 #[tokio::test]
-async fn errors_have_anthropics_envelope_once_the_body_is_a_request() {
-    for (path, fields, status, kind) in [
-        (MESSAGES, json!({"model": "nope"}), 404, "NotFoundError"),
-        (MESSAGES, json!({"max_tokens": CONTEXT + 1, "stream": true}), 400, "BadRequestError"),
-        ("/v1/messages/count_tokens", json!({"model": "nope"}), 404, "NotFoundError"),
+async fn errors_have_anthropics_envelope_and_types() {
+    let long = json!([{"role": "user", "content": "a ".repeat(CONTEXT)}]);
+    for (path, fields, status, kind, words) in [
+        (MESSAGES, json!({"model": "nope"}), 404, "not_found_error", "nope"),
+        (MESSAGES, json!({"messages": long, "stream": true}), 400, "invalid_request_error", "prompt is too long: 5"),
+        (MESSAGES, json!({"messages": null}), 400, "invalid_request_error", "body.messages"),
+        ("/v1/messages/count_tokens", json!({"model": "nope"}), 404, "not_found_error", "nope"),
+        ("/v1/messages/batches", json!({}), 404, "not_found_error", "no route"),
     ] {
         let response = SHARED.post(path, fields).await;
         assert_eq!(response.status(), status);
         let body = json_of(response).await;
         assert_eq!(json!([body["type"], body["error"]["type"]]), json!(["error", kind]));
+        assert!(body["error"]["message"].as_str().unwrap().contains(words), "{body}");
     }
-    let body = json_of(SHARED.post(MESSAGES, json!({"messages": null})).await).await;
-    assert_eq!(body["error"]["param"], "body.messages");
+}
+
+#[tokio::test]
+async fn a_limit_beyond_the_context_is_cut_to_fit() {
+    assert_eq!(SHARED.reply(MESSAGES, json!({"max_tokens": 32_000})).await["content"][0]["text"], ANSWER);
+}
+
+#[tokio::test]
+async fn a_request_for_no_tokens_warms_the_cache() {
+    let fields = |limit| json!({"max_tokens": limit, "cache_salt": "warming"});
+    let reply = SHARED.reply(MESSAGES, fields(0)).await;
+    let usage = &reply["usage"];
+    assert_eq!(
+        json!([reply["content"], reply["stop_reason"], usage["output_tokens"], usage["cache_read_input_tokens"]]),
+        json!([[], "max_tokens", 0, 0])
+    );
+    assert_eq!(SHARED.reply(MESSAGES, fields(1)).await["usage"]["cache_read_input_tokens"], 32);
+    assert_eq!(types(&SHARED.events(MESSAGES, fields(0)).await), ["message_start", "message_delta", "message_stop"]);
 }

@@ -1,11 +1,13 @@
 //! `/v1/chat/completions`.
 
+mod calls;
 mod messages;
 
 pub(crate) use messages::conversation;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use self::calls::Calls;
 use crate::json::Object;
 use crate::reply::logprobs::{ChatLogprobs, PromptLogprobs};
 use crate::reply::{Extras, Kind, joined};
@@ -18,20 +20,23 @@ const WHOLE: Kind = Kind { id_prefix: ID_PREFIX, object: "chat.completion" };
 const CHUNK: Kind = Kind { object: "chat.completion.chunk", ..WHOLE };
 
 pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError> {
-    let conversation = conversation(body)?;
+    let (conversation, catalog) = conversation(body)?;
     let max_tokens = match MaxTokens::read(body, "max_completion_tokens", 1)? {
         None => MaxTokens::read(body, "max_tokens", 1)?,
         newer => newer,
     };
     let options = Options::read(body, max_tokens, logprobs(body)?)?;
     let role = reply_role(&conversation);
+    let tools = catalog.choose(body)?;
     let reply = ChatReply {
+        calls: Calls::new(catalog.into_spellings()),
         extras: Extras::read(body, options.prompt_logprobs)?,
         logprobs: options.logprobs.is_some(),
         echo: if body.flag("echo", false)? { echoed(&conversation, role) } else { "" }.to_owned(),
         role: role.to_owned(),
     };
-    Ok((Request::read(body, "messages", vec![Prompt::Chat(conversation)], options)?, Box::new(reply)))
+    let request = Request::read(body, "messages", vec![Prompt::Chat(conversation)], options)?;
+    Ok((Request { tools, ..request }, Box::new(reply)))
 }
 
 fn logprobs(body: &Object) -> Result<Option<usize>, ApiError> {
@@ -57,6 +62,7 @@ fn echoed<'a>(conversation: &'a Conversation, role: &str) -> &'a str {
 }
 
 struct ChatReply {
+    calls: Calls,
     extras: Extras,
     logprobs: bool,
     role: String,
@@ -111,17 +117,13 @@ impl ChatReply {
 }
 
 /// The reasoning, under vLLM's name and its older one, and the calls.
-fn beside_text(header: &Header, output: &Output) -> Value {
+fn beside_text(output: &Output, calls: Vec<Value>) -> Value {
     let mut fields = json!({});
     if !output.reasoning.is_empty() {
         fields = json!({"reasoning": output.reasoning, "reasoning_content": output.reasoning});
     }
-    if !output.calls.is_empty() {
-        let calls = output.calls.iter().enumerate().map(|(index, call)| {
-            let function = json!({"name": call.name, "arguments": call.arguments_text()});
-            json!({"index": index, "id": header.call_id(output.index, index), "type": "function", "function": function})
-        });
-        fields["tool_calls"] = calls.collect();
+    if !calls.is_empty() {
+        fields["tool_calls"] = calls.into();
     }
     fields
 }
@@ -132,7 +134,7 @@ impl Reply for ChatReply {
             let content = Some(self.echo.clone() + &output.text).filter(|_| output.has_message());
             Content::Message(joined(
                 json!({"role": self.role, "content": content, "refusal": null}),
-                beside_text(header, output),
+                beside_text(output, self.calls.whole(header, output)),
             ))
         };
         let choices: Vec<_> = generated.choices.iter().map(|output| self.choice(output, message(output))).collect();
@@ -146,9 +148,10 @@ impl Reply for ChatReply {
 
     fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
         let opening = output.prompt.is_some().then(|| self.opening(header, &output));
-        let ends_silently = output.text.is_empty() && output.finish.is_some();
-        let delta = if ends_silently { json!({}) } else { json!({"content": output.text}) };
-        let choice = self.choice(&output, Content::Delta(joined(delta, beside_text(header, &output))));
+        let calls = self.calls.deltas(header, &output);
+        let is_textless = output.text.is_empty() && (output.finish.is_some() || !calls.is_empty());
+        let delta = if is_textless { json!({}) } else { json!({"content": output.text}) };
+        let choice = self.choice(&output, Content::Delta(joined(delta, beside_text(&output, calls))));
         let chunk = CHUNK.write(header, &[choice], self.extras.chunk_usage(output.usage), ());
         opening.into_iter().chain([chunk]).map(StreamEvent::plain).collect()
     }

@@ -72,7 +72,7 @@ impl Render {
     /// Checks the body as [`ApiType::parse`] does.
     pub fn parse(api: ApiType, body: &[u8]) -> Result<(Request, Render), ApiError> {
         let body = Object::from_body(body)?;
-        let (request, _) = api.read(&body)?;
+        let (request, _) = api.read(&body, None)?;
         let stream_options = body.read("stream_options", Field::free_form_object)?;
         Ok((request, Render { api, stream_options }))
     }

@@ -10,7 +10,7 @@ pub const PATH: &str = "/v1/messages/count_tokens";
 
 pub fn parse(body: &[u8]) -> Result<Tokenize, ApiError> {
     let body = Object::from_body(body)?;
-    Tokenize::read(&body, Prompt::Chat(super::conversation(&body)?))
+    Tokenize::read(&body, Prompt::Chat(super::turns::conversation(&body)?.0))
 }
 
 pub fn reply(count: usize) -> String {

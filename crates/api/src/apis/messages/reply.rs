@@ -1,11 +1,11 @@
-//! The message object, the events that build it up block by block, and Anthropic's error envelope.
+//! The message object, and the events that build it up block by block.
 
-use axum_core::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::envelope;
 use crate::json::Object;
 use crate::reply::{TokenIds, joined};
-use crate::{ApiError, Finish, Generated, Header, Output, Reply, StreamEvent, Usage};
+use crate::{ApiError, CallDelta, Finish, Generated, Header, Output, Reply, StreamEvent, Usage};
 
 pub(crate) const ID_PREFIX: &str = "msg_";
 
@@ -15,14 +15,17 @@ pub(super) struct MessagesReply {
     streamed: Option<Output>,
     /// How many blocks have been started. The last is still open.
     blocks: usize,
+    /// The type of that block.
+    open: Value,
 }
 
 impl MessagesReply {
     pub(super) fn new(body: &Object) -> Result<MessagesReply, ApiError> {
-        Ok(MessagesReply { token_ids: TokenIds::read(body)?, streamed: None, blocks: 0 })
+        Ok(MessagesReply { token_ids: TokenIds::read(body)?, streamed: None, blocks: 0, open: Value::Null })
     }
 
     fn start(&mut self, block: Value) -> impl Iterator<Item = StreamEvent> + use<> {
+        self.open = block["type"].clone();
         let start = StreamEvent::typed("content_block_start", json!({"index": self.blocks, "content_block": block}));
         let stop = self.stop();
         self.blocks += 1;
@@ -42,14 +45,12 @@ impl Reply for MessagesReply {
     fn whole(&self, header: &Header, generated: &Generated) -> String {
         let output = &generated.choices[0];
         let mut content = Vec::from_iter((!output.reasoning.is_empty()).then(|| thinking(&output.reasoning)));
-        content.extend((output.has_message() && !output.was_declined()).then(|| block(&output.text)));
-        content.extend(
-            output
-                .calls
-                .iter()
-                .enumerate()
-                .map(|(index, call)| joined(tool_use(header, index, &call.name), json!({"input": call.arguments}))),
-        );
+        content.extend(output.has_text_item().then(|| block(&output.text)));
+        content.extend(output.calls.iter().map(|call| {
+            // A call that was cut off has no object to give.
+            let input: Map<_, _> = serde_json::from_str(&call.arguments).unwrap_or_default();
+            joined(tool_use(header, call), json!({"input": input}))
+        }));
         let message = message(header, &content, output.finish.as_ref(), generated.usage);
         let message = joined(message, json!({"kv_transfer_params": generated.kv_transfer_params}));
         self.token_ids.add(message, output).to_string()
@@ -63,27 +64,36 @@ impl Reply for MessagesReply {
             Output::default()
         });
         if !output.reasoning.is_empty() {
-            if streamed.reasoning.is_empty() {
+            if self.open != "thinking" {
                 events.extend(self.start(thinking("")));
             }
             events.push(self.delta(json!({"type": "thinking_delta", "thinking": output.reasoning})));
         }
         if !output.text.is_empty() {
-            if streamed.text.is_empty() {
+            if self.open != "text" {
                 events.extend(self.start(block("")));
             }
             events.push(self.delta(json!({"type": "text_delta", "text": output.text})));
         }
-        for (index, call) in output.calls.iter().enumerate() {
-            events.extend(self.start(tool_use(header, index, &call.name)));
-            events.push(self.delta(json!({"type": "input_json_delta", "partial_json": call.arguments_text()})));
+        for call in &output.calls {
+            if call.name.is_some() {
+                events.extend(self.start(tool_use(header, call)));
+            }
+            if !call.arguments.is_empty() {
+                events.push(self.delta(json!({"type": "input_json_delta", "partial_json": call.arguments})));
+            }
         }
-        if self.blocks == 0 && output.finish.is_some() && !output.was_declined() {
+        if self.blocks == 0 && output.finish.is_some() && output.has_text_item() {
             events.extend(self.start(block("")));
         }
         streamed.append(output);
         self.streamed = Some(streamed);
         events
+    }
+
+    /// Clients take a ping at any time, so `message_start` waits until it can count the cached tokens.
+    fn ping(&mut self, _: &Header) -> Vec<StreamEvent> {
+        vec![StreamEvent::typed("ping", json!({}))]
     }
 
     fn close(&mut self, _: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent> {
@@ -96,15 +106,6 @@ impl Reply for MessagesReply {
         let ending = StreamEvent::typed("message_delta", self.token_ids.add(ending, &output));
         self.stop().into_iter().chain([ending, StreamEvent::typed("message_stop", json!({}))]).collect()
     }
-}
-
-/// As in vLLM, a body that cannot be read as a request at all is answered in OpenAI's envelope.
-pub(crate) fn error_response(error: ApiError) -> Response {
-    if error.is_http_level() { error.into_response() } else { error.respond_with(envelope(&error).to_string()) }
-}
-
-fn envelope(error: &ApiError) -> Value {
-    json!({"type": "error", "error": {"type": error.kind(), "message": error.to_string()}})
 }
 
 fn message(header: &Header, content: &[Value], finish: Option<&Finish>, usage: Usage) -> Value {
@@ -128,8 +129,8 @@ fn thinking(text: &str) -> Value {
     json!({"type": "thinking", "thinking": text, "signature": ""})
 }
 
-fn tool_use(header: &Header, index: usize, name: &str) -> Value {
-    json!({"type": "tool_use", "id": header.call_id(0, index), "name": name, "input": {}})
+fn tool_use(header: &Header, call: &CallDelta) -> Value {
+    json!({"type": "tool_use", "id": header.call_id(0, call.index), "name": call.name, "input": {}})
 }
 
 fn ending(finish: Option<&Finish>) -> Value {

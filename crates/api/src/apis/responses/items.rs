@@ -1,127 +1,161 @@
 //! A response's output items, and the events that open, fill and close each.
 
-use serde_json::{Value, json};
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
 
 use crate::reply::joined;
 use crate::reply::logprobs::{ChatLogprobs, TokenStyle};
-use crate::{Header, Output, Scored};
+use crate::request::tools::{CustomInput, Form, Spelling};
+use crate::{Header, Scored};
 
 /// An event's name and fields, without its number.
 pub(super) type Event = (&'static str, Value);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub(super) enum Kind {
     Reasoning,
     Message,
-    /// With its place among the calls.
-    Call(usize),
+    /// With its `call_id`.
+    Call(Spelling, String),
 }
 
-impl Kind {
-    /// Those of a whole choice, in order.
-    pub(super) fn all(output: &Output) -> impl Iterator<Item = Kind> {
-        let reasoning = (!output.reasoning.is_empty()).then_some(Kind::Reasoning);
-        let message = (output.has_message() && !output.was_declined()).then_some(Kind::Message);
-        reasoning.into_iter().chain(message).chain((0..output.calls.len()).map(Kind::Call))
-    }
-}
-
-/// One item of the output so far.
-pub(super) struct Item<'a> {
+pub(super) struct Item {
     pub(super) kind: Kind,
-    pub(super) index: usize,
-    pub(super) header: &'a Header,
-    pub(super) output: &'a Output,
-    pub(super) with_logprobs: bool,
+    id: String,
+    index: usize,
+    status: &'static str,
+    /// All that the model has written of it. For a call, that is JSON.
+    written: String,
+    custom: CustomInput,
+    /// Present if the client asked for them.
+    logprobs: Option<Vec<Value>>,
 }
 
-impl Item<'_> {
-    pub(super) fn whole(&self, status: &str) -> Value {
-        let content = match self.kind {
-            Kind::Reasoning | Kind::Message => json!({"content": [self.whole_part()]}),
-            Kind::Call(call) => json!({"arguments": self.output.calls[call].arguments_text()}),
+impl Item {
+    /// `index` is its place in the output.
+    pub(super) fn new(header: &Header, index: usize, kind: Kind, with_logprobs: bool) -> Item {
+        let prefix = match &kind {
+            Kind::Reasoning => "rs_",
+            Kind::Message => "msg_",
+            Kind::Call(spelling, _) if spelling.form == Form::Custom => "ctc_",
+            Kind::Call(..) => "fc_",
         };
-        joined(self.empty(status), content)
+        let (id, logprobs) = (format!("{}_{index}", header.id(prefix)), with_logprobs.then(Vec::new));
+        Item {
+            kind,
+            id,
+            index,
+            status: "in_progress",
+            written: String::new(),
+            custom: CustomInput::default(),
+            logprobs,
+        }
+    }
+
+    /// The request id of the response that an item of this id is from.
+    pub(super) fn request_id(id: &str) -> Option<&str> {
+        Some(id.split_once('_')?.1.rsplit_once('_')?.0)
     }
 
     pub(super) fn open(&self) -> Vec<Event> {
-        let added =
-            ("response.output_item.added", json!({"output_index": self.index, "item": self.empty("in_progress")}));
-        let part = match self.kind {
-            Kind::Reasoning => json!({"type": "reasoning_text", "text": ""}),
-            Kind::Message => text_part("", json!([])),
-            Kind::Call(call) => {
-                let delta = json!({"delta": self.output.calls[call].arguments_text()});
-                return vec![added, self.event("response.function_call_arguments.delta", delta)];
-            }
-        };
-        vec![added, self.event("response.content_part.added", json!({"part": part}))]
+        let mut item = self.whole();
+        let part = item.get_mut("content").map(|content| std::mem::replace(content, json!([]))[0].take());
+        let part = part.map(|part| self.event("response.content_part.added", json!({"part": part})));
+        [("response.output_item.added", json!({"output_index": self.index, "item": item}))]
+            .into_iter()
+            .chain(part)
+            .collect()
     }
 
-    pub(super) fn delta(&self, text: &str, scores: &[Scored]) -> Event {
-        match self.kind {
-            Kind::Reasoning => self.event("response.reasoning_text.delta", json!({"delta": text})),
-            _ => self.event("response.output_text.delta", json!({"delta": text, "logprobs": logprobs(scores)})),
-        }
-    }
-
-    pub(super) fn close(&self, status: &str) -> Vec<Event> {
-        let Output { reasoning, text, calls, logprobs: scores, .. } = self.output;
-        let done = ("response.output_item.done", json!({"output_index": self.index, "item": self.whole(status)}));
-        let text = match self.kind {
-            Kind::Reasoning => self.event("response.reasoning_text.done", json!({"text": reasoning})),
+    /// `scores` are those of a message's tokens.
+    pub(super) fn push(&mut self, text: &str, scores: &[Scored]) -> Option<Event> {
+        self.written += text;
+        let (name, text) = match &self.kind {
+            Kind::Reasoning => ("response.reasoning_text.delta", text.to_owned()),
             Kind::Message => {
-                self.event("response.output_text.done", json!({"text": text, "logprobs": logprobs(scores)}))
+                let scores: Vec<_> =
+                    ChatLogprobs::new(scores, TokenStyle::Text).content.iter().map(|score| json!(score)).collect();
+                let event = self.event("response.output_text.delta", json!({"delta": text, "logprobs": scores}));
+                let says_something = !(text.is_empty() && scores.is_empty());
+                self.logprobs.iter_mut().for_each(|all| all.extend_from_slice(&scores));
+                return says_something.then_some(event);
             }
-            Kind::Call(call) => {
-                let fields = json!({"name": calls[call].name, "arguments": calls[call].arguments_text()});
-                return vec![self.event("response.function_call_arguments.done", fields), done];
-            }
+            Kind::Call(spelling, _) => match spelling.form {
+                Form::Function => ("response.function_call_arguments.delta", text.to_owned()),
+                Form::Custom => ("response.custom_tool_call_input.delta", self.custom.push(text)),
+                Form::Item(_) => return None,
+            },
         };
-        vec![text, self.event("response.content_part.done", json!({"part": self.whole_part()})), done]
+        (!text.is_empty()).then(|| self.event(name, json!({"delta": text})))
     }
 
-    fn id(&self) -> String {
-        match self.kind {
-            Kind::Reasoning => self.header.id("rs_"),
-            Kind::Message => self.header.id("msg_"),
-            Kind::Call(call) => format!("fc_{}", self.header.call_id(0, call)),
-        }
-    }
-
-    fn empty(&self, status: &str) -> Value {
-        let fields = match self.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": []}),
-            Kind::Message => json!({"type": "message", "role": "assistant", "content": []}),
-            Kind::Call(call) => {
-                let (id, name) = (self.header.call_id(0, call), &self.output.calls[call].name);
-                json!({"type": "function_call", "call_id": id, "name": name, "arguments": ""})
+    /// `is_cut` is whether the reply was cut off in it. A call is complete if its arguments are.
+    pub(super) fn close(&mut self, is_cut: bool) -> Vec<Event> {
+        let is_call = matches!(self.kind, Kind::Call(..));
+        let is_complete = if is_call { serde_json::from_str::<IgnoredAny>(&self.written).is_ok() } else { !is_cut };
+        self.status = if is_complete { "completed" } else { "incomplete" };
+        let (item, text) = (self.whole(), &self.written);
+        let mut events = match &self.kind {
+            Kind::Reasoning => vec![("response.reasoning_text.done", json!({"text": text}))],
+            Kind::Message => {
+                let logprobs = self.logprobs.as_deref().unwrap_or_default();
+                vec![("response.output_text.done", json!({"text": text, "logprobs": logprobs}))]
             }
+            Kind::Call(Spelling { form: Form::Function, name, .. }, _) => {
+                vec![("response.function_call_arguments.done", json!({"name": name, "arguments": text}))]
+            }
+            Kind::Call(Spelling { form: Form::Custom, .. }, _) => {
+                let rest = Some(self.custom.finish()).filter(|rest| !rest.is_empty());
+                let rest = rest.map(|rest| ("response.custom_tool_call_input.delta", json!({"delta": rest})));
+                rest.into_iter()
+                    .chain([("response.custom_tool_call_input.done", json!({"input": item["input"]}))])
+                    .collect()
+            }
+            Kind::Call(Spelling { form: Form::Item(_), .. }, _) => Vec::new(),
         };
-        joined(json!({"id": self.id(), "status": status}), fields)
+        events.extend((!is_call).then(|| ("response.content_part.done", json!({"part": item["content"][0]}))));
+        let done = ("response.output_item.done", json!({"output_index": self.index, "item": item}));
+        events.into_iter().map(|(name, fields)| self.event(name, fields)).chain([done]).collect()
     }
 
-    fn whole_part(&self) -> Value {
-        match self.kind {
-            Kind::Reasoning => json!({"type": "reasoning_text", "text": self.output.reasoning}),
-            _ if self.with_logprobs => text_part(&self.output.text, logprobs(&self.output.logprobs)),
-            _ => text_part(&self.output.text, Value::Null),
-        }
+    pub(super) fn whole(&self) -> Value {
+        let text = &self.written;
+        let fields = match &self.kind {
+            Kind::Reasoning => {
+                json!({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]})
+            }
+            Kind::Message => {
+                let part = json!({"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs});
+                json!({"type": "message", "role": "assistant", "content": [part]})
+            }
+            Kind::Call(spelling, id) => call(spelling, id, text),
+        };
+        joined(json!({"id": self.id, "status": self.status}), fields)
     }
 
     fn event(&self, name: &'static str, fields: Value) -> Event {
-        let mut place = json!({"item_id": self.id(), "output_index": self.index});
-        if !matches!(self.kind, Kind::Call(_)) {
+        let mut place = json!({"item_id": self.id, "output_index": self.index});
+        if !matches!(self.kind, Kind::Call(..)) {
             place["content_index"] = 0.into();
         }
         (name, joined(place, fields))
     }
 }
 
-fn text_part(text: &str, logprobs: Value) -> Value {
-    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
-}
-
-fn logprobs(positions: &[Scored]) -> Value {
-    json!(ChatLogprobs::new(positions, TokenStyle::Text).content)
+fn call(Spelling { name, namespace, form }: &Spelling, id: &str, arguments: &str) -> Value {
+    let mut call = match form {
+        Form::Function => json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments}),
+        Form::Custom => {
+            json!({"type": "custom_tool_call", "call_id": id, "name": name, "input": CustomInput::of(arguments)})
+        }
+        Form::Item(item) => {
+            let arguments: Map<_, _> = serde_json::from_str(arguments).unwrap_or_default();
+            let call = json!({"type": item.kind, "call_id": id, item.member: arguments});
+            if item.names_runner { joined(call, json!({"execution": "client"})) } else { call }
+        }
+    };
+    if let Some(namespace) = namespace {
+        call["namespace"] = namespace.as_str().into();
+    }
+    call
 }

@@ -2,9 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::items::{Event, Item, Kind};
+use super::items::Event;
+use super::output::Items;
+use super::thread::Pending;
 use crate::json::{Field, Object};
 use crate::reply::{TokenIds, joined};
+use crate::request::tools::Spellings;
 use crate::{ApiError, Finish, Generated, Header, Options, Output, Reply, StreamEvent, Usage};
 
 pub(crate) const ID_PREFIX: &str = "resp_";
@@ -12,18 +15,23 @@ pub(crate) const ID_PREFIX: &str = "resp_";
 pub(super) struct ResponsesReply {
     /// The request's settings, which every response object repeats.
     settings: Value,
-    logprobs: bool,
+    spellings: Spellings,
     token_ids: TokenIds,
-    /// All that has been streamed: the last events repeat it.
+    /// Present if the response is to be stored.
+    pending: Option<Pending>,
+    /// All that has been streamed: the last event repeats it.
     streamed: Output,
-    /// The items that have been opened. The last still is.
-    opened: Vec<Kind>,
-    logprobs_sent: usize,
+    items: Items,
     events_sent: usize,
 }
 
 impl ResponsesReply {
-    pub(super) fn new(body: &Object, options: &Options) -> Result<ResponsesReply, ApiError> {
+    pub(super) fn new(
+        body: &Object,
+        options: &Options,
+        spellings: Spellings,
+        pending: Option<Pending>,
+    ) -> Result<ResponsesReply, ApiError> {
         // Read again as written: the sampler's `f32` would print 0.7 as 0.699999988.
         let number = |name, default: f64| body.read(name, |n| n.parse("a number")).map(|n| n.unwrap_or(default));
         let tools = body.read("tools", Field::free_form)?.unwrap_or_else(|| json!([]));
@@ -42,17 +50,18 @@ impl ResponsesReply {
             "tool_choice": body.read("tool_choice", Field::free_form)?.unwrap_or(default_choice),
             "tools": tools,
             "background": false,
-            "previous_response_id": null,
+            "store": pending.is_some(),
+        "previous_response_id": body.read("previous_response_id", Field::string)?,
             "service_tier": "auto",
-            "truncation": "disabled",
+            "truncation": body.read("truncation", |mode| mode.one_of(&["disabled", "auto"]))?.unwrap_or("disabled"),
         });
         Ok(ResponsesReply {
             settings,
-            logprobs: options.logprobs.is_some(),
+            spellings,
             token_ids: TokenIds::read(body)?,
+            pending,
             streamed: Output::default(),
-            opened: Vec::new(),
-            logprobs_sent: 0,
+            items: Items::new(options.logprobs.is_some()),
             events_sent: 0,
         })
     }
@@ -73,31 +82,16 @@ impl ResponsesReply {
         joined(response, self.settings.clone())
     }
 
-    fn finished(&self, header: &Header, output: &Output, usage: Usage) -> Value {
-        let items = Kind::all(output).enumerate().map(|(index, kind)| self.item(header, output, index, kind));
+    /// Stores it too, so that a client that has seen it can build on it at once.
+    fn finished(&self, header: &Header, items: &Items, output: &Output, usage: Usage) -> Value {
         let ending = json!({
             "incomplete_details": incomplete_reason(output).map(|reason| json!({"reason": reason})),
-            "output": items.map(|item| item.whole(status(output))).collect::<Vec<_>>(),
+            "output": items.whole(),
             "usage": wire_usage(usage),
         });
-        self.token_ids.add(joined(self.response(header, status(output)), ending), output)
-    }
-
-    fn item<'a>(&self, header: &'a Header, output: &'a Output, index: usize, kind: Kind) -> Item<'a> {
-        Item { kind, index, header, output, with_logprobs: self.logprobs }
-    }
-
-    fn open_item<'a>(&'a self, header: &'a Header) -> Option<Item<'a>> {
-        Some(self.item(header, &self.streamed, self.opened.len().checked_sub(1)?, *self.opened.last()?))
-    }
-
-    /// Closes the open item and opens one of `kind`, unless they are the same.
-    fn turn_to(&mut self, header: &Header, kind: Kind, events: &mut Vec<Event>) {
-        if self.opened.last() != Some(&kind) {
-            events.extend(self.open_item(header).into_iter().flat_map(|item| item.close("completed")));
-            self.opened.push(kind);
-            events.extend(self.open_item(header).into_iter().flat_map(|item| item.open()));
-        }
+        let response = self.token_ids.add(joined(self.response(header, status(output)), ending), output);
+        self.pending.iter().filter(|_| !output.was_declined()).for_each(|pending| pending.store(&response));
+        response
     }
 
     /// The events that start every stream, unless they have been sent.
@@ -118,39 +112,37 @@ impl ResponsesReply {
 
 impl Reply for ResponsesReply {
     fn whole(&self, header: &Header, generated: &Generated) -> String {
-        let response = self.finished(header, &generated.choices[0], generated.usage);
+        let (output, mut items) = (&generated.choices[0], Items::new(self.items.with_logprobs));
+        items.push(header, &self.spellings, output);
+        let response = self.finished(header, &items, output, generated.usage);
         joined(response, json!({"kv_transfer_params": generated.kv_transfer_params})).to_string()
     }
 
     fn chunks(&mut self, header: &Header, output: Output) -> Vec<StreamEvent> {
         let mut events = self.created(header, !output.was_declined());
-        let (reasoning, text) = (output.reasoning.clone(), output.text.clone());
+        events.extend(self.items.push(header, &self.spellings, &output));
         self.streamed.append(output);
-        if !reasoning.is_empty() {
-            self.turn_to(header, Kind::Reasoning, &mut events);
-            events.extend(self.open_item(header).map(|item| item.delta(&reasoning, &[])));
-        }
-        let ends_blank = self.streamed.finish.is_some() && Kind::all(&self.streamed).next() == Some(Kind::Message);
-        if !text.is_empty() || ends_blank {
-            self.turn_to(header, Kind::Message, &mut events);
-        }
-        let scores = &self.streamed.logprobs[self.logprobs_sent..];
-        if self.opened.last() == Some(&Kind::Message) && !(text.is_empty() && scores.is_empty()) {
-            events.extend(self.open_item(header).map(|item| item.delta(&text, scores)));
-            self.logprobs_sent = self.streamed.logprobs.len();
-        }
-        (0..self.streamed.calls.len()).for_each(|call| self.turn_to(header, Kind::Call(call), &mut events));
+        self.numbered(events)
+    }
+
+    /// Some clients time a stream by its events, and would not see a comment. Once there are items, they would take
+    /// `response.in_progress` to say that there are none.
+    fn ping(&mut self, header: &Header) -> Vec<StreamEvent> {
+        let events = match self.events_sent {
+            0 => self.created(header, true),
+            _ if self.items.is_empty() => {
+                vec![("response.in_progress", json!({"response": self.response(header, "in_progress")}))]
+            }
+            _ => vec![("keepalive", json!({}))],
+        };
         self.numbered(events)
     }
 
     fn close(&mut self, header: &Header, outcome: Result<Usage, ApiError>) -> Vec<StreamEvent> {
         let mut events = self.created(header, false);
         let (name, response) = match outcome {
-            Ok(usage) => {
-                events.extend(self.open_item(header).into_iter().flat_map(|item| item.close(status(&self.streamed))));
-                // As in vLLM, even if incomplete: the official client gives a final response only after this event.
-                ("response.completed", self.finished(header, &self.streamed, usage))
-            }
+            // As in vLLM, even if incomplete: the official client gives a final response only after this event.
+            Ok(usage) => ("response.completed", self.finished(header, &self.items, &self.streamed, usage)),
             Err(error) => {
                 let error = json!({"error": {"code": "server_error", "message": error.to_string()}});
                 ("response.failed", joined(self.response(header, "failed"), error))

@@ -11,6 +11,7 @@ pub use self::features::{Feature, Features};
 pub use self::parts::MediaPart;
 use self::urls::image_url;
 use crate::json::{Field, Object};
+use crate::request::content::left_out;
 use crate::request::unsupported;
 use crate::{ApiError, Prompt, limits};
 
@@ -59,6 +60,22 @@ impl Media {
         }
         let options = body.read("mm_processor_kwargs", Field::free_form_object)?.unwrap_or_default();
         Ok(Media { images, options, ec_transfer_params: body.read(EC_TRANSFER_PARAMS, Field::free_form_object)? })
+    }
+
+    /// For a model that takes no images: puts a note in place of each that a tool gave. The result stays in the history,
+    /// so refusing it would end the conversation.
+    pub fn leave_out_tool_images(&mut self, prompt: &mut Prompt) {
+        let Prompt::Chat(chat) = prompt else { return };
+        for (place, image) in std::mem::take(&mut chat.images).into_iter().zip(std::mem::take(&mut self.images)) {
+            let message = &mut chat.messages[place.message];
+            if message["role"] != "tool" {
+                chat.images.push(place);
+                self.images.push(image);
+            } else if let Some(Value::String(text)) = message.get_mut("content") {
+                *text += if text.is_empty() { "" } else { "\n" };
+                *text += &left_out("An image");
+            }
+        }
     }
 }
 

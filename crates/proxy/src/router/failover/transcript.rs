@@ -68,6 +68,8 @@ pub(super) struct Transcript {
     /// `None` once the reply has more to it, or has finished.
     pub written: Option<Written>,
     events: u64,
+    /// Events that only keep the stream alive, of which two workers send different numbers.
+    pings: u64,
     /// A hash of all that the events say, less what would differ between two workers.
     digest: u64,
     identity: JsonObject,
@@ -84,7 +86,17 @@ impl Transcript {
             ApiType::Responses | ApiType::Messages => None,
         };
         let identity = JsonObject::default();
-        Self { api, written, events: 0, digest: 0, identity, has_output: false, may_end: false, has_ended: false }
+        Self {
+            api,
+            written,
+            events: 0,
+            pings: 0,
+            digest: 0,
+            identity,
+            has_output: false,
+            may_end: false,
+            has_ended: false,
+        }
     }
 
     pub(super) fn events(&self) -> u64 {
@@ -117,6 +129,11 @@ impl Transcript {
                 return Err(error["message"].as_str().unwrap_or("it sent an error").to_owned());
             }
             self.has_ended = true;
+        }
+        if event.as_ref().is_some_and(|event| matches!(event.kind, Some("ping" | "keepalive" | "response.in_progress")))
+        {
+            self.pings += 1;
+            return Ok(());
         }
         if self.events == 0 {
             self.keep_identity(data);
@@ -225,7 +242,7 @@ impl Transcript {
                 "code": "server_error",
                 "message": message,
                 "param": null,
-                "sequence_number": self.events,
+                "sequence_number": self.events + self.pings,
                 "error": {"type": "server_error", "message": message},
             })),
         })
