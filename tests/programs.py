@@ -106,6 +106,10 @@ class Picker(Program):
     def metrics_url(self):
         return self.says(r"metrics are at (\S+)")[1]
 
+    @property
+    def pages(self):
+        return self.metrics_url.removesuffix("/metrics")
+
     def metric(self, series, token=None):
         return total(fetch(self.metrics_url, headers=token and {"authorization": f"Bearer {token}"}).text, series)
 

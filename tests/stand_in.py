@@ -9,6 +9,9 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self, host="127.0.0.1", port=0, metrics=""):
         super().__init__((host, port), Handler)
         self.metrics, self.address = metrics, f"{host}:{self.server_port}"
+        # While it is cleared, requests wait.
+        self.gate = threading.Event()
+        self.gate.set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def handle_error(self, *_):
@@ -30,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
             size = int(self.rfile.readline(), 16)
             body += self.rfile.read(size + 2)[:size]
         asked = json.loads(body)
+        self.server.gate.wait()
         headers = {name.lower(): value for name, value in self.headers.items()}
         reply = {"model": asked["model"], "as": asked["model"], "by": self.server.address, "headers": headers}
         self.answer(json.dumps(reply))

@@ -81,7 +81,8 @@ class Rig:
         flags = [f"--endpoints-file={self.file}", "--secure-serving=false", *flags]
         if config:
             flags.append(f"--config-text=apiVersion: llm-d.ai/v1\nkind: EndpointPickerConfig\n{config}")
-        self.picker = stack.enter_context(Picker(binary, *flags))
+        self.replica = lambda: Picker(binary, *flags)
+        self.picker = stack.enter_context(self.replica())
         self.channel = stack.enter_context(open_channel(self.picker.address))
         stack.callback(lambda: [exchange.outbox.put(None) for exchange in self.exchanges])
 
@@ -92,8 +93,8 @@ class Rig:
 
         self.file.write_text(yaml.safe_dump({"endpoints": [entry(*pair) for pair in roles.items()]}))
 
-    def ask(self, *arguments, **options):
-        self.exchanges.append(Exchange(self.channel))
+    def ask(self, *arguments, channel=None, **options):
+        self.exchanges.append(Exchange(channel or self.channel))
         return self.exchanges[-1].ask(*arguments, **options)
 
     def start(self):

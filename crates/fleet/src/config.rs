@@ -11,6 +11,7 @@ use kvloom_net::keys::X_API_KEY;
 use kvloom_net::{ApiKey, ReplyTimeouts};
 use kvloom_route::SchedulerConfig;
 
+use crate::SharedState;
 use crate::discovery::PoolWatch;
 use crate::events::EventSources;
 
@@ -31,6 +32,8 @@ pub struct FleetConfig {
     pub events: Option<Arc<EventSources>>,
     /// More workers, which come and go, and the objectives and model rewrites for requests to them.
     pub pool: Option<PoolWatch>,
+    /// Where replicas share what they know.
+    pub shared_state: Option<SharedState>,
     /// The least pause between two fetches of a page that `data` names.
     pub refresh_interval: Duration,
     /// Whether workers are checked, and drained when they leave. If not, discovery alone says which are up.
@@ -59,6 +62,7 @@ impl Default for FleetConfig {
             data_parallel_size: 1,
             events: None,
             pool: None,
+            shared_state: None,
             refresh_interval: Duration::from_millis(50),
             checks_health: true,
             health_interval: Duration::from_secs(1),

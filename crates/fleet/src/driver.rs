@@ -17,6 +17,7 @@ use crate::discovery::Pool;
 use crate::events::Tokenizer;
 use crate::journal::Journal;
 use crate::metrics::Metrics;
+use crate::shared::Sharing;
 use crate::{FleetConfig, Member};
 
 /// The scheduler's decision, with the members that it names.
@@ -57,6 +58,7 @@ pub struct Fleet {
     pub(crate) pool: watch::Sender<Option<Arc<Pool>>>,
     /// How many members take each [`Role`].
     pub(crate) stages: [AtomicUsize; 3],
+    pub(crate) sharing: Sharing,
     epoch: Instant,
     state: Mutex<State>,
     /// When the scheduler next wants to be polled.
@@ -82,6 +84,7 @@ impl Fleet {
             feed_clients,
             pool,
             stages,
+            sharing: Sharing::default(),
             epoch,
             state,
             alarm,
@@ -145,6 +148,9 @@ impl Fleet {
             let Some(waiter) = state.waiters.remove(&id) else { continue };
             _ = waiter
                 .send(outcome.and_then(|decision| self.resolve(state, id, decision).ok_or(Rejection::NoEndpoint)));
+        }
+        if state.scheduler.has_updates() {
+            self.sharing.news.notify_one();
         }
         let wake = state.scheduler.next_wake(now);
         self.alarm.send_if_modified(|alarm| std::mem::replace(alarm, wake) != wake);

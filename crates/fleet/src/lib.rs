@@ -18,6 +18,7 @@ mod metrics;
 pub mod pages;
 pub mod refusal;
 mod request;
+mod shared;
 mod workers;
 
 pub use self::kube::{Cluster, Election, KubeError};
@@ -26,4 +27,5 @@ pub use driver::Fleet;
 pub use leg::{Eviction, Leg, Route};
 pub use member::{Member, WorkerSpec};
 pub use request::{Incoming, Prepared};
+pub use shared::{SharedState, SharedStateError};
 pub use workers::StartError;

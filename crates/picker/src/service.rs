@@ -71,7 +71,8 @@ impl Picker {
 
     /// Whether a gRPC service is serving. `None` if the picker has no such service.
     fn health(&self, service: &str) -> Option<bool> {
-        let is_ready = *self.phase.borrow() == Phase::Serving && self.fleet.pool().is_some();
+        let is_ready =
+            *self.phase.borrow() == Phase::Serving && self.fleet.pool().is_some() && self.fleet.has_caught_up();
         match (&self.options.leads, service) {
             (None, _) => Some(is_ready),
             (Some(_), health::LIVENESS) => Some(true),

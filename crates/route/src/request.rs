@@ -67,7 +67,7 @@ impl Subset {
 }
 
 /// A worker's count of a request, in its own tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
     pub prompt: Tokens,
     pub cached: Option<Tokens>,
@@ -75,7 +75,7 @@ pub struct Usage {
 }
 
 /// How a leg of a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Ending {
     Served(Option<Usage>),
     /// The client left, or the worker found fault with the request. Neither says anything of the worker.

@@ -7,7 +7,7 @@ pub type Labels = BTreeMap<String, String>;
 const ROLE_LABEL: &str = "llm-d.ai/role";
 
 /// A stage of a request, or the job of a worker that runs that stage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     /// Writes replies, and computes the prompts of requests that are not split.
     Decode,

@@ -35,6 +35,7 @@ impl Collector for FleetCollector {
         page.add("queue_bytes", "The bodies of the held requests.", &ConstGauge::new(queue.bytes))?;
         page.add("queue_time_seconds", "From arrival to placement.", &metrics.queue_time)?;
         page.add("time_to_first_token_seconds", "From arrival, for streams.", &metrics.first_token_time)?;
+        page.sharing(&self.0)?;
 
         page.count("requests", "Requests placed.", |counters| &counters.requests)?;
         page.count("failures", "Requests that the worker failed.", |counters| &counters.failures)?;
@@ -68,6 +69,18 @@ struct Page<'e> {
 impl Page<'_> {
     fn add(&mut self, name: &str, help: &str, metric: &impl EncodeMetric) -> fmt::Result {
         metric.encode(self.encoder.encode_descriptor(&full_name(name), help, None, metric.metric_type())?)
+    }
+
+    /// The series about the shared state, which are left out if there is none.
+    fn sharing(&mut self, fleet: &Fleet) -> fmt::Result {
+        if fleet.config.shared_state.is_none() {
+            return Ok(());
+        }
+        let (sharing, peers) = (&fleet.sharing, fleet.peek(|scheduler, _| scheduler.peers() as u64));
+        self.add("shared_state_up", "Whether the replica is sharing state through its store.", &sharing.up)?;
+        self.add("shared_state_losses", "Times that the store was unreachable or emptied.", &sharing.losses)?;
+        self.add("shared_state_malformed", "Unreadable entries in the store.", &sharing.malformed)?;
+        self.add("shared_state_peers", "Other replicas that are alive.", &ConstGauge::new(peers))
     }
 
     /// The series about KV events, which are left out if no worker publishes any.

@@ -41,6 +41,7 @@ impl Fleet {
         });
         join_all(checks).await;
         fleet.follow_pool();
+        fleet.start_sharing().await;
         Ok(fleet)
     }
 

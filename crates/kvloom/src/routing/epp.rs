@@ -20,6 +20,7 @@ use crate::cli::listen::{bind, stop_signal};
 use crate::cli::values::time_limit;
 use crate::routing::placement::{SchedulerFlags, note_unused, read_picker_config};
 use crate::routing::pool::{Found, PoolFlags, pod_name};
+use crate::routing::shared::SharedFlags;
 use crate::worker::ranks::AffinityFlags;
 
 #[derive(clap::Args)]
@@ -63,6 +64,8 @@ pub(crate) struct Command {
     ports: PortFlags,
     #[command(flatten)]
     pool: PoolFlags,
+    #[command(flatten)]
+    shared: SharedFlags,
     #[command(flatten)]
     tolerated: ToleratedFlags,
 }
@@ -142,8 +145,9 @@ impl Command {
         let (config, ports) = (self.config()?, &self.ports);
         let (mut fleet, (tls, metrics_tls)) = (self.scheduler.fleet(&self.conversations, Some(&config))?, ports.tls()?);
         let found = self.pool.open(config.endpoints_file.clone())?;
-        let Found { pool, name, cluster } =
+        let Found { pool, name, identity, cluster } =
             found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;
+        fleet.shared_state = self.shared.open(Some(&identity), [].iter())?;
         let election = match (&cluster, self.ha_enable_leader_election) {
             (Some((cluster, namespace)), Some(true)) => {
                 Some(Election::new(cluster.clone(), namespace, format!("epp-{namespace}-{name}.llm-d.ai"), &pod_name()))

@@ -5,4 +5,5 @@ pub(crate) mod placement;
 pub(crate) mod pool;
 pub(crate) mod route;
 pub(crate) mod serve;
+pub(crate) mod shared;
 pub(crate) mod subscribe;

@@ -40,6 +40,8 @@ pub(crate) struct PoolFlags {
 pub(crate) struct Found {
     pub pool: PoolWatch,
     pub name: String,
+    /// Tells it from other pools, and is the same in every replica.
+    pub identity: String,
     /// With the pool's namespace.
     pub cluster: Option<(Cluster, String)>,
 }
@@ -50,7 +52,12 @@ impl PoolFlags {
         let flagged = self.endpoints_file.clone().map(|path| EndpointsFile { path, watch_file: true });
         if let Some(file) = flagged.or(file) {
             let name = self.pool_name.clone().unwrap_or_else(|| "file".to_owned());
-            return Ok(Some(Found { pool: watch_file(&file.path, file.watch_file)?, name, cluster: None }));
+            return Ok(Some(Found {
+                pool: watch_file(&file.path, file.watch_file)?,
+                identity: name.clone(),
+                name,
+                cluster: None,
+            }));
         }
         let namespace = Some(self.pool_namespace.as_str()).filter(|name| !name.is_empty()).unwrap_or("default");
         let query = match (&self.pool_name, &self.endpoint_selector) {
@@ -58,14 +65,16 @@ impl PoolFlags {
             (None, Some(selector)) => self.selected_pods(selector, namespace)?,
             (None, None) => return Ok(None),
         };
-        let name = match &query.selection {
-            Selection::Pool { name, .. } => name.clone(),
+        let (name, selected) = match &query.selection {
+            Selection::Pool { name, .. } => (name.clone(), name),
             // A Deployment's pod is called after it, with two hashes.
-            Selection::Pods { .. } => pod_name().rsplitn(3, '-').last().unwrap_or_default().to_owned(),
+            Selection::Pods { selector, .. } => {
+                (pod_name().rsplitn(3, '-').last().unwrap_or_default().to_owned(), selector)
+            }
         };
         let cluster = Cluster::find(self.kubeconfig.as_deref())?;
-        let namespace = query.namespace.clone();
-        Ok(Some(Found { pool: watch_cluster(&cluster, query), name, cluster: Some((cluster, namespace)) }))
+        let (namespace, identity) = (query.namespace.clone(), format!("{}/{selected}", query.namespace));
+        Ok(Some(Found { pool: watch_cluster(&cluster, query), name, identity, cluster: Some((cluster, namespace)) }))
     }
 
     fn selected_pods(&self, selector: &str, namespace: &str) -> anyhow::Result<PoolQuery> {

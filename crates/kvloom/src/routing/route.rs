@@ -18,6 +18,7 @@ use crate::cli::values::time_limit;
 use crate::disagg::connector_ports::ConnectorPorts;
 use crate::routing::placement::{PickerConfigFlag, SchedulerFlags};
 use crate::routing::pool::PoolFlags;
+use crate::routing::shared::SharedFlags;
 use crate::routing::subscribe::SubscribeFlags;
 use crate::worker::ranks::RankFlags;
 
@@ -47,6 +48,8 @@ pub(crate) struct Command {
     #[command(flatten)]
     pool: PoolFlags,
     #[command(flatten)]
+    shared: SharedFlags,
+    #[command(flatten)]
     listen: ListenFlags,
 }
 
@@ -62,7 +65,10 @@ impl Command {
         let (fleet, urls) = (&mut config.fleet, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
         fleet.auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
         fleet.events = self.events.open(&urls, fleet.data_parallel_size).await?;
-        fleet.pool = self.pool.open(picker.and_then(|picker| picker.endpoints_file))?.map(|found| found.pool);
+        let found = self.pool.open(picker.and_then(|picker| picker.endpoints_file))?;
+        let identity = found.as_ref().map(|found| found.identity.as_str());
+        fleet.shared_state = self.shared.open(identity, urls.into_iter().chain(&self.encode))?;
+        fleet.pool = found.map(|found| found.pool);
         fleet.worker_key.clone_from(&self.worker_api_key);
         ensure!(
             !self.workers.is_empty() || config.admin_key.is_some() || config.fleet.pool.is_some(),

@@ -72,10 +72,17 @@ async fn add(State(gateway): State<Gateway>, request: Request) -> Result<Json<Va
         (true, true) => return Err(ApiError::bad_value("encode", "A worker has one role: `prefill` or `encode`.")),
     };
     let upstream = Upstream::network(&[url]).map_err(|error| ApiError::internal(error.to_string()))?.remove(0);
+    let name = upstream.worker().to_owned();
     match gateway.fleet.add(WorkerSpec { upstream, role, cache: None }) {
         // In a task of its own, so that a caller who hangs up leaves no worker unwatched.
-        Ok(first_check) => _ = tokio::spawn(first_check).await,
-        Err(known) if known.role == Some(role) => _ = gateway.fleet.set_draining(known.upstream.worker(), false),
+        Ok(first_check) => {
+            gateway.fleet.share_add(&name, role);
+            _ = tokio::spawn(first_check).await;
+        }
+        Err(known) if known.role == Some(role) => {
+            gateway.fleet.set_draining(&name, false);
+            gateway.fleet.share_add(&name, role);
+        }
         Err(known) => {
             return Err(ApiError::new(StatusCode::CONFLICT, format!("{} has another role.", known.name())));
         }
@@ -90,6 +97,7 @@ async fn drain(State(gateway): State<Gateway>, request: Request) -> Result<Json<
     if !gateway.fleet.set_draining(&name, true) {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "There is no such worker."));
     }
+    gateway.fleet.share_drain(&name);
     Ok(list(State(gateway)).await)
 }
 

@@ -55,6 +55,7 @@ impl Gateway {
             config.fleet.scheduler.policy.min_split_tokens = 0;
         }
         config.fleet.hides_client_keys = !config.api_keys.is_empty();
+        config.fleet.shared_state.iter_mut().for_each(|shared| shared.follows_adds = config.admin_key.is_some());
         Ok(Self {
             fleet: Fleet::start(config.fleet.clone(), workers).await?,
             intake: Intake::new(config.max_body_size, config.max_total_body_size),

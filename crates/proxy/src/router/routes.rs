@@ -79,7 +79,7 @@ fn forwarded_routes() -> axum::Router<Gateway> {
 }
 
 async fn health(State(gateway): State<Gateway>) -> Result<(), ApiError> {
-    gateway.fleet.serving().next().map(drop).ok_or_else(no_worker)
+    gateway.fleet.serving().next().filter(|_| gateway.fleet.has_caught_up()).map(drop).ok_or_else(no_worker)
 }
 
 async fn live_page(State(Gateway { config, .. }): State<Gateway>, headers: HeaderMap) -> Response {

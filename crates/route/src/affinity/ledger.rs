@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 use crate::{Seconds, Tokens};
 
 /// A hash of the name that the client gave, so that memory depends on the number of conversations alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct ConversationId(u128);
 
 impl ConversationId {
@@ -153,6 +153,17 @@ impl Ledger {
 
     pub(super) fn session(&self, session: ConversationId, since: Seconds) -> Option<usize> {
         self.dormant.peek(&session).filter(|binding| binding.seen >= since).map(|binding| binding.home)
+    }
+
+    /// Each conversation and session, the longest silent first, with its home and the time of its last binding.
+    pub(super) fn bindings(&self) -> impl Iterator<Item = (ConversationId, usize, Seconds)> {
+        let oldest_first = self.dormant.iter().rev().chain(self.live.iter().rev());
+        oldest_first.map(|(&conversation, binding)| (conversation, binding.home, binding.seen))
+    }
+
+    pub(super) fn forget(&mut self, conversation: ConversationId) {
+        self.dormant.pop(&conversation);
+        self.live.pop(&conversation).inspect(|&binding| self.unpin(binding));
     }
 
     /// Forgets the conversation that has been silent longest, if there are too many.

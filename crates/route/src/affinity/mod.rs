@@ -124,6 +124,15 @@ impl AffinityTable {
         self.ledger.session(session, since)
     }
 
+    pub(crate) fn bindings(&self) -> impl Iterator<Item = (ConversationId, usize, Seconds)> {
+        self.ledger.bindings()
+    }
+
+    /// The conversation finds a new home with its next turn.
+    pub(crate) fn forget(&mut self, conversation: ConversationId) {
+        self.ledger.forget(conversation);
+    }
+
     /// The place has gone, or has lost its cache. Its conversations find new homes with their next turns.
     pub fn evacuate(&mut self, place: usize) {
         self.ledger.evacuate(place);

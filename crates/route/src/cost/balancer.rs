@@ -4,15 +4,18 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::cost::price::Candidate;
 use crate::cost::speed::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
 use crate::endpoint::Endpoint;
 use crate::endpoint::set::EndpointSet;
 use crate::index::directory::Directory;
 use crate::index::recency::Fork;
+use crate::index::recency::recap::PackedRun;
 use crate::{
-    AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, EndpointId, Miss, Placement,
-    PolicyConfig, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
+    AffinityCandidate, AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, EndpointId, Miss,
+    Placement, PolicyConfig, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
 };
 
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
@@ -31,6 +34,8 @@ const SESSIONS_ONLY: AffinityConfig = AffinityConfig { token_aware: false, windo
 pub(crate) struct PendingLeg {
     pub request: Arc<RoutingRequest>,
     pub role: Role,
+    /// A hash of the request's tenant, by which replicas agree on its flow in the queue.
+    pub tenant: String,
     /// The endpoints that must not get it, in order of id.
     pub avoid: Vec<EndpointId>,
     /// Where it would have gone the last time that it was priced and had to wait.
@@ -39,7 +44,11 @@ pub(crate) struct PendingLeg {
 
 impl PendingLeg {
     pub(crate) fn new(request: Arc<RoutingRequest>, role: Role, avoid: &[EndpointId]) -> Self {
-        Self { request, role, avoid: avoid.to_vec(), tentative: Cell::new(None) }
+        let tenant = match request.tenant.as_bytes() {
+            [] => String::new(),
+            name => format!("{:x}", xxh3_64(name)),
+        };
+        Self { request, role, tenant, avoid: avoid.to_vec(), tentative: Cell::new(None) }
     }
 }
 
@@ -264,12 +273,58 @@ impl Balancer {
 
     /// Enters a choice that was acted on in the accounts of conversations.
     pub(crate) fn charge(&mut self, leg: &PendingLeg, choice: &Choice) -> Option<AffinityCharge> {
-        self.config.affinity.filter(|_| leg.role == Role::Decode)?;
+        let pick = choice.pick.unwrap_or(AffinityChoice { seat: choice.winner().seat(), in_turn: false });
+        self.charge_seat(leg.role, leg.request.conversation, choice.winner().prefix.total, pick)
+    }
+
+    /// Notes a peer's placement, as [`Self::commit`] and [`Self::charge`] note this replica's.
+    pub(crate) fn follow(
+        &mut self,
+        role: Role,
+        request: &RoutingRequest,
+        Placement { leg, endpoint, prefix, .. }: Placement,
+        is_home: bool,
+    ) -> Option<AffinityCharge> {
+        if let Some(fleet_tokens) = self.directory_tokens(endpoint) {
+            self.directories[role as usize].record(&request.prompt, endpoint, fleet_tokens);
+        }
+        self.last_request = leg;
+        // Replicas that have given a conversation different homes settle on the one that was used last.
+        let conversation = request.conversation.filter(|_| is_home && role == Role::Decode);
+        if let Some(moved) = conversation.filter(|&id| self.homes.home(id).is_some_and(|home| home != endpoint.0)) {
+            self.homes.forget(moved);
+        }
+        let in_turn = conversation.is_some_and(|id| self.homes.home(id).is_none());
+        let seat = AffinityCandidate { place: endpoint.0, requests: 0, cached: prefix.matched };
+        self.charge_seat(role, conversation, prefix.total, AffinityChoice { seat, in_turn })
+    }
+
+    /// Enters a peer's recap of what an endpoint holds in the directory of a large fleet.
+    pub(crate) fn adopt(&mut self, id: EndpointId, runs: &[PackedRun]) {
+        if let Some((role, fleet_tokens)) =
+            self.endpoints.find(id).and_then(|one| one.role).zip(self.directory_tokens(id))
+        {
+            self.directories[role as usize].adopt(runs, id, fleet_tokens);
+        }
+    }
+
+    /// What all caches would hold if each were like this endpoint's. `None` if the fleet keeps no directories.
+    fn directory_tokens(&self, id: EndpointId) -> Option<u64> {
+        self.samples().then(|| Some(self.endpoints.find(id)?.index.capacity() * self.endpoints.len() as u64))?
+    }
+
+    fn charge_seat(
+        &mut self,
+        role: Role,
+        conversation: Option<ConversationId>,
+        tokens: u64,
+        pick: AffinityChoice,
+    ) -> Option<AffinityCharge> {
+        self.config.affinity.filter(|_| role == Role::Decode)?;
         let places =
             self.endpoints.iter().filter(|endpoint| endpoint.role == Some(Role::Decode) && endpoint.takes_requests());
         self.homes.set_size(places.clone().count(), places.map(|endpoint| endpoint.index.capacity()).sum());
-        let pick = choice.pick.unwrap_or(AffinityChoice { seat: choice.winner().seat(), in_turn: false });
-        Some(self.homes.record(leg.request.conversation, choice.winner().prefix.total, pick))
+        Some(self.homes.record(conversation, tokens, pick))
     }
 
     fn is_trusted(&self, endpoint: &Endpoint) -> bool {
@@ -283,8 +338,7 @@ impl Balancer {
         if choice.moves_turn() {
             self.turns[leg.role as usize] = winner.id.0 + 1;
         }
-        if self.samples() {
-            let fleet_tokens = winner.capacity * self.endpoints.len() as u64;
+        if let Some(fleet_tokens) = self.directory_tokens(winner.id) {
             self.directories[leg.role as usize].record(&leg.request.prompt, winner.id, fleet_tokens);
         }
         self.last_request = self.last_request.max(id);

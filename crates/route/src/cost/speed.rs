@@ -17,7 +17,7 @@ use crate::{Seconds, Tokens};
 /// A guess until the first reply. Only ratios of prices matter, so any would do.
 pub(crate) const DEFAULT_PER_TOKEN: Seconds = 1e-4;
 /// About how many replies the fit remembers.
-const MEMORY: f64 = 64.0;
+pub(crate) const MEMORY: f64 = 64.0;
 /// A worker's first replies are often slow.
 pub(crate) const RELIABLE_SAMPLES: u32 = 8;
 /// A reply this short is as good as a first token.
@@ -44,7 +44,7 @@ const PROBE_INTERVAL: u32 = 32;
 const LINE_SHARE: f64 = 0.5;
 
 /// One request as it was timed, to its first token or, if it was not streamed, to its end.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sample {
     pub work: Tokens,
     pub later_tokens: Tokens,

@@ -5,17 +5,22 @@ pub(crate) mod breaker;
 pub(crate) mod pod;
 pub(crate) mod set;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::cost::backlog::Backlog;
-use crate::cost::speed::{Sample, SpeedModel};
+use crate::cost::speed::{MEMORY, Sample, SpeedModel};
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
 use crate::index::recency::Fork;
+use crate::scheduler::replicas::EndpointKey;
 use crate::{
     AffinityCharge, Coverage, Ending, EndpointId, Miss, Placement, Pod, PreciseIndex, PrefixIndex, PrefixMatch,
     RequestId, Role, RoutingRequest, Seconds, Tokens, Usage,
 };
+
+/// A peer's timing that is longer than this is not believed.
+const MAX_LATENCY: Seconds = 1e6;
 
 /// The work that an endpoint has been given and has not finished.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,13 +69,21 @@ pub(crate) struct InFlight {
     pub answered: Option<Seconds>,
     pub request: Arc<RoutingRequest>,
     /// Whether the driver will report its first token.
-    streamed: bool,
+    pub streamed: bool,
+    /// Whether another replica placed it. That one times it too.
+    pub is_peers: bool,
+    /// Its timing, until the peers have been told of it.
+    pub timing: Option<Sample>,
     receipt: Receipt,
     /// Set while the endpoint is computing the prompt, or may be.
     timer: Option<Timer>,
 }
 
 impl InFlight {
+    pub(crate) fn is_timed(&self) -> bool {
+        self.timer.is_some()
+    }
+
     /// The tokens that it generated as far as is known, or `None` if its prompt was not computed.
     pub(crate) fn output(&self, ending: Ending) -> Option<Tokens> {
         match ending {
@@ -91,6 +104,7 @@ struct Timer {
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     pub id: EndpointId,
+    pub key: EndpointKey,
     /// The one role that a policy uses it for. `None` if its labels name no known role.
     pub role: Option<Role>,
     pub pod: Pod,
@@ -105,6 +119,10 @@ pub(crate) struct Endpoint {
     pub index: PrefixIndex,
     pub precise: PreciseIndex,
     pub speed: SpeedModel,
+    /// The latest timings, from which a replica that has just started learns the speed.
+    pub timings: VecDeque<Sample>,
+    /// The held leg of a peer for which it is left free, and until when.
+    pub reserved: Option<(RequestId, Seconds)>,
     pub backlog: Backlog,
     pub breaker: Breaker,
     /// The last request that it was given.
@@ -117,6 +135,7 @@ impl Endpoint {
     pub(crate) fn new(id: EndpointId, pod: Pod) -> Self {
         Self {
             id,
+            key: pod.key(),
             role: Role::of(&pod.labels),
             pod,
             up: false,
@@ -127,6 +146,8 @@ impl Endpoint {
             index: PrefixIndex::default(),
             precise: PreciseIndex::default(),
             speed: SpeedModel::default(),
+            timings: VecDeque::new(),
+            reserved: None,
             backlog: Backlog::default(),
             breaker: Breaker::default(),
             last_request: RequestId(0),
@@ -195,7 +216,7 @@ impl Endpoint {
     ) -> InFlight {
         self.requests += 1;
         self.context += placement.prefix.total;
-        self.last_request = placement.leg;
+        (self.last_request, self.reserved) = (placement.leg, None);
         let receipt = self.index.insert(&request.prompt);
         request.tokens.iter().for_each(|tokens| self.precise.sent(now, tokens));
         let load = placement.prefix.uncached();
@@ -210,6 +231,8 @@ impl Endpoint {
             answered: None,
             request,
             streamed,
+            is_peers: false,
+            timing: None,
             receipt,
             timer: None,
         }
@@ -229,19 +252,23 @@ impl Endpoint {
         self.speed.sent();
     }
 
-    pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut InFlight) {
+    /// Unless the pod's tokens in flight count output, the leg now adds nothing to them.
+    pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut InFlight, counts_output: bool) {
         flight.answered = Some(now);
+        if !counts_output {
+            self.pod.tokens -= std::mem::take(&mut flight.load);
+        }
         self.index.computed(&flight.receipt);
         if let Some(mut timer) = flight.timer.take() {
             self.backlog.expire(now);
             timer.overlapped_until =
                 timer.overlapped_until.max(self.backlog.first_token(now, flight.placement.leg, &self.speed));
-            self.speed.observe(timer.sample(now, flight.placement.prefix.work(), 0));
+            self.time(flight, timer.sample(now, flight.placement.prefix.work(), 0));
         }
     }
 
     /// Returns the miss, if the worker's usage confirms it.
-    pub(crate) fn finish(&mut self, now: Seconds, flight: &InFlight, ending: Ending) -> Option<Miss> {
+    pub(crate) fn finish(&mut self, now: Seconds, flight: &mut InFlight, ending: Ending) -> Option<Miss> {
         self.requests -= 1;
         self.context -= flight.placement.prefix.total;
         self.pod.tokens -= flight.load;
@@ -252,10 +279,13 @@ impl Endpoint {
             self.precise.ended(now, tokens, flight.output(ending).is_some());
         }
         if let Ending::Served(usage) = ending {
-            self.breaker.succeeded();
+            if !flight.is_peers {
+                self.breaker.succeeded();
+            }
             self.index.computed(&flight.receipt);
             // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
-            return self.learn(now, flight, usage.filter(|_| !flight.split && flight.role != Role::Encode)?);
+            let usage = usage.filter(|_| !flight.split && flight.role != Role::Encode)?;
+            return self.learn(now, flight, usage);
         }
         if flight.answered.is_none() {
             self.index.retract(&flight.receipt);
@@ -263,7 +293,7 @@ impl Endpoint {
         None
     }
 
-    fn learn(&mut self, now: Seconds, flight: &InFlight, usage: Usage) -> Option<Miss> {
+    fn learn(&mut self, now: Seconds, flight: &mut InFlight, usage: Usage) -> Option<Miss> {
         let Placement { prefix, miss, .. } = flight.placement;
         let estimate = self.index.confirm(&flight.receipt, usage);
         let cached = if flight.request.tokens.is_some() {
@@ -273,9 +303,27 @@ impl Endpoint {
         };
         if let Some(timer) = flight.timer {
             let work = PrefixMatch { matched: cached.unwrap_or(prefix.matched), ..prefix }.work();
-            self.speed.observe(timer.sample(now, work, usage.output.saturating_sub(1)));
+            self.time(flight, timer.sample(now, work, usage.output.saturating_sub(1)));
         }
         cached.map(|cached| miss.confirmed(cached))
+    }
+
+    fn time(&mut self, flight: &mut InFlight, timing: Sample) {
+        if !flight.is_peers {
+            flight.timing = Some(timing);
+            self.observe(timing);
+        }
+    }
+
+    /// Learns from a timing, be it this replica's or a peer's.
+    pub(crate) fn observe(&mut self, timing: Sample) {
+        if [timing.latency, timing.overlap, timing.backlog].iter().all(|&time| time < MAX_LATENCY) {
+            if self.timings.len() >= MEMORY as usize {
+                self.timings.pop_front();
+            }
+            self.timings.push_back(timing);
+            self.speed.observe(timing);
+        }
     }
 }
 

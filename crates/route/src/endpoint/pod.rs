@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use lru::LruCache;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::scheduler::replicas::EndpointKey;
 use crate::{Labels, Role, Seconds, Subset, Tokens};
 
 /// How much of a pod's time between tokens one reply replaces.
@@ -60,6 +62,10 @@ impl Pod {
             media: LruCache::unbounded(),
             token_time: None,
         }
+    }
+
+    pub(crate) fn key(&self) -> EndpointKey {
+        xxh3_64_with_seed(self.address.as_bytes(), xxh3_64(self.name.as_bytes()))
     }
 
     pub(crate) fn takes(&self, stage: Role) -> bool {

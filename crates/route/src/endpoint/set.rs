@@ -13,6 +13,7 @@ struct Gate {
     has_slot: bool,
     fed_until: Seconds,
     resting_until: Seconds,
+    reserved_until: Seconds,
 }
 
 /// Invariant: endpoints change through [`Self::update`] alone, so all that is derived from them is current.
@@ -120,7 +121,7 @@ impl EndpointSet {
 
     /// When the passing of time alone may next give an endpoint room.
     pub(crate) fn next_change(&self, now: Seconds) -> Option<Seconds> {
-        let changes = self.gates.iter().flat_map(|gate| [gate.fed_until, gate.resting_until]);
+        let changes = self.gates.iter().flat_map(|gate| [gate.fed_until, gate.resting_until, gate.reserved_until]);
         let next = changes.fold(Seconds::INFINITY, |next, time| if time > now && time < next { time } else { next });
         next.is_finite().then_some(next)
     }
@@ -145,11 +146,14 @@ impl Gate {
             has_slot: endpoint.has_slot(config.max_in_flight),
             fed_until: if config.policy.binds_late() { endpoint.fed_until() } else { Seconds::NEG_INFINITY },
             resting_until: endpoint.breaker.resting_until.unwrap_or(Seconds::NEG_INFINITY),
+            reserved_until: endpoint.reserved.map_or(Seconds::NEG_INFINITY, |(_, until)| until),
         }
     }
 
     /// With prefill workers, a decode worker's prompts are short, and the wait is for a prefill worker.
     fn is_open(&self, now: Seconds, splits: bool) -> bool {
-        self.has_slot && (now >= self.fed_until || splits && self.role == Some(Role::Decode))
+        self.has_slot
+            && now >= self.reserved_until
+            && (now >= self.fed_until || splits && self.role == Some(Role::Decode))
     }
 }

@@ -1,6 +1,10 @@
 //! The approximate prefix index: what one endpoint probably holds, judged by what it was sent and what it reports.
 
-use crate::index::recency::{Fork, Reach, Recency, Serial};
+use serde::{Deserialize, Serialize};
+
+use crate::index::packed::narrow;
+use crate::index::recency::recap::PackedRun;
+use crate::index::recency::{FIRST_SERIAL, Fork, Reach, Recency, Serial};
 use crate::{Prompt, Tokens, Usage};
 
 /// Assumed until the endpoint shows otherwise.
@@ -96,11 +100,25 @@ pub struct PrefixIndex {
     computed: Serial,
 }
 
+/// What an index holds and has learned, for another replica's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct IndexRecap {
+    pub runs: Vec<PackedRun>,
+    capacity: u32,
+    ratio: f64,
+}
+
+impl IndexRecap {
+    pub(crate) fn bytes(&self) -> usize {
+        self.runs.iter().map(PackedRun::bytes).sum()
+    }
+}
+
 impl Default for PrefixIndex {
     fn default() -> Self {
         let mut recency = <Recency>::default();
         recency.resize(DEFAULT_CAPACITY);
-        Self { recency, reported: None, ratio: 1.0, computed: 0 }
+        Self { recency, reported: None, ratio: 1.0, computed: FIRST_SERIAL }
     }
 }
 
@@ -168,6 +186,20 @@ impl PrefixIndex {
 
     pub(crate) fn capacity(&self) -> Tokens {
         self.recency.capacity()
+    }
+
+    pub(crate) fn recap(&self) -> IndexRecap {
+        IndexRecap { runs: self.recency.recap(), capacity: narrow(self.capacity()), ratio: self.ratio }
+    }
+
+    /// Fills in what this index has not seen. Only an empty one takes the recap's word for the cache's size.
+    pub(crate) fn adopt(&mut self, recap: &IndexRecap) {
+        if self.tokens() == 0 && (1.0 / MAX_RATIO..=MAX_RATIO).contains(&recap.ratio) {
+            self.ratio = recap.ratio;
+            self.recency.resize(MIN_CAPACITY.max(recap.capacity.into()));
+            self.follow_reported_size();
+        }
+        self.recency.adopt(&recap.runs, ());
     }
 
     pub(crate) fn clear(&mut self) {

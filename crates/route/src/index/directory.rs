@@ -2,6 +2,7 @@
 
 use crate::index::prompt::Block;
 use crate::index::recency::Recency;
+use crate::index::recency::recap::PackedRun;
 use crate::{EndpointId, Prompt, Tokens};
 
 /// The spans of a prompt whose holders are looked up.
@@ -23,14 +24,25 @@ impl Directory {
 
     /// `fleet_tokens` is about what all the caches hold.
     pub(crate) fn record(&mut self, prompt: &Prompt, endpoint: EndpointId, fleet_tokens: Tokens) {
-        // The list remembers twice its capacity.
-        self.0.resize(self.0.capacity().max(fleet_tokens / 2));
+        self.grow(fleet_tokens);
         for chain in prompt.spans.chunks(1).take(MAX_SPANS).chain([&prompt.blocks[..]]) {
             let others = self.holders_of(chain).into_iter().filter(|&holder| holder != Some(endpoint));
             let mut holders = [Some(endpoint)].into_iter().chain(others);
             let serial = self.0.insert(chain, chain.len());
             self.0.set_note(serial, std::array::from_fn(|_| holders.next().flatten()));
         }
+    }
+
+    /// Takes in another replica's recap of what one endpoint holds.
+    pub(crate) fn adopt(&mut self, runs: &[PackedRun], endpoint: EndpointId, fleet_tokens: Tokens) {
+        // All of a recap counts as held, so it needs twice the room that `record` asks for.
+        self.grow(2 * fleet_tokens);
+        self.0.adopt(runs, [Some(endpoint), None, None, None]);
+    }
+
+    fn grow(&mut self, fleet_tokens: Tokens) {
+        // The list remembers twice its capacity.
+        self.0.resize(self.0.capacity().max(fleet_tokens / 2));
     }
 
     fn holders_of(&self, chain: &[Block]) -> Holders {

@@ -3,6 +3,7 @@
 pub(crate) mod approximate;
 pub(crate) mod directory;
 pub(crate) mod miss;
+pub(crate) mod packed;
 pub(crate) mod precise;
 pub(crate) mod prompt;
 pub(crate) mod recency;

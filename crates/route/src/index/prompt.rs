@@ -40,7 +40,7 @@ pub struct Prompt {
     pub(crate) whole_blocks: usize,
     /// Documents that a worker caches on their own. Each is a chain of one block.
     pub(crate) spans: Vec<Block>,
-    tokens: Tokens,
+    pub(crate) tokens: Tokens,
     /// The hash of each image or sound.
     pub(crate) attachments: Vec<u64>,
 }

@@ -10,6 +10,8 @@
 //!
 //! So the work is a few table operations for each prompt, and none for each block.
 
+pub(crate) mod recap;
+
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
 
@@ -20,6 +22,8 @@ use crate::index::prompt::Block;
 
 /// The number of a prompt among those that the endpoint was sent, and of its run.
 pub(crate) type Serial = u64;
+/// Lower numbers are for the runs that another replica's recap adds.
+pub(crate) const FIRST_SERIAL: Serial = 1 << 40;
 
 #[derive(Clone, Copy, Debug)]
 struct Entry {
@@ -93,7 +97,7 @@ pub(crate) struct Reach {
 
 /// Invariant: no block is older than one that follows it in a prompt. So eviction takes tails before heads, and the
 /// blocks held of any prompt are a prefix of it.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Recency<Note = ()> {
     /// The runs, by the key of their first block.
     runs: HashMap<u64, Run<Note>>,
@@ -111,6 +115,13 @@ pub(crate) struct Recency<Note = ()> {
 const MIN_MEMORY: Tokens = 1 << 20;
 /// Bounds the memory that tiny prompts can take. On a worker, their replies fill the difference.
 const MEMORY_PER_RUN: Tokens = 256;
+
+impl<Note> Default for Recency<Note> {
+    fn default() -> Self {
+        let (runs, order, next, horizon) = (HashMap::new(), BTreeMap::new(), FIRST_SERIAL, FIRST_SERIAL);
+        Self { runs, order, next, horizon, recent_tokens: 0, all_tokens: 0, capacity: 0 }
+    }
+}
 
 impl<Note: Default> Recency<Note> {
     pub(crate) fn capacity(&self) -> Tokens {

@@ -37,6 +37,14 @@ pub(crate) enum Wait {
 }
 
 impl Wait {
+    /// The name of its flow within its band.
+    fn flow(&self) -> &String {
+        match self {
+            Self::Admission { request, .. } => &request.tenant,
+            Self::Endpoint { leg, .. } => &leg.tenant,
+        }
+    }
+
     /// The position of its bands in [`Queue::bands`], and its request.
     fn parts(&self) -> (usize, &RoutingRequest) {
         match self {
@@ -124,7 +132,7 @@ impl Queue {
         let ((stage, request), place) = (wait.parts(), ((rank * 1e6) as i64, id));
         let flows = self.bands[stage].entry(Reverse(request.priority)).or_default();
         let new_flow = || Flow { served: flows.clock, ..Flow::default() };
-        let flow = flows.by_tenant.entry(request.tenant.clone()).or_insert_with(new_flow);
+        let flow = flows.by_tenant.entry(wait.flow().clone()).or_insert_with(new_flow);
         flow.waiting.insert(place, tokens);
         flow.arrivals.insert(id);
         flows.arrivals.insert(id);
@@ -156,7 +164,7 @@ impl Queue {
         let (wait, place) = self.waiting.remove(&id)?;
         let (stage, request) = wait.parts();
         let flows = self.bands[stage].get_mut(&Reverse(request.priority))?;
-        let flow = flows.by_tenant.get_mut(&request.tenant)?;
+        let flow = flows.by_tenant.get_mut(wait.flow())?;
         let tokens = flow.waiting.remove(&place)?;
         if is_served {
             flow.served += tokens;
@@ -171,7 +179,7 @@ impl Queue {
         if flows.arrivals.is_empty() {
             self.bands[stage].remove(&Reverse(request.priority));
         } else if flow.waiting.is_empty() {
-            flows.by_tenant.remove(&request.tenant);
+            flows.by_tenant.remove(wait.flow());
         }
         if let Wait::Endpoint { leg, work, .. } = &wait {
             self.work -= work;

@@ -35,11 +35,24 @@ impl Scheduler {
                 self.start_leg(now, leg_id, id, &leg, &choice)
             }
             Ok(choice) => {
-                let prefix = choice.winner().prefix;
-                self.queue.hold(now, leg_id, id, leg, prefix.uncached(), choice.per_token * prefix.work() as f64);
+                self.share_held(leg_id, &leg, choice.winner().id);
+                self.hold_leg(now, leg_id, id, leg, &choice);
                 self.requests.entry(id).and_modify(|entry| entry.queued_as = leg_id);
             }
         }
+    }
+
+    /// Queues a leg of the request `parent`, which may be a peer's.
+    pub(super) fn hold_leg(
+        &mut self,
+        now: Seconds,
+        id: RequestId,
+        parent: RequestId,
+        leg: PendingLeg,
+        choice: &Choice,
+    ) {
+        let prefix = choice.winner().prefix;
+        self.queue.hold(now, id, parent, leg, prefix.uncached(), choice.per_token * prefix.work() as f64);
     }
 
     /// Releases or sheds one held leg. Returns whether there was one to release or shed.
@@ -48,7 +61,13 @@ impl Scheduler {
             return false;
         }
         self.balancer.endpoints.expire(now);
-        if let Some((id, choice)) = self.next_release(now).or_else(|| self.next_overtaker(now))
+        let mut next = self.next_release(now).or_else(|| self.next_overtaker(now));
+        if let Some((id, choice)) = next.take_if(|(id, _)| self.is_peers(*id))
+            && self.leave_room(now, id, choice.winner().id)
+        {
+            return true;
+        }
+        if let Some((id, choice)) = next
             && let Some(Wait::Endpoint { leg, parent, .. }) = self.queue.remove(id, true)
         {
             self.start_leg(now, id, parent, &leg, &choice);

@@ -172,7 +172,7 @@ impl Scheduler {
             // An encoder computes no KV, so it is sent no prompt.
             let sent = if role == Role::Encode { Arc::default() } else { request.clone() };
             self.open_leg(now, id, role, sent, placement);
-            sessions.into_iter().for_each(|key| self.balancer.homes.bind_session(now, key, placement.endpoint.0));
+            sessions.into_iter().for_each(|key| self.bind(now, key, placement.endpoint));
             let Some(pod) = self.balancer.endpoints.pod_mut(placement.endpoint) else { continue };
             if is_cold {
                 pod.last_cold = placement.leg.0;

@@ -9,11 +9,13 @@ impl Scheduler {
     pub fn add(&mut self, pod: Pod) -> EndpointId {
         let id = EndpointId(self.endpoints_added);
         self.endpoints_added += 1;
+        self.replicas.endpoints.insert(pod.key(), id);
         self.balancer.endpoints.add(id, pod);
         id
     }
 
     pub fn remove(&mut self, now: Seconds, id: EndpointId) {
+        self.replicas.endpoints.retain(|_, known| *known != id);
         self.balancer.endpoints.remove(id);
         self.balancer.homes.evacuate(id.0);
         self.note_loss(now);

@@ -17,12 +17,8 @@ impl Scheduler {
             self.close_leg(now, early, Ending::Served(None));
         }
         let counts_output = self.config.in_flight.add_estimated_output_tokens;
-        self.with_leg(leg, |endpoint, flight| {
-            endpoint.first_token(now, flight);
-            if !counts_output {
-                endpoint.pod.tokens -= std::mem::take(&mut flight.load);
-            }
-        });
+        self.with_leg(leg, |endpoint, flight| endpoint.first_token(now, flight, counts_output));
+        self.share_first_token(leg);
     }
 
     /// Ends one prefill or encode leg, or a whole request, waiting or placed. Returns why the leg missed the cache, if
@@ -36,7 +32,9 @@ impl Scheduler {
             }
             return miss;
         };
-        self.queue.remove(entry.queued_as, false);
+        if self.queue.remove(entry.queued_as, false).is_some() || entry.decision.is_none() {
+            self.share_ended(entry.queued_as, ending, None);
+        }
         let decision = entry.decision?;
         let usage = if let Ending::Served(usage) = ending { usage } else { None };
         let (input, output) = usage.map_or((entry.request.prompt_tokens(), 0), |usage| (usage.prompt, usage.output));
@@ -105,7 +103,9 @@ impl Scheduler {
             }
             flight
         });
-        self.legs.entry(placement.leg).insert(flight.expect("its endpoint has just been chosen")).into_mut()
+        let flight = flight.expect("its endpoint has just been chosen");
+        self.share_placed(&flight);
+        self.legs.entry(placement.leg).insert(flight).into_mut()
     }
 
     /// Starts the clock on the leg that computes a request's prompt, unless that is known to wait for encoders.
@@ -114,6 +114,7 @@ impl Scheduler {
         if self.config.behind_sidecar || !decision.encode.iter().any(|encode| self.legs.contains_key(&encode.leg)) {
             let leg = decision.prefill.unwrap_or(decision.decode).leg;
             self.with_leg(leg, |endpoint, flight| endpoint.start_prefill(now, flight));
+            self.share_prefill(leg);
         }
     }
 
@@ -136,12 +137,15 @@ impl Scheduler {
     }
 
     fn close_leg(&mut self, now: Seconds, id: RequestId, ending: Ending) -> Option<Miss> {
-        let flight = self.legs.remove(&id)?;
+        let mut flight = self.legs.remove(&id)?;
         if let Some(charge) = flight.charge {
             self.balancer.homes.finish(charge, flight.output(ending));
         }
         self.blame.record(now, &mut self.balancer.endpoints, &flight, ending, self.config.behind_sidecar);
-        self.balancer.endpoints.update(flight.placement.endpoint, |endpoint| endpoint.finish(now, &flight, ending))?
+        let endpoints = &mut self.balancer.endpoints;
+        let miss = endpoints.update(flight.placement.endpoint, |endpoint| endpoint.finish(now, &mut flight, ending));
+        self.share_ended(id, ending, Some(&flight));
+        miss?
     }
 
     fn with_leg(&mut self, id: RequestId, act: impl FnOnce(&mut Endpoint, &mut InFlight)) {

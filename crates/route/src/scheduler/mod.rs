@@ -1,13 +1,15 @@
 //! The one scheduler. A request is submitted, admitted, placed leg by leg, answered and finished.
 //!
 //! `endpoints` keeps the workers, `admission` decides when a request may be placed, `by_policy` and `by_profiles` are
-//! the two selectors, and `legs` keeps the accounts of what has been placed.
+//! the two selectors, and `legs` keeps the accounts of what has been placed. `replicas` shares all of it with other
+//! schedulers.
 
 mod admission;
 mod by_policy;
 mod by_profiles;
 mod endpoints;
 mod legs;
+pub(crate) mod replicas;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hashbrown::HashMap;
 
+use self::replicas::Replicas;
 use crate::cost::balancer::Balancer;
 use crate::endpoint::InFlight;
 use crate::endpoint::blame::Blame;
@@ -38,6 +41,7 @@ pub struct Scheduler {
     requests: HashMap<RequestId, Entry>,
     legs: HashMap<RequestId, InFlight>,
     blame: Blame,
+    replicas: Replicas,
     outcomes: VecDeque<(RequestId, Outcome)>,
     rng: Rng,
     endpoints_added: usize,
@@ -70,6 +74,7 @@ impl Scheduler {
             requests: HashMap::new(),
             legs: HashMap::new(),
             blame: Blame::default(),
+            replicas: Replicas::default(),
             outcomes: VecDeque::new(),
             rng: Rng::with_seed(seed),
             endpoints_added: 0,
@@ -126,8 +131,10 @@ impl Scheduler {
         }
     }
 
+    /// The requests that wait in this replica.
     pub fn queue_size(&self) -> QueueSize {
-        self.queue.size()
+        let size = self.queue.size();
+        QueueSize { requests: size.requests - self.peers_queued(), ..size }
     }
 
     /// Hands an admitted request to the selector. `burst` is the endpoint that its burst was given.
@@ -149,8 +156,10 @@ impl Scheduler {
     }
 
     fn reject(&mut self, now: Seconds, id: RequestId, rejection: Rejection) {
-        self.finish(now, id, Ending::Abandoned);
-        self.outcomes.push_back((id, Err(rejection)));
+        if !self.is_peers(id) {
+            self.finish(now, id, Ending::Abandoned);
+            self.outcomes.push_back((id, Err(rejection)));
+        }
     }
 
     fn new_id(&mut self) -> RequestId {

@@ -8,6 +8,7 @@ mod precise;
 mod properties;
 mod queue;
 mod ranks;
+mod replicas;
 mod spans;
 
 use std::sync::Arc;
