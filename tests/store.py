@@ -25,7 +25,7 @@ class Valkey(Program):
             flags += ["--tls-port", self.tls_port, "--tls-auth-clients", "no"]
             flags += ["--tls-cert-file", self.trusted, "--tls-key-file", certificates / "key"]
         super().__init__(TOOLS / "valkey-server", *flags)
-        eventually(lambda: self.ask("ping") == b"PONG" or self.process.poll() is not None)
+        eventually(lambda: self.ask("ping") or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
 
     @property

@@ -13,7 +13,7 @@ pool:
   failureMode: FailClose
 
 picker:
-  # With more than one, a leader is elected.
+  # With `sharedState`, all are active. Without it, one is elected and the others stand by.
   replicas: 1
   # An EndpointPickerConfig, less its apiVersion and kind. Empty is kvloom's own policy.
   config: {}
@@ -23,6 +23,21 @@ picker:
   metricsAuth: true
   resources:
     requests: {cpu: 500m, memory: 256Mi}
+
+# A Valkey or Redis through which the pickers act as one.
+sharedState:
+  enabled: false
+  # A Secret whose key `url` is the address of a store of yours, such as rediss://:PASSWORD@HOST:6379. Empty runs the Valkey below.
+  existingSecret: ""
+  # A Secret whose key `ca.crt` is the authority of that store's certificate, if it is a private one.
+  caSecret: ""
+  valkey:
+    image: valkey/valkey:9
+    # Empty is a random one, which upgrades keep. Give one if the chart is rendered with no cluster, as Argo CD does.
+    password: ""
+    maxMemory: 1gb
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
 
 # An Envoy beside each picker, for a cluster that has no inference gateway. It serves port 80 of the picker's Service.
 proxy:

@@ -1,5 +1,6 @@
 """A real API server on etcd, and a real Envoy. There is no kubelet: tests write pods' statuses and start programs."""
 
+import base64
 import json
 import os
 import subprocess
@@ -107,10 +108,24 @@ class Release:
     def kubectl(self, *arguments):
         return self.cluster.kubectl("-n", self.name, *arguments)
 
-    def arguments(self, deployment, container):
+    def container(self, deployment, container):
         pod = self.objects["Deployment", deployment]["spec"]["template"]["spec"]
         [found] = [one for one in pod["containers"] + pod.get("initContainers", []) if one["name"] == container]
-        return [argument.replace("/config/", f"{self.folder}/") for argument in found["args"]]
+        return found
+
+    def arguments(self, *container):
+        return [argument.replace("/config/", f"{self.folder}/") for argument in self.container(*container)["args"]]
+
+    def environment(self, *container):
+        """The variables that the chart gives outright, or from a Secret."""
+        found = {}
+        for variable in self.container(*container)["env"]:
+            if source := variable.get("valueFrom", {}).get("secretKeyRef"):
+                secret = json.loads(self.kubectl("get", "secret", source["name"], "-ojson"))
+                found[variable["name"]] = base64.b64decode(secret["data"][source["key"]]).decode()
+            elif "value" in variable:
+                found[variable["name"]] = variable["value"]
+        return found
 
     def acting_as(self, account):
         name = f"{self.name}-{account}"
@@ -119,8 +134,8 @@ class Release:
     def start(self, *arguments, env=None):
         return self.stack.enter_context(Program(self.binary, *arguments, env=env))
 
-    def picker(self, *flags):
-        picker = Picker(self.binary, *self.arguments("epp", "epp"), *flags, env=self.acting_as("epp"))
+    def picker(self, *flags, env=None):
+        picker = Picker(self.binary, *self.arguments("epp", "epp"), *flags, env=self.acting_as("epp") | (env or {}))
         return self.stack.enter_context(picker)
 
     def envoy(self, *pickers):

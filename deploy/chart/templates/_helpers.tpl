@@ -6,6 +6,11 @@
 {{ .Values.pool.matchLabels | default (dict "app" .Release.Name) | toYaml }}
 {{- end }}
 
+{{/* Empty unless the pickers elect a leader. */}}
+{{- define "kvloom.elects" -}}
+{{ if and (gt (int .Values.picker.replicas) 1) (not .Values.sharedState.enabled) }}true{{ end }}
+{{- end }}
+
 {{/* Takes the root and a component's name. */}}
 {{- define "kvloom.labels" -}}
 app.kubernetes.io/name: kvloom

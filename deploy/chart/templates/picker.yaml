@@ -1,5 +1,7 @@
 {{- $me := list . "epp" }}
-{{- $elects := gt (int .Values.picker.replicas) 1 }}
+{{- $elects := not (empty (include "kvloom.elects" .)) }}
+{{- $shared := .Values.sharedState }}
+{{- $storeCa := and $shared.enabled $shared.caSecret }}
 {{- $config := .Values.picker.config }}
 {{- $byStage := and .Values.coordinator.enabled (not $config) }}
 {{- if $byStage }}
@@ -28,6 +30,16 @@ spec:
     {{- if .Values.proxy.enabled }}
     - {name: http, port: 80, targetPort: 8081}
     {{- end }}
+{{- if and $shared.enabled (gt (int .Values.picker.replicas) 1) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "kvloom.metadata" $me }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "kvloom.labels" $me | nindent 6 }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -37,6 +49,8 @@ spec:
   {{- if $elects }}
   # Only the leader is ever ready, so a rolling update would wait for ever.
   strategy: {type: Recreate}
+  {{- else if $shared.enabled }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 0, maxSurge: 1}}
   {{- end }}
   selector:
     matchLabels: {{- include "kvloom.labels" $me | nindent 6 }}
@@ -45,9 +59,18 @@ spec:
       labels: {{- include "kvloom.labels" $me | nindent 8 }}
       annotations:
         checksum/config: {{ print $config $envoy | sha256sum | quote }}
+        {{- if $shared.enabled }}
+        checksum/password: {{ $shared.valkey.password | toString | sha256sum | quote }}
+        {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name }}-epp
       terminationGracePeriodSeconds: 60
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kvloom.labels" $me | nindent 14 }}
       {{- if .Values.proxy.enabled }}
       # It is stopped only after the picker has drained.
       initContainers:
@@ -76,6 +99,14 @@ spec:
             {{- include "kvloom.flags" .Values.picker.flags | indent 12 }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- if $shared.enabled }}
+            - name: KVLOOM_SHARED_STATE
+              valueFrom:
+                secretKeyRef: {name: {{ $shared.existingSecret | default (printf "%s-store" .Release.Name) | quote }}, key: url}
+            {{- end }}
+            {{- if $storeCa }}
+            - {name: SSL_CERT_FILE, value: /store-ca/ca.crt}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 9002}
             - {name: grpc-health, containerPort: 9003}
@@ -85,8 +116,15 @@ spec:
             periodSeconds: 1
           livenessProbe:
             tcpSocket: {port: 9003}
-          volumeMounts: [{name: config, mountPath: /config}]
+          volumeMounts:
+            - {name: config, mountPath: /config}
+            {{- if $storeCa }}
+            - {name: store-ca, mountPath: /store-ca}
+            {{- end }}
           resources: {{- toYaml .Values.picker.resources | nindent 12 }}
           {{- include "kvloom.confined" . | nindent 10 }}
       volumes:
         - {name: config, configMap: {name: {{ .Release.Name }}-epp}}
+        {{- if $storeCa }}
+        - {name: store-ca, secret: {secretName: {{ $shared.caSecret | quote }}}}
+        {{- end }}

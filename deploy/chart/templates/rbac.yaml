@@ -2,7 +2,7 @@
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
-  {{- if gt (int .Values.picker.replicas) 1 }}
+  {{- if include "kvloom.elects" . }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
