@@ -43,6 +43,13 @@ SCRIPTS = {
         [["write", {"filePath": "@/note.txt", "content": f"{NOTE}\n"}], ["bash", {"command": "cat note.txt"}]],
     ),
 }
+# What shows that the agent knew the tool.
+RESULTS = {
+    "goals__get_goal": '"goal":null',
+    "tool_search": '{"name":"goals__get_goal"',
+    "ToolSearch": '{"name":"CronList"',
+    "CronList": "No scheduled jobs",
+}
 
 
 @pytest.fixture
@@ -76,6 +83,7 @@ def test_a_turn_runs_tools_with_a_scripted_worker(binary, home, agent, model, ca
         reply = after["messages"][known]
         assert reply["reasoning"] == "Let me see."
         assert [call["function"] for call in reply["tool_calls"]] == [{"name": name, "arguments": arguments}]
+        assert RESULTS.get(name, "") in after["messages"][known + 1]["content"]
 
 
 @pytest.mark.parametrize("agent", [codex, claude, opencode])

@@ -50,6 +50,13 @@ def test_counted_tokens_are_those_of_the_prompt(client, model):
 def test_errors_become_the_clients_exceptions(client, model):
     with pytest.raises(anthropic.NotFoundError, match="does not exist") as caught:
         client.messages.create(model="other", messages=QUESTION, max_tokens=1)
-    assert caught.value.body["type"] == "error"
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "not_found_error")
     with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
-        client.messages.create(model=model, messages=QUESTION, max_tokens=0, stream=True)
+        client.messages.create(model=model, messages=QUESTION, max_tokens=-1, stream=True)
+
+
+def test_a_request_for_no_tokens_warms_the_cache(client, model):
+    request = {"model": model, "messages": QUESTION, "extra_body": {"cache_salt": "warming"}}
+    warming = client.messages.create(**request, max_tokens=0)
+    assert (warming.content, warming.stop_reason, warming.usage.cache_read_input_tokens) == ([], "max_tokens", 0)
+    assert client.messages.create(**request, max_tokens=1).usage.cache_read_input_tokens == 32

@@ -76,10 +76,31 @@ def test_a_responses_output_is_input_to_the_next(client, model):
     assert "Madrid" in second.output_text
 
 
+def test_a_stored_response_is_followed_read_and_deleted(client, model):
+    common = {"model": model, "temperature": 0, "max_output_tokens": 12}
+    first = client.responses.create(input=QUESTION, **common)
+    second = client.responses.create(input="And of Italy?", previous_response_id=first.id, **common)
+    assert second.output_text == "The capital of Italy is Rome."
+    assert client.responses.retrieve(first.id).output == first.output
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.retrieve(first.id)
+
+
+def test_a_custom_tools_call_streams_in_its_namespace(client, model):
+    tools = [{"type": "namespace", "name": "desk", "description": "", "tools": [{"type": "custom", "name": "note"}]}]
+    request = {"tools": [*tools, {"type": "web_search"}], "tool_choice": {"type": "custom", "name": "note"}}
+    with client.responses.stream(model=model, input=QUESTION, temperature=0, max_output_tokens=40, **request) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.custom_tool_call_input.delta"]
+        [call] = stream.get_final_response().output
+    assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "desk", "note", "".join(deltas))
+    assert len(deltas) > 1
+
+
 def test_errors_become_the_clients_exceptions(client, model):
     with pytest.raises(openai.NotFoundError, match="does not exist"):
         client.chat.completions.create(model="other", messages=QUESTION)
     with pytest.raises(openai.BadRequestError, match="temperature"):
         client.chat.completions.create(model=model, messages=QUESTION, temperature=-1, stream=True)
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+    with pytest.raises(openai.NotFoundError, match="previous_response_id"):
         client.responses.create(model=model, input="Hi", previous_response_id="resp_1")

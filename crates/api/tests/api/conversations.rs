@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::parse;
 
-fn conversation(api: ApiType, fields: Value) -> Conversation {
+pub(crate) fn conversation(api: ApiType, fields: Value) -> Conversation {
     match parse(api, fields).0.prompts.remove(0) {
         Prompt::Chat(conversation) => conversation,
         other => panic!("not a conversation: {other:?}"),

@@ -1,8 +1,8 @@
 use kvloom_api::ApiType::{self, Chat, Completions, Generate, Messages, Responses};
-use kvloom_api::limits;
+use kvloom_api::{ApiError, limits};
 use serde_json::{Map, Value, json};
 
-use crate::{body, params};
+use crate::{body, header, params, parse};
 
 const SCHEMA: &str = "Bad Request";
 const VALUE: &str = "BadRequestError";
@@ -168,4 +168,24 @@ fn a_damaged_body_is_served_or_refused_with_400() {
         }
     }
     assert!((1000..2000).contains(&refused), "{refused}");
+}
+
+#[test]
+fn messages_has_anthropics_type_for_each_status() {
+    for (status, kind) in [
+        (400, "invalid_request_error"),
+        (401, "authentication_error"),
+        (403, "permission_error"),
+        (404, "not_found_error"),
+        (413, "request_too_large"),
+        (429, "rate_limit_error"),
+        (502, "api_error"),
+        (503, "overloaded_error"),
+        (504, "timeout_error"),
+    ] {
+        let error = ApiError::new(status.try_into().unwrap(), "no");
+        let event = parse(Messages, json!({})).1.close(&header(), Err(error)).remove(0);
+        let error = json!({"type": kind, "message": "no", "param": null, "code": status});
+        assert_eq!(event.data.parse::<Value>().unwrap(), json!({"type": "error", "error": error}));
+    }
 }

@@ -1,6 +1,8 @@
+mod calls;
 mod claims;
 mod conversations;
 mod errors;
+mod histories;
 mod kv_events;
 mod mutations;
 mod observing;
@@ -8,9 +10,10 @@ mod placement;
 mod replies;
 mod requests;
 mod split;
+mod stored;
 mod tools;
 
-use kvloom_api::{ApiType, Generated, Header, Output, Reply, Request};
+use kvloom_api::{ApiType, Generated, Header, Output, Reply, Request, Usage};
 use serde_json::{Value, json};
 
 /// The smallest valid body of `api`, with `fields` laid over it.
@@ -45,4 +48,14 @@ fn generated(output: Output) -> Generated {
 
 fn whole(api: ApiType, fields: Value, generated: &Generated) -> Value {
     serde_json::from_str(&parse(api, fields).1.whole(&header(), generated)).unwrap()
+}
+
+/// The whole reply, and the events of the stream.
+fn whole_and_streamed(api: ApiType, fields: &Value, stretches: impl Fn() -> Vec<Output>) -> (Value, Vec<Value>) {
+    let (mut reply, mut all) = (parse(api, fields.clone()).1, Output::default());
+    stretches().into_iter().for_each(|stretch| all.append(stretch));
+    let mut events: Vec<_> = stretches().into_iter().flat_map(|stretch| reply.chunks(&header(), stretch)).collect();
+    events.extend(reply.close(&header(), Ok(Usage::default())));
+    let events = events.iter().filter_map(|event| serde_json::from_str(&event.data).ok());
+    (whole(api, fields.clone(), &generated(all)), events.collect())
 }

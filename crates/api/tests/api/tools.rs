@@ -1,10 +1,10 @@
 //! Reasoning, text and calls in each API's reply, and the settings that shape them.
 
 use kvloom_api::ApiType::{self, Chat, Messages, Responses};
-use kvloom_api::{CallDelta, Finish, Grammar, Output, Usage};
+use kvloom_api::{CallDelta, Finish, Grammar, Output};
 use serde_json::{Value, json};
 
-use crate::{generated, header, params, parse, whole};
+use crate::{params, parse, whole_and_streamed};
 
 fn stretches() -> [Output; 4] {
     let call = |x: usize| CallDelta { index: x - 1, name: Some("f".into()), arguments: format!(r#"{{"x":{x}}}"#) };
@@ -17,15 +17,10 @@ fn stretches() -> [Output; 4] {
 }
 
 fn both(api: ApiType) -> (Value, Vec<Value>) {
-    let (mut reply, mut all) = (parse(api, json!({"stream": true})).1, Output::default());
-    stretches().into_iter().for_each(|stretch| all.append(stretch));
-    let mut events: Vec<_> = stretches().into_iter().flat_map(|stretch| reply.chunks(&header(), stretch)).collect();
-    events.extend(reply.close(&header(), Ok(Usage::default())));
-    let events = events.iter().filter_map(|event| serde_json::from_str(&event.data).ok());
-    (whole(api, json!({}), &generated(all)), events.collect())
+    whole_and_streamed(api, &json!({}), || stretches().into())
 }
 
-fn each(values: &[Value], pointer: &str) -> Value {
+pub(crate) fn each(values: &[Value], pointer: &str) -> Value {
     values.iter().filter_map(|value| value.pointer(pointer).cloned()).collect()
 }
 

@@ -176,3 +176,17 @@ async fn an_event_may_be_long_but_not_endless() {
     let reply = body_of(fleet.router.post(COMPLETIONS, "{}").await).await;
     assert!(reply.len() < 1000 && str::from_utf8(&reply).unwrap().contains("longer than 134217728 bytes"));
 }
+
+#[tokio::test]
+async fn workers_may_differ_in_their_pings() {
+    let typed = |kinds: &[&str]| kinds.iter().map(|kind| event(json!({"type": kind}))).collect::<String>();
+    for (path, ping, [start, end]) in [
+        ("/v1/messages", "ping", ["message_start", "message_stop"]),
+        ("/v1/responses", "response.in_progress", ["response.created", "response.completed"]),
+        ("/v1/responses", "keepalive", ["response.created", "response.completed"]),
+    ] {
+        let (sent, second) = (typed(&[start, ping, ping, "a"]), typed(&[start, ping, "a", end]));
+        let outcome = run(path, &chat(json!({"temperature": 0})), &[&sent, DEATH], &[&second]).await;
+        assert_eq!(outcome.stream, sent + &typed(&[end]));
+    }
+}

@@ -1,3 +1,4 @@
+mod agents;
 mod chat;
 mod completions;
 mod errors;
@@ -63,7 +64,17 @@ impl Server {
     }
 
     fn with(options: WorkerOptions, metrics: &Metrics, index: usize) -> Server {
-        let config = EngineConfig { threads: 1, max_model_len: Some(CONTEXT), ..EngineConfig::default() };
+        Server::start(options, metrics, index, EngineConfig::default())
+    }
+
+    /// Its engine computes this many tokens in a step.
+    fn stepping(options: WorkerOptions, tokens: usize) -> Server {
+        let config = EngineConfig { max_num_batched_tokens: tokens, max_num_seqs: 1, ..EngineConfig::default() };
+        Server::start(options, &Metrics::default(), 0, config)
+    }
+
+    fn start(options: WorkerOptions, metrics: &Metrics, index: usize, config: EngineConfig) -> Server {
+        let config = EngineConfig { threads: 1, max_model_len: Some(CONTEXT), ..config };
         let engine = Engine::start(LOADED.0.clone(), &config).unwrap();
         Server {
             router: Worker::new(std::slice::from_ref(&engine), LOADED.1.clone(), options, metrics, index).router(),

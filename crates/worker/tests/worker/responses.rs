@@ -1,6 +1,7 @@
+use axum::http::Request;
 use serde_json::{Value, json};
 
-use crate::{ANSWER, QUESTION, RESPONSES, SHARED, types};
+use crate::{ANSWER, QUESTION, RESPONSES, SHARED, json_of, merge, types};
 
 #[tokio::test]
 async fn a_stream_builds_up_the_whole_response() {
@@ -38,4 +39,37 @@ async fn a_response_cut_at_the_limit_is_incomplete_and_can_be_continued() {
     let input = json!([{"role": "user", "content": QUESTION}, reply["output"][0]]);
     let rest = SHARED.reply(RESPONSES, json!({"input": input})).await;
     assert_eq!(rest["output"][0]["content"][0]["text"], " is Paris.");
+}
+
+#[tokio::test]
+async fn a_follow_up_has_the_tokens_of_the_whole_conversation() {
+    let fields = json!({"max_output_tokens": null, "return_token_ids": true});
+    let first = SHARED.events(RESPONSES, fields).await.pop().unwrap()["response"].take();
+    let (id, next) = (first["id"].as_str().unwrap(), json!({"role": "user", "content": "And of Italy?"}));
+    assert_eq!(json_of(SHARED.get(&format!("{RESPONSES}/{id}")).await).await, first);
+
+    let follow_up = json!({"previous_response_id": id, "input": [next], "return_token_ids": true});
+    let second = SHARED.reply(RESPONSES, follow_up).await;
+    let whole = json!({"input": [{"role": "user", "content": QUESTION}, first["output"][0], next]});
+    assert_eq!(second["prompt_token_ids"], SHARED.reply("/v1/responses/render", whole).await["token_ids"]);
+    assert_eq!(json!([second["previous_response_id"], second["store"]]), json!([id, true]));
+}
+
+#[tokio::test]
+async fn a_stored_response_needs_the_key_the_tenant_and_the_salt_that_made_it() {
+    let send = async |method: &str, path: &str, [key, tenant]: [&str; 2], body: Value| {
+        let request = Request::builder().method(method).uri(path).header("authorization", key);
+        SHARED.send(request.header("x-kvloom-tenant", tenant).body(body.to_string().into()).unwrap()).await
+    };
+    let (own, body) = (["Bearer a", "1"], json!({"input": "Hi", "max_output_tokens": 1, "cache_salt": "s &"}));
+    let id = json_of(send("POST", RESPONSES, own, body.clone()).await).await["id"].take();
+    let (plain, follow_up) =
+        (format!("{RESPONSES}/{}", id.as_str().unwrap()), merge(body, json!({"previous_response_id": id})));
+    let salted = format!("{plain}?cache_salt=s+%26");
+    assert_eq!(send("GET", &plain, own, json!({})).await.status(), 404);
+    for (sender, status) in [(["Bearer b", "1"], 404), (["Bearer a", "2"], 404), (own, 200), (own, 404)] {
+        for (method, path) in [("POST", RESPONSES), ("GET", &salted), ("DELETE", &salted)] {
+            assert_eq!(send(method, path, sender, follow_up.clone()).await.status(), status, "{method} {sender:?}");
+        }
+    }
 }

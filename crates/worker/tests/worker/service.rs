@@ -19,6 +19,11 @@ async fn every_served_name_is_listed_and_accepted() {
         json!([models[0]["id"], models[1]["id"], models[1]["max_model_len"]]),
         json!(["main", "alias", CONTEXT])
     );
+    assert_eq!(json_of(server.get("/v1/models/alias").await).await, models[1]);
+    assert_eq!(server.get("/v1/models/other").await.status(), 404);
+    for spelling in [crate::MODEL, &crate::MODEL.replace('/', "%2F")] {
+        assert_eq!(json_of(SHARED.get(&format!("/v1/models/{spelling}")).await).await["id"], crate::MODEL);
+    }
     assert_eq!(server.reply(COMPLETIONS, json!({"model": "alias", "max_tokens": 1})).await["model"], "main");
 }
 
