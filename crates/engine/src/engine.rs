@@ -6,8 +6,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use kvloom_model::{Backend, Model};
+use tokio::sync::mpsc::UnboundedReceiver;
 
+use crate::ahead::Expected;
 use crate::config::{EngineConfig, EngineInfo, StartError};
+use crate::export::Exported;
 use crate::format::KvFormat;
 use crate::request::{Generation, Request, SubmitError};
 use crate::scheduler::{Scheduler, Stats};
@@ -39,6 +42,7 @@ struct Desk {
 struct State {
     /// The sequences of each request. They count as waiting.
     arrivals: Vec<Vec<Sequence>>,
+    expected: Vec<Expected>,
     stats: Stats,
     closed: bool,
 }
@@ -83,7 +87,8 @@ impl Engine {
     /// The figures already count every event that a [`Generation`] has seen.
     pub fn stats(&self) -> Stats {
         let (blocks, state) = (self.store.counts(), self.desk.lock());
-        Stats { waiting: state.waiting(), active_blocks: blocks.active, cached_blocks: blocks.cached, ..state.stats }
+        let (waiting, expected) = (state.waiting(), state.stats.expected + state.expected.len());
+        Stats { waiting, expected, active_blocks: blocks.active, cached_blocks: blocks.cached, ..state.stats }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -107,6 +112,19 @@ impl Engine {
         self.desk.0.changed.notify_one();
         Ok(generations)
     }
+
+    /// Computes the whole blocks of a prompt in idle time, if there is any soon. See [`Expected::new`].
+    pub fn work_ahead(&self, request: Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError> {
+        let (expected, exports) = Expected::new(request, &self.info, Instant::now())?;
+        let mut state = self.desk.lock();
+        if state.closed {
+            return Err(SubmitError::Stopped);
+        }
+        state.expected.push(expected);
+        drop(state);
+        self.desk.0.changed.notify_one();
+        Ok(exports)
+    }
 }
 
 impl CloseOnDrop {
@@ -116,13 +134,16 @@ impl CloseOnDrop {
 
     fn run(self, mut scheduler: Scheduler, mut backend: Box<dyn Backend>) {
         loop {
-            let nothing_to_do = |state: &mut State| scheduler.is_idle() && state.arrivals.is_empty() && !state.closed;
+            let nothing_to_do = |state: &mut State| {
+                scheduler.is_idle() && state.arrivals.is_empty() && state.expected.is_empty() && !state.closed
+            };
             let mut state =
                 self.0.changed.wait_while(self.lock(), nothing_to_do).unwrap_or_else(PoisonError::into_inner);
             if state.closed {
                 return;
             }
             take(&mut state.arrivals).into_iter().for_each(|sequences| scheduler.add(sequences));
+            take(&mut state.expected).into_iter().for_each(|prompt| scheduler.expect(prompt));
             state.stats = scheduler.stats();
             drop(state);
             let ran = scheduler.step(&mut *backend, Instant::now());
@@ -140,6 +161,7 @@ impl Drop for CloseOnDrop {
         let mut state = self.lock();
         state.closed = true;
         state.arrivals.clear();
+        state.expected.clear();
         self.0.changed.notify_one();
     }
 }

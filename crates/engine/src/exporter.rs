@@ -16,6 +16,8 @@ pub(crate) struct Exporter {
     repaired: Option<Chain>,
     /// The blocks before the checkpoint that another engine goes on from, if it needs one.
     checkpoint: Option<usize>,
+    /// The blocks of the prompt, once they have been sent.
+    sent: Option<usize>,
     block_size: usize,
     sender: UnboundedSender<Exported>,
 }
@@ -27,12 +29,12 @@ impl Exporter {
         let repaired = wanted.prompt.then(|| request.repaired_chain(info)).flatten();
         let checkpoint =
             info.handover_checkpoint(request.prompt.len()).filter(|_| wanted.prompt && request.spans.is_none());
-        Some((Self { wanted, repaired, checkpoint, block_size: info.block_size, sender }, receiver))
+        Some((Self { wanted, repaired, checkpoint, sent: None, block_size: info.block_size, sender }, receiver))
     }
 
     /// The tokens that the prompt may take from the cache. It must not skip the checkpoint that it hands over.
     pub(crate) fn reusable(&self) -> usize {
-        self.checkpoint.map_or(usize::MAX, |blocks| blocks * self.block_size)
+        self.checkpoint.filter(|_| self.sent.is_none()).map_or(usize::MAX, |blocks| blocks * self.block_size)
     }
 
     pub(crate) fn span(&self, store: &Arc<KvStore>, span: &Strand) {
@@ -41,14 +43,30 @@ impl Exporter {
         }
     }
 
-    /// The last to go.
-    pub(crate) fn prompt(self, store: &Arc<KvStore>, prompt: &Strand, len: usize) {
+    /// Only the first call counts.
+    pub(crate) fn prompt(&mut self, store: &Arc<KvStore>, prompt: &Strand, len: usize) {
+        if self.sent.is_some() {
+            return;
+        }
         if self.wanted.prompt {
             let hashes = self.repaired.as_ref().map_or(prompt.chain.within(len.min(self.reusable())), Chain::hashes);
             self.send(Exported::Prompt(Export::new(store, &prompt.table, hashes, false)));
         }
+        self.blocks(store, prompt, len);
+    }
+
+    /// The last to go, if the strand has computed a block that was not sent with its prompt.
+    pub(crate) fn end(mut self, store: &Arc<KvStore>, strand: &Strand) {
+        if strand.chain.within(strand.computed).len() > self.sent.unwrap_or(0) {
+            self.blocks(store, strand, strand.computed);
+        }
+    }
+
+    fn blocks(&mut self, store: &Arc<KvStore>, strand: &Strand, tokens: usize) {
+        let hashes = strand.chain.within(tokens);
+        self.sent = Some(hashes.len());
         if self.wanted.reusable {
-            self.send(Exported::Reusable(Export::new(store, &prompt.table, prompt.chain.within(len), true)));
+            self.send(Exported::Reusable(Export::new(store, &strand.table, hashes, true)));
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! [`Scheduler`] is the logic, one step at a time, over any [`kvloom_model::Backend`]. [`Engine`] gives one a thread.
 
+mod ahead;
 mod checkpoints;
 mod config;
 mod constraint;
@@ -23,6 +24,7 @@ mod spans;
 mod store;
 mod strand;
 
+pub use ahead::Expected;
 pub use config::{EngineConfig, EngineInfo, StartError};
 pub use constraint::{Constraint, Progress};
 pub use disk::{DiskError, DiskTier};

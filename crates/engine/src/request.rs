@@ -167,7 +167,7 @@ impl Generation {
         self.events.blocking_recv()
     }
 
-    /// The KV that the request asked to keep, as it is computed. The channel closes when the prompt is done.
+    /// The KV that the request asked to keep, as it is computed. The channel closes when the sequence ends.
     pub fn take_exports(&mut self) -> Option<UnboundedReceiver<Exported>> {
         self.exports.take()
     }

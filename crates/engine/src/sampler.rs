@@ -39,14 +39,15 @@ impl Sampler {
     }
 
     /// Chooses the next token: one of `banned` only if the constraint leaves no other. Spoils `logits`.
-    pub(crate) fn choose(&self, isa: Isa, logits: &mut [f32], mut banned: &[u32]) -> Result<u32, String> {
-        if let Some(progress) = &self.progress {
-            let mut progress = progress.lock().map_err(|error| error.to_string())?;
-            progress.restrict(logits)?;
-            banned = if progress.is_complete() { &[] } else { banned };
-        }
-        self.adjust(logits, banned);
-        Ok(self.draw(isa, logits))
+    pub(crate) fn choose(&self, isa: Isa, logits: &mut [f32], banned: &[u32]) -> Result<u32, String> {
+        let Some(progress) = &self.progress else {
+            self.adjust(logits, banned);
+            return Ok(self.draw(isa, logits));
+        };
+        let mut progress = progress.lock().map_err(|error| error.to_string())?;
+        progress.restrict(logits)?;
+        self.adjust(logits, if progress.is_complete() { &[] } else { banned });
+        Ok(progress.amend(self.draw(isa, &mut logits.to_vec()), logits))
     }
 
     fn draw(&self, isa: Isa, logits: &mut [f32]) -> u32 {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use kvloom_model::{Backend, ForwardError, Isa};
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::ahead::{Ahead, Expected};
 use crate::config::EngineInfo;
 use crate::plan::Planner;
 use crate::queue::Queue;
@@ -18,10 +19,14 @@ use crate::store::KvStore;
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,
+    /// Expected prompts that have yet to be computed. They are neither running nor waiting.
+    pub expected: usize,
     pub active_blocks: usize,
     pub cached_blocks: usize,
     /// Prompt tokens that went through the model, those recomputed after a preemption included.
     pub prefill_tokens_computed: u64,
+    /// Tokens of expected prompts that went through the model. No other figure counts them.
+    pub tokens_computed_ahead: u64,
     /// Prompt tokens of the requests that reached their first token.
     pub prefix_cache_queries: u64,
     /// Those of them that came from the cache.
@@ -51,6 +56,7 @@ pub struct Scheduler {
     isa: Isa,
     store: Arc<KvStore>,
     queue: Queue,
+    ahead: Ahead,
     /// That of the last step's plan.
     overtaken: usize,
     outbox: Vec<(UnboundedSender<Event>, Event)>,
@@ -60,30 +66,47 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(info: EngineInfo, isa: Isa, store: Arc<KvStore>) -> Self {
         assert!(info.bytes_for(info.max_model_len) <= info.cache_bytes, "the longest sequence must fit");
-        let (queue, overtaken, outbox, totals) = Default::default();
-        Self { info, isa, store, queue, overtaken, outbox, totals }
+        let (queue, ahead, overtaken, outbox, totals) = Default::default();
+        Self { info, isa, store, queue, ahead, overtaken, outbox, totals }
     }
 
     /// Adds the sequences of one request. Together they get one request's share of the seats.
     pub fn add(&mut self, sequences: impl IntoIterator<Item = Sequence>) {
+        self.ahead.give_way(&self.store);
         self.queue.add(sequences);
     }
 
+    /// Adds a prompt to compute whenever there is no sequence.
+    pub fn expect(&mut self, prompt: Expected) {
+        self.ahead.add(prompt, &self.store);
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.queue.sequences.is_empty()
+        self.queue.sequences.is_empty() && self.ahead.len() == 0
     }
 
     pub fn stats(&self) -> Stats {
         let blocks = self.store.counts();
         let running = self.queue.sequences.iter().filter(|sequence| sequence.is_seated()).count();
         let waiting = self.queue.sequences.len() - running;
-        Stats { running, waiting, active_blocks: blocks.active, cached_blocks: blocks.cached, ..self.totals }
+        Stats {
+            running,
+            waiting,
+            expected: self.ahead.len(),
+            active_blocks: blocks.active,
+            cached_blocks: blocks.cached,
+            ..self.totals
+        }
     }
 
     /// Runs one forward pass. Its events wait for [`Self::send_events`], so that statistics can be published first.
     ///
     /// False if nothing could run: there is no work, or imports and exports hold the blocks that it needs.
     pub fn step(&mut self, backend: &mut dyn Backend, now: Instant) -> bool {
+        if self.queue.sequences.is_empty() && self.ahead.len() > 0 {
+            self.totals.tokens_computed_ahead += self.ahead.step(&self.info, &self.store, backend, now) as u64;
+            return true;
+        }
         self.remove(Sequence::is_cancelled);
         self.queue.sort(now);
         let plan =
@@ -111,8 +134,8 @@ impl Scheduler {
     }
 
     fn remove(&mut self, has_ended: fn(&Sequence) -> bool) {
-        for mut sequence in self.queue.sequences.extract_if(.., |sequence| has_ended(sequence)) {
-            sequence.release(&mut self.store.trie());
+        for sequence in self.queue.sequences.extract_if(.., |sequence| has_ended(sequence)) {
+            sequence.end(&self.store);
         }
     }
 

@@ -54,7 +54,6 @@ pub struct Sequence {
     queued: Option<Duration>,
     pub(crate) finished: bool,
     pub(crate) events: UnboundedSender<Event>,
-    /// Present until the prompt is computed.
     exporter: Option<Exporter>,
 }
 
@@ -244,7 +243,7 @@ impl Sequence {
             }
             fusion.choose(&mut self.own);
         }
-        if let Some(exporter) = self.exporter.take_if(|_| self.own.computed >= self.prompt_len) {
+        if let Some(exporter) = self.exporter.as_mut().filter(|_| self.own.computed >= self.prompt_len) {
             exporter.prompt(store, &self.own, self.prompt_len);
         }
     }
@@ -264,6 +263,15 @@ impl Sequence {
     pub(crate) fn release(&mut self, trie: &mut BlockTrie) {
         self.own.checkpoint_end(trie);
         self.take_tables().iter_mut().for_each(|table| trie.release(table));
+    }
+
+    /// Ends it: hands over the KV that it has computed since its prompt, and gives up its seat.
+    pub(crate) fn end(mut self, store: &Arc<KvStore>) {
+        if let Some(exporter) = self.exporter.take().filter(|_| self.fusion.is_none()) {
+            self.own.checkpoint_end(&mut store.trie());
+            exporter.end(store, &self.own);
+        }
+        self.release(&mut store.trie());
     }
 
     /// Reads the logits at `position`. Changes nothing, so rows can be read in parallel.
@@ -321,7 +329,7 @@ impl Sequence {
     }
 }
 
-fn check(request: &Request, info: &EngineInfo) -> Result<(), SubmitError> {
+pub(crate) fn check(request: &Request, info: &EngineInfo) -> Result<(), SubmitError> {
     let EngineInfo { max_model_len, vocab_size, .. } = *info;
     let (prompt_tokens, max_tokens) = (request.prompt.len(), request.max_tokens);
     if prompt_tokens == 0 {

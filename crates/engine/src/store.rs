@@ -13,6 +13,16 @@ pub struct KvStore {
     info: EngineInfo,
     trie: Mutex<BlockTrie>,
     memory: Arc<dyn BlockMemory>,
+    /// Present while the engine works ahead.
+    idle_work: Mutex<Option<IdleWork>>,
+}
+
+#[derive(Clone, Copy)]
+struct IdleWork {
+    /// The blocks that were active before it took its own.
+    others_blocks: usize,
+    /// Whether an import has found no room since.
+    is_in_the_way: bool,
 }
 
 impl KvStore {
@@ -20,15 +30,34 @@ impl KvStore {
         let discarded = memory.clone();
         let trie =
             BlockTrie::new(info.cache, info.cache_bytes, Box::new(move |group, id| discarded.discard(group, id)));
-        Arc::new(Self { info: *info, trie: Mutex::new(trie), memory })
+        Arc::new(Self { info: *info, trie: Mutex::new(trie), memory, idle_work: Mutex::default() })
     }
 
     pub(crate) fn trie(&self) -> MutexGuard<'_, BlockTrie> {
         self.trie.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The blocks of work done ahead count as cached, since any request may have them.
     pub fn counts(&self) -> BlockCounts {
-        self.trie().counts()
+        let idle_work = self.idle_work();
+        let counts = self.trie().counts();
+        let active = idle_work.map_or(counts.active, |work| counts.active.min(work.others_blocks));
+        BlockCounts { active, cached: counts.cached + counts.active - active, ..counts }
+    }
+
+    /// To be locked before the trie.
+    fn idle_work(&self) -> MutexGuard<'_, Option<IdleWork>> {
+        self.idle_work.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Comes before each step of working ahead. False if the work must give its blocks up instead.
+    pub(crate) fn begin_idle_work(&self) -> bool {
+        let begin = || IdleWork { others_blocks: self.trie().counts().active, is_in_the_way: false };
+        !self.idle_work().get_or_insert_with(begin).is_in_the_way
+    }
+
+    pub(crate) fn end_idle_work(&self) {
+        *self.idle_work() = None;
     }
 
     pub fn observe(&self, observer: Box<dyn Observer>) {
@@ -74,7 +103,11 @@ impl KvStore {
     /// Makes room for what the cache lacks to resume `prompt` after `blocks` blocks, or gives `None` while it has none.
     pub fn import(self: &Arc<Self>, prompt: &Arc<Chain>, blocks: usize) -> Option<Import> {
         let mut trie = self.trie();
-        let (mut pins, empty) = trie.pin_for_import(prompt, blocks)?;
+        let Some((mut pins, empty)) = trie.pin_for_import(prompt, blocks) else {
+            drop(trie);
+            self.idle_work().iter_mut().for_each(|work| work.is_in_the_way = true);
+            return None;
+        };
         let (mut places, mut names) = (Vec::new(), Vec::new());
         for place in empty {
             let Pin { group, index, .. } = pins.as_slice()[place];

@@ -1,3 +1,4 @@
+mod ahead;
 mod checkpoints;
 mod disk;
 mod eviction;
