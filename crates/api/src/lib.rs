@@ -36,7 +36,7 @@ pub use request::media::{
 pub use request::options::{MaxTokens, Options, SEED_HEADER, Sampling, SamplingDefaults, Stop};
 pub use request::prompt::Prompt;
 pub use request::spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Warm};
-pub use request::tools::{Function, ToolCall, Tools};
+pub use request::tools::{Function, Tools};
 pub use request::{REQUEST_ID, Request};
 pub use split::transfer_params::without_transfer_params;
 pub use transport::body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edited_body, read_body};

@@ -1,20 +1,21 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::slice;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use kvloom_api::{Conversation, Grammar, MarkedText, SamplingDefaults, Tools};
+use kvloom_api::{Conversation, Function, Grammar, MarkedText, SamplingDefaults, Tools};
 use serde_json::{Map, Value};
 
+use crate::calls::Looseness;
 use crate::grammar::Compiler;
 use crate::reply::ReplyFormat;
 use crate::settings::{read_json, read_settings, read_text};
 use crate::template::{ChatTemplate, DEFAULT, TOOL_USE};
-use crate::{FileError, Guide, ModelFiles, PromptError, Reasoning, Sorter, Tokenizer};
+use crate::{FileError, Forms, Guide, ModelFiles, PromptError, Reasoning, Sorter, Steering, Tokenizer};
 
 /// How one model reads and writes text. Workers of one process share it.
 pub struct PromptFormat {
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     template: Option<ChatTemplate>,
     /// Takes the place of `template` when a conversation offers tools.
     tool_use_template: Option<ChatTemplate>,
@@ -33,9 +34,9 @@ impl PromptFormat {
         tokens.extend(special_tokens(&settings));
         let template = load_template(files, DEFAULT, &settings, &tokens)?;
         let tool_use_template = load_template(files, TOOL_USE, &settings, &tokens)?;
-        let reply = ReplyFormat::of(tool_use_template.as_ref().or(template.as_ref()).map_or("", ChatTemplate::source));
+        let reply = ReplyFormat::of(tool_use_template.as_ref().or(template.as_ref()));
 
-        let tokenizer = Tokenizer::load(&files.tokenizer)?;
+        let tokenizer = Arc::new(Tokenizer::load(&files.tokenizer)?);
         let (config, generation) = (read_json::<Value>(&files.config)?, files.generation_config.as_deref());
         let named =
             tokens.get("eos_token").and_then(Value::as_str).into_iter().chain(reply.dialect.end_tokens.iter().copied());
@@ -78,23 +79,64 @@ impl PromptFormat {
         self.reply.dialect.calls_only(tools, &self.tokenizer)
     }
 
+    /// Compiles [`Self::calls_only`]. A schema that cannot be enforced is loosened, unless it is strict and the call is
+    /// forced.
+    pub fn compile_calls(&self, tools: &Tools) -> Result<(Grammar, Guide), PromptError> {
+        let grammar = self.calls_only(tools)?;
+        let grammar = match self.compile(&grammar) {
+            Err(PromptError::Grammar(_)) => {
+                let functions = tools.functions.iter().map(|function| self.enforceable(function, tools.required));
+                self.calls_only(&Tools { functions: functions.collect::<Result<_, _>>()?, ..*tools })?
+            }
+            outcome => return outcome.map(|guide| (grammar, guide)),
+        };
+        self.compile(&grammar).map(|guide| (grammar, guide))
+    }
+
+    /// `function`, with as much of its schema as a grammar can hold a call to.
+    fn enforceable(&self, function: &Function, is_forced: bool) -> Result<Function, PromptError> {
+        let check = |function: Function| {
+            let mut alone = Tools { functions: vec![function], required: true, parallel: false };
+            self.compile(&self.calls_only(&alone)?).map(|_| alone.functions.remove(0))
+        };
+        let mut looser = Looseness::ALL.into_iter().filter(|_| !(function.strict && is_forced));
+        let mut outcome = check(function.clone());
+        while let Err(PromptError::Grammar(cause)) = &outcome {
+            let refusal = || PromptError::Grammar(format!("in the tool `{}`: {cause}", function.name));
+            outcome = check(looser.next().ok_or_else(refusal)?.apply(function));
+        }
+        outcome
+    }
+
     /// For the reply to a conversation that was rendered as `prompt`.
     pub fn reasoning(&self, prompt: &str) -> Reasoning {
         self.reply.reasoning(prompt)
     }
 
-    /// What to add to `prompt` so that the reply's first token is that of its answer, or of its call.
-    pub fn skip_reasoning(&self, prompt: &str, is_call: bool) -> &'static str {
-        self.reply.skip_reasoning(prompt, is_call)
+    /// For a reply that has a grammar. Unless `is_chat`, the end of `prompt` must show that reasoning comes next.
+    pub fn reasoning_before_grammar(&self, prompt: &str, is_chat: bool) -> Reasoning {
+        self.reply.reasoning_before_grammar(prompt, is_chat)
+    }
+
+    /// The most tokens of reasoning that the conversation's effort allows, if the template cannot tell the model.
+    pub fn effort_budget(&self, conversation: &Conversation) -> Option<usize> {
+        self.reply.effort_budget(&conversation.variables)
+    }
+
+    /// Holds a reply to at most `budget` tokens of reasoning, and then to `forms`. `None` if that restricts nothing.
+    pub fn steering(&self, forms: &Forms, reasoning: Reasoning, budget: Option<usize>) -> Option<Steering> {
+        self.reply.steering(&self.tokenizer, &self.eos_ids, forms, reasoning, budget)
     }
 
     pub fn sorter(&self, tools: Option<&Tools>, reasoning: Reasoning) -> Sorter {
         self.reply.sorter(&self.tokenizer, tools, reasoning)
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<MarkedText, PromptError> {
+    pub fn render(&self, mut conversation: Conversation) -> Result<MarkedText, PromptError> {
         let for_tools = self.tool_use_template.as_ref().filter(|_| conversation.variables.contains_key("tools"));
-        for_tools.or(self.template.as_ref()).ok_or(PromptError::NoTemplate)?.render(conversation, self.reply.dialect)
+        let template = for_tools.or(self.template.as_ref()).ok_or(PromptError::NoTemplate)?;
+        self.reply.translate(template.source(), &mut conversation.variables);
+        template.render(conversation, self.reply.dialect)
     }
 }
 

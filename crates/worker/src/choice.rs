@@ -34,7 +34,7 @@ impl TextRules {
             ignore_eos: options.stop.ignore_eos,
             min_tokens: options.min_tokens,
             skip_special_tokens: options.skip_special_tokens,
-            grammar_fault: plan.constraint.as_ref().map(|guided| guided.fault()).unwrap_or_default(),
+            grammar_fault: plan.grammar_fault.clone(),
         }
     }
 
@@ -66,6 +66,7 @@ pub(crate) struct Choice {
     detokenizer: Detokenizer,
     stops: StopMatcher,
     sorter: Sorter,
+    has_called: bool,
     usage: Usage,
     timeline: Timeline,
 }
@@ -86,6 +87,7 @@ impl Choice {
             detokenizer: Detokenizer::new(rules.skip_special_tokens).keeping(prompt.sorter.marker_ids()),
             stops: rules.stop_strings.matcher(),
             sorter: prompt.sorter.clone(),
+            has_called: false,
             usage: Usage { prompt_tokens: prompt.info.token_ids.len(), ..Usage::default() },
             rules,
             timeline,
@@ -123,10 +125,7 @@ impl Choice {
             self.usage.completion_tokens += 1;
             output.token_ids.push(id);
             output.logprobs.extend(logprobs.map(|logprobs| self.rules.scored(id, logprobs)));
-            let (text, finish) = self.text(id, finish.map(|finish| self.rules.finish(id, finish)));
-            self.sorter.push(&text, finish.is_some(), &mut output);
-            let called = !output.calls.is_empty() && finish == Some(Finish::End);
-            output.finish = if called { Some(Finish::ToolCalls) } else { finish };
+            self.write(id, finish.map(|finish| self.rules.finish(id, finish)), &mut output);
         }
         match output.finish {
             Some(Finish::Length) => self.end(Outcome::Length),
@@ -136,18 +135,27 @@ impl Choice {
         Output { usage: self.usage, ..output }
     }
 
-    /// The text that this token releases, and the finish, which a stop string overrides.
-    fn text(&mut self, id: u32, finish: Option<Finish>) -> (String, Option<Finish>) {
+    /// Gives `output` what this token releases, and its finish, which a stop string overrides.
+    fn write(&mut self, id: u32, finish: Option<Finish>, output: &mut Output) {
         let hidden = matches!(finish, Some(Finish::End | Finish::StopToken(_))) && !self.rules.include_stop;
         let mut piece = if hidden { String::new() } else { self.detokenizer.push(self.rules.prompts.tokenizer(), id) };
         if finish.is_some() {
             piece += &self.detokenizer.finish();
         }
-        match self.stops.push(&piece, self.usage.completion_tokens > self.rules.min_tokens) {
-            (text, Some(stop)) => (text, Some(Finish::StopString(stop.into()))),
-            (text, None) if finish.is_some() => (text + &self.stops.finish(), finish),
-            (text, None) => (text, None),
+        self.sorter.push(&piece, finish.is_some(), output);
+        // Stop strings see only the answer's text: neither reasoning nor calls.
+        let (text, stop) = self.stops.push(&output.text, self.usage.completion_tokens > self.rules.min_tokens);
+        output.text = text;
+        if let Some(stop) = stop {
+            output.calls.clear();
+            output.finish = Some(Finish::StopString(stop.into()));
+            return;
         }
+        if finish.is_some() || !output.calls.is_empty() {
+            output.text += &self.stops.finish();
+        }
+        self.has_called |= !output.calls.is_empty();
+        output.finish = if self.has_called && finish == Some(Finish::End) { Some(Finish::ToolCalls) } else { finish };
     }
 
     fn end(&mut self, outcome: Outcome) {

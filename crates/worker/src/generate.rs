@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use kvloom_api::{ApiError, Finish, Generated, Output, Usage};
+use kvloom_api::{ApiError, Finish, Generated, Header, Output, Usage};
 use kvloom_engine::{Exports, Request};
 use serde_json::{Map, Value};
 
 use crate::State;
+use crate::ahead::Turn;
 use crate::choice::{Choice, TextRules};
 use crate::kv::{Keeper, Keeping, Offer};
 use crate::plan::Plan;
@@ -34,6 +35,7 @@ pub(crate) struct Job {
     offer: Option<Offer>,
     keeper: Option<Keeper>,
     seat: Option<Seat>,
+    turn: Option<Turn>,
     kv_transfer_params: Option<Map<String, Value>>,
 }
 
@@ -55,6 +57,17 @@ impl Job {
             choices.push(Choice::new(slot.index, slot.prompt, generation, rules.clone(), timeline));
         }
         Ok(Job { keeper: Keeper::start(state, exports, arrival.reached_at), ..Job::new(&plan, choices.boxed()) })
+    }
+
+    /// As [`Self::start`], for a reply named by `header`, after which the conversation's next turn is prepared.
+    pub(crate) fn start_turn(
+        state: &Arc<State>,
+        mut plan: Plan,
+        arrival: Arrival,
+        header: &Header,
+    ) -> Result<Job, ApiError> {
+        let turn = Turn::take_from(&mut plan, state, header);
+        Ok(Job { turn, ..Job::start(state, plan, arrival)? })
     }
 
     /// The job counts on its rank until it ends.
@@ -83,6 +96,7 @@ impl Job {
             offer: Offer::of(&plan.request),
             keeper: None,
             seat: None,
+            turn: None,
             kv_transfer_params: None,
         }
     }
@@ -97,6 +111,9 @@ impl Job {
             return Ok(None);
         };
         self.seat.iter_mut().for_each(|seat| seat.heard(&output));
+        self.turn.iter_mut().for_each(|turn| turn.heard(&output));
+        // A client may hang up as soon as it has seen the finish.
+        self.turn.take_if(|_| output.finish.is_some()).into_iter().for_each(Turn::work_ahead);
         self.usages[output.index] = output.usage;
         output.usage = self.with_prefill_leg(output.usage);
         Ok(Some(output))

@@ -66,7 +66,7 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let is_leg = encode_only || plan.prompts[0].max_tokens == 1;
     let offers = is_leg.then(|| images::offers(&state, &plan, arrival)).flatten();
     let job = match finish {
-        None => Job::start(&state, plan, arrival)?.seated(seat),
+        None => Job::start_turn(&state, plan, arrival, &header)?.seated(seat),
         Some(finish) => Job::ended(plan, finish),
     };
     let mut response = if streamed {

@@ -3,8 +3,9 @@
 //! A request goes `inference` (HTTP in) → `plan` (tokens, limits) → `ranks` (which engine) → `generate` (the
 //! engine) → `choice` (tokens to text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens`
 //! has the routes that stop before the engine, and `kv` moves KV in before `generate` and out during it.
-//! `images` runs beside `plan` and `kv`.
+//! `images` runs beside `plan` and `kv`, and `ahead` prepares a conversation's next turn after `generate`.
 
+mod ahead;
 mod choice;
 mod encoded;
 mod events;

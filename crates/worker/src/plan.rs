@@ -4,20 +4,24 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvloom_api::{ApiError, MarkedText, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_api::{ApiError, Conversation, MarkedText, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_engine::Constraint;
 use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
 use crate::encoded::Encoded;
 use crate::images::{self, PlannedImage};
-use crate::structure::Guided;
-use crate::{State, structure};
+use crate::structure::{Fault, Grammars};
+use crate::{State, ahead};
+
+/// A prompt's last tokens, among which a template may open reasoning.
+const GENERATION_PROMPT_TOKENS: usize = 16;
 
 /// A request that is ready for the engine.
 pub(crate) struct Plan {
     pub(crate) prompts: Vec<PlannedPrompt>,
     /// Its prompts have moved to `prompts`.
     pub(crate) request: Request,
-    pub(crate) constraint: Option<Arc<Guided>>,
+    pub(crate) grammar_fault: Fault,
 }
 
 pub(crate) struct PlannedPrompt {
@@ -29,6 +33,9 @@ pub(crate) struct PlannedPrompt {
     pub(crate) max_tokens: usize,
     /// Each choice starts with a copy.
     pub(crate) sorter: Sorter,
+    pub(crate) constraint: Option<Arc<dyn Constraint>>,
+    /// The conversation, if its next turn can be worked out from it and the reply.
+    pub(crate) history: Option<Conversation>,
 }
 
 /// One sequence of a request.
@@ -53,11 +60,12 @@ impl Plan {
     pub(crate) fn new(state: &State, mut request: Request) -> Result<Plan, ApiError> {
         check_model(state, request.model.as_ref())?;
         request.options.sampling.fall_back_on(state.prompts.sampling_defaults());
-        let constraint = structure::compile(&state.prompts, &mut request)?;
+        let grammars = Grammars::compile(&state.prompts, &mut request)?;
         let prompts = std::mem::take(&mut request.prompts).into_iter();
-        let prompts = prompts.map(|prompt| plan_prompt(state, &mut request, prompt)).collect::<Result<Vec<_>, _>>()?;
+        let prompts =
+            prompts.map(|prompt| plan_prompt(state, &mut request, &grammars, prompt)).collect::<Result<Vec<_>, _>>()?;
         check_prompt_logprobs(&prompts, &request.options)?;
-        Ok(Plan { prompts, request, constraint })
+        Ok(Plan { prompts, request, grammar_fault: grammars.fault })
     }
 }
 
@@ -74,21 +82,9 @@ pub(crate) fn encode(
     add_special_tokens: bool,
     admit: impl FnOnce(&str) -> Result<(), ApiError>,
 ) -> Result<Encoded, ApiError> {
-    encode_with_ending(state, prompt, param, add_special_tokens, admit, |_| "")
-}
-
-/// As [`encode`], with what `ending` gives for the text added to it.
-fn encode_with_ending(
-    state: &State,
-    prompt: Prompt,
-    param: &str,
-    add_special_tokens: bool,
-    admit: impl FnOnce(&str) -> Result<(), ApiError>,
-    ending: impl FnOnce(&str) -> &'static str,
-) -> Result<Encoded, ApiError> {
     let refused = |error: PromptError| ApiError::bad_value(param, error.to_string());
     let auto = state.options.auto_spans.as_ref();
-    let mut marked = match prompt {
+    let marked = match prompt {
         Prompt::Tokens(ids) => return Ok(Encoded { ids, spans: Vec::new(), text: None }),
         Prompt::Text(text) => MarkedText { spans: auto.map_or_else(Vec::new, |auto| auto.find(&text)), text },
         Prompt::Chat(mut conversation) => {
@@ -96,7 +92,6 @@ fn encode_with_ending(
             state.prompts.render(conversation).map_err(refused)?
         }
     };
-    marked.text += ending(&marked.text);
     admit(&marked.text)?;
     if marked.spans.len() > limits::SPANS {
         let message = format!("The prompt has {} spans, above the limit of {}.", marked.spans.len(), limits::SPANS);
@@ -106,31 +101,52 @@ fn encode_with_ending(
     Ok(Encoded { ids, spans, text: Some(marked.text) })
 }
 
-fn plan_prompt(state: &State, request: &mut Request, prompt: Prompt) -> Result<PlannedPrompt, ApiError> {
+fn plan_prompt(
+    state: &State,
+    request: &mut Request,
+    grammars: &Grammars,
+    prompt: Prompt,
+) -> Result<PlannedPrompt, ApiError> {
     let tokenizer = state.prompts.tokenizer();
-    let is_chat = matches!(prompt, Prompt::Chat(_));
+    let conversation = if let Prompt::Chat(conversation) = &prompt { Some(conversation) } else { None };
+    let is_chat = conversation.is_some();
+    let budget = request.options.thinking_budget.or_else(|| state.prompts.effort_budget(conversation?));
+    let history = conversation.filter(|conversation| ahead::may_go_on(request, conversation)).cloned();
     let admit = |text: &str| check_length(state, text);
-    // A grammar holds from the first token, which leaves no room for reasoning.
-    let ending = |text: &str| match request.options.structure {
-        Some(_) if is_chat => state.prompts.skip_reasoning(text, request.tools.is_some()),
-        _ => "",
-    };
-    let mut encoded =
-        encode_with_ending(state, prompt, request.prompt_param, request.add_special_tokens, admit, ending)?;
+    let mut encoded = encode(state, prompt, request.prompt_param, request.add_special_tokens, admit)?;
     if encoded.text.is_none() {
         encoded.spans = request.token_spans.clone();
     }
     let salt = request.options.cache_salt.as_deref();
     let images = images::place(state, &mut request.media, salt, request.prompt_param, &mut encoded)?;
     let Encoded { ids, spans, text } = encoded;
-    let may_reason = is_chat && request.options.structure.is_none();
-    let reasoning = text.as_ref().filter(|_| may_reason).map_or(Reasoning::Never, |text| state.prompts.reasoning(text));
-    let sorter = state.prompts.sorter(request.tools.as_ref(), reasoning);
     let max_tokens = output_budget(ids.len(), &request.options, state.engine.info().max_model_len)?;
+    let has_grammar = request.options.structure.is_some();
+    let reasoning = match &text {
+        Some(_) if !is_chat => Reasoning::Never,
+        Some(text) if has_grammar => state.prompts.reasoning_before_grammar(text, true),
+        Some(text) => state.prompts.reasoning(text),
+        // Tokens may be a rendered conversation.
+        None => {
+            let ending = tokenizer.decode(&ids[ids.len().saturating_sub(GENERATION_PROMPT_TOKENS)..], false);
+            state.prompts.reasoning_before_grammar(&ending, false)
+        }
+    };
+    // A reply that must have a form keeps room for it.
+    let constraint = grammars.constraint(&state.prompts, reasoning, budget.or(has_grammar.then_some(max_tokens / 2)));
+    let sorter = state.prompts.sorter(request.tools.as_ref(), if is_chat { reasoning } else { Reasoning::Never });
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
     let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
-    Ok(PlannedPrompt { info, spans, images, max_tokens, sorter })
+    Ok(PlannedPrompt {
+        history: history.filter(|_| spans.is_empty()),
+        info,
+        spans,
+        images,
+        max_tokens,
+        sorter,
+        constraint,
+    })
 }
 
 pub(crate) fn check_length(state: &State, text: &str) -> Result<(), ApiError> {

@@ -1,4 +1,4 @@
-//! A request's grammar, or the call that it forces, as the engine's constraint.
+//! A request's grammars and its budget for reasoning, as the engine's constraint.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -6,27 +6,54 @@ use std::sync::{Arc, OnceLock};
 use axum::http::StatusCode;
 use kvloom_api::{ApiError, Request, Structure};
 use kvloom_engine::{Constraint, Progress};
-use kvloom_prompt::{Guide, PromptError, PromptFormat};
+use kvloom_prompt::{Forms, PromptError, PromptFormat, Reasoning, Steering};
 
 pub(crate) fn is_asked(request: &Request) -> bool {
     request.options.structure.is_some() || request.tools.as_ref().is_some_and(|tools| tools.required)
 }
 
-/// A forced call takes the place of the reply's own form. A form leaves no way to write a call.
-pub(crate) fn compile(prompts: &PromptFormat, request: &mut Request) -> Result<Option<Arc<Guided>>, ApiError> {
-    match &request.tools {
-        Some(tools) if tools.required => {
-            let grammar = prompts.calls_only(tools).map_err(|error| refusal("tools", &error))?;
-            request.options.structure = Some(Structure { grammar, param: "tools" });
+/// A request's compiled grammars.
+pub(crate) struct Grammars {
+    forms: Forms,
+    /// The field that asked for them.
+    param: &'static str,
+    pub(crate) fault: Fault,
+}
+
+/// Set when a grammar has ended a generation. All choices of a request share it.
+pub(crate) type Fault = Arc<OnceLock<ApiError>>;
+
+impl Grammars {
+    /// A forced call takes the place of the reply's own form. With a form and tools, the reply is the one or a call.
+    pub(crate) fn compile(prompts: &PromptFormat, request: &mut Request) -> Result<Grammars, ApiError> {
+        let mut forms = Forms::default();
+        if let Some(tools) = request.tools.as_ref().filter(|_| is_asked(request)) {
+            let (grammar, guide) = prompts.compile_calls(tools).map_err(|error| refusal("tools", &error))?;
+            forms.calls = Some(guide);
+            if tools.required {
+                request.options.structure = Some(Structure { grammar, param: "tools" });
+            }
         }
-        _ if request.options.structure.is_some() => request.tools = None,
-        _ => {}
+        let is_forced = request.tools.as_ref().is_some_and(|tools| tools.required);
+        if let Some(Structure { grammar, param }) = request.options.structure.as_ref().filter(|_| !is_forced) {
+            forms.answer = Some(prompts.compile(grammar).map_err(|error| refusal(param, &error))?);
+        }
+        // The end token is how a grammar ends.
+        request.options.stop.ignore_eos &= !is_asked(request);
+        let param = request.options.structure.as_ref().map_or("", |structure| structure.param);
+        Ok(Grammars { forms, param, fault: Fault::default() })
     }
-    let Some(Structure { grammar, param }) = &request.options.structure else { return Ok(None) };
-    let guide = prompts.compile(grammar).map_err(|error| refusal(param, &error))?;
-    // The end token is how a grammar ends.
-    request.options.stop.ignore_eos = false;
-    Ok(Some(Arc::new(Guided { guide, param, fault: Arc::default() })))
+
+    /// For a reply that may take `budget` tokens to reason.
+    pub(crate) fn constraint(
+        &self,
+        prompts: &PromptFormat,
+        reasoning: Reasoning,
+        budget: Option<usize>,
+    ) -> Option<Arc<dyn Constraint>> {
+        let steering = prompts.steering(&self.forms, reasoning, budget)?;
+        Some(Arc::new(Guided { steering, param: self.param, fault: self.fault.clone() }))
+    }
 }
 
 /// Never a 5xx, which would tell a router that the worker is at fault.
@@ -37,21 +64,11 @@ fn refusal(param: &str, error: &PromptError) -> ApiError {
     }
 }
 
-/// A request's grammar, or one choice's place in it.
-pub(crate) struct Guided {
-    guide: Guide,
-    /// The field that asked for it.
+/// A prompt's constraint, or one choice's place in it.
+struct Guided {
+    steering: Steering,
     param: &'static str,
     fault: Fault,
-}
-
-/// Set when a grammar has ended a generation. All choices of a request share it.
-pub(crate) type Fault = Arc<OnceLock<ApiError>>;
-
-impl Guided {
-    pub(crate) fn fault(&self) -> Fault {
-        self.fault.clone()
-    }
 }
 
 impl fmt::Debug for Guided {
@@ -62,20 +79,26 @@ impl fmt::Debug for Guided {
 
 impl Constraint for Guided {
     fn start(&self) -> Box<dyn Progress> {
-        Box::new(Guided { guide: self.guide.fork(), param: self.param, fault: self.fault() })
+        Box::new(Guided { steering: self.steering.fork(), param: self.param, fault: self.fault.clone() })
     }
 }
 
 impl Progress for Guided {
     fn restrict(&mut self, logits: &mut [f32]) -> Result<(), String> {
-        self.guide.restrict(logits).map_err(|error| self.fault.get_or_init(|| refusal(self.param, &error)).to_string())
+        self.steering
+            .restrict(logits)
+            .map_err(|error| self.fault.get_or_init(|| refusal(self.param, &error)).to_string())
+    }
+
+    fn amend(&mut self, drawn: u32, logits: &[f32]) -> u32 {
+        self.steering.amend(drawn, logits)
     }
 
     fn accept(&mut self, token: u32) {
-        self.guide.accept(token);
+        self.steering.accept(token);
     }
 
     fn is_complete(&self) -> bool {
-        self.guide.is_complete()
+        self.steering.is_complete()
     }
 }

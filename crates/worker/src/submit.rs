@@ -32,7 +32,7 @@ pub(crate) fn engine_request(state: &State, plan: &Plan, prompt: &PlannedPrompt,
             logit_bias: sampling.logit_bias.clone(),
             seed: sampling.seed.map(|seed| seed.wrapping_add(choice as u64)),
         },
-        constraint: plan.constraint.clone().map(|guided| guided as _),
+        constraint: prompt.constraint.clone(),
         logprobs: options.logprobs,
         prompt_logprobs: options.prompt_logprobs,
         spans: repair(plan.request.kv_reuse).filter(|_| !prompt.spans.is_empty()).map(|repair| Spans {

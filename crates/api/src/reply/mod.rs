@@ -65,7 +65,7 @@ impl Header {
     }
 
     /// Nine letters and digits, as Mistral's templates demand. A replay of the request gives the same.
-    pub(crate) fn call_id(&self, choice: usize, call: usize) -> String {
+    pub fn call_id(&self, choice: usize, call: usize) -> String {
         let hash = xxh3_64_with_seed(self.request_id.as_bytes(), (choice << 16 | call) as u64);
         format!("{:09x}", hash >> 28)
     }

@@ -12,9 +12,9 @@ use crate::publishing::ipc;
 use crate::support::{COMPLETIONS, FILES, Server, cached_tokens, completion, failure, kvloom, tokens};
 
 const RECURRENT: &str = "qwen3.5";
-const FAMILIES: [&str; 3] = [RECURRENT, "gemma3", "mistral-sliding"];
+pub(crate) const FAMILIES: [&str; 3] = [RECURRENT, "gemma3", "mistral-sliding"];
 
-fn model(family: &str) -> TempDir {
+pub(crate) fn model(family: &str) -> TempDir {
     let (folder, source) =
         (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../model/tests/data/families"));
     let files = fs::read_dir(source.join(family)).unwrap().map(|entry| entry.unwrap().path());
@@ -24,7 +24,7 @@ fn model(family: &str) -> TempDir {
     folder
 }
 
-fn start(command: &str, model: &TempDir, flags: &[&str]) -> Server {
+pub(crate) fn start(command: &str, model: &TempDir, flags: &[&str]) -> Server {
     Server::start(&[&[command, model.path().to_str().unwrap(), "--threads", "1"], flags].concat())
 }
 

@@ -21,4 +21,5 @@ mod split;
 mod start_up;
 mod support;
 mod transfer;
+mod turns;
 mod uploads;

@@ -8,6 +8,11 @@ pub(crate) enum Stop {
     Invalid,
 }
 
+/// The length of the longest start of `marker`, short of all of it, with which `text` ends.
+pub(crate) fn begun(text: &str, marker: &str) -> usize {
+    (0..marker.len()).rev().find(|&length| text.as_bytes().ends_with(&marker.as_bytes()[..length])).unwrap_or(0)
+}
+
 pub(crate) struct Cursor<'a> {
     pub(crate) rest: &'a str,
     /// Whether no more text will come.
@@ -22,6 +27,16 @@ impl<'a> Cursor<'a> {
     /// What it means that the text has run out.
     pub(super) fn ran_out(&self) -> Stop {
         if self.is_whole { Stop::Invalid } else { Stop::Incomplete }
+    }
+
+    /// The next character other than white space.
+    pub(super) fn peek(&self) -> Result<char, Stop> {
+        self.rest.trim_start().chars().next().ok_or(self.ran_out())
+    }
+
+    /// What surely stands before the next `end`, which may be yet to come.
+    pub(crate) fn before(&self, end: &str) -> &'a str {
+        &self.rest[..self.rest.find(end).unwrap_or_else(|| self.rest.len() - begun(self.rest, end))]
     }
 
     /// Passes white space and `token`, if that is next.

@@ -19,9 +19,8 @@ impl Notation for Gemma {
     fn read(&self, text: &mut Cursor, tools: &Tools, call: &mut PartialCall) -> Result<(), Stop> {
         text.expect("call:")?;
         let start = text.rest;
-        let name = text.until("{")?;
-        call.name(name.trim(), tools)?;
-        text.rest = &start[name.len()..];
+        call.name_before("{", text, tools)?;
+        text.rest = &start[start.len() - text.rest.len() - 1..];
         literal::read(text, &mut call.arguments)
     }
 

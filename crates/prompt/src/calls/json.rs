@@ -18,13 +18,18 @@ impl Notation for Object {
         literal::items(text, "}", "{}", &mut String::new(), |text, unused| {
             let key = literal::string(text)?.ok_or(Stop::Invalid)?;
             text.expect(":")?;
+            call.is_evident |= matches!(key.as_str(), "name" | "arguments" | "parameters");
             match key.as_str() {
-                "name" => call.name(&literal::string(text)?.ok_or(Stop::Invalid)?, tools).map(drop),
-                "arguments" | "parameters" if call.arguments.is_empty() => literal::read(text, &mut call.arguments),
+                "name" if call.name.is_empty() => {
+                    let quote = literal::opening_quote(text)?.ok_or(Stop::Invalid)?;
+                    let (name, outcome) = literal::contents(text, quote);
+                    call.name(&name, outcome, tools).map(drop)
+                }
+                "arguments" | "parameters" if !call.is_whole => read_arguments(text, call),
                 _ => literal::read(text, unused),
             }
         })?;
-        if call.arguments.is_empty() {
+        if !call.is_whole {
             call.arguments.push_str("{}");
         }
         if call.name.is_empty() { Err(Stop::Invalid) } else { Ok(()) }
@@ -45,6 +50,22 @@ impl Object {
     }
 }
 
+/// Some models put the object in a string, or write `null` for an empty one.
+fn read_arguments(text: &mut Cursor, call: &mut PartialCall) -> Result<(), Stop> {
+    if text.peek()? == '{' {
+        literal::read(text, &mut call.arguments)?;
+    } else if let Some(string) = literal::string(text)? {
+        let object = serde_json::from_str::<Value>(&string).ok().filter(Value::is_object);
+        call.arguments = object.map_or(string, |object| object.to_string());
+    } else if text.take("null")? || text.take("None")? {
+        call.arguments.push_str("{}");
+    } else {
+        return Err(Stop::Invalid);
+    }
+    call.is_whole = true;
+    Ok(())
+}
+
 /// `f[ARGS]{"x": 1}`
 pub(super) struct NameThenJson {
     pub(super) separator: &'static str,
@@ -52,8 +73,8 @@ pub(super) struct NameThenJson {
 
 impl Notation for NameThenJson {
     fn read(&self, text: &mut Cursor, tools: &Tools, call: &mut PartialCall) -> Result<(), Stop> {
-        call.name(text.until(self.separator)?.trim(), tools)?;
-        literal::read(text, &mut call.arguments)
+        call.name_before(self.separator, text, tools)?;
+        read_arguments(text, call)
     }
 
     fn write(&self, name: &str, arguments: &Value) -> String {

@@ -8,7 +8,7 @@ use super::{Cursor, Stop};
 pub(super) const RAW_QUOTE: &str = "<|\"|>";
 const MAX_DEPTH: usize = 100;
 
-/// Appends the next value to `json`.
+/// Appends the next value to `json`. Of one that is not yet whole, it appends what no further text can change.
 pub(super) fn read(text: &mut Cursor, json: &mut String) -> Result<(), Stop> {
     read_at(0, text, json)
 }
@@ -17,8 +17,11 @@ fn read_at(depth: usize, text: &mut Cursor, json: &mut String) -> Result<(), Sto
     if depth > MAX_DEPTH {
         return Err(Stop::Invalid);
     }
-    if let Some(string) = string(text)? {
-        push_string(json, &string);
+    if let Some(quote) = opening_quote(text)? {
+        let (string, outcome) = contents(text, quote);
+        push_string_start(json, &string);
+        outcome?;
+        json.push('"');
     } else if text.take("{")? {
         items(text, "}", "{}", json, |text, json| {
             let key = match string(text)? {
@@ -34,12 +37,16 @@ fn read_at(depth: usize, text: &mut Cursor, json: &mut String) -> Result<(), Sto
     } else if text.take("(")? {
         items(text, ")", "[]", json, |text, json| read_at(depth + 1, text, json))?;
     } else {
+        let start = text.rest;
         json.push_str(match text.word()? {
             "true" | "True" => "true",
             "false" | "False" => "false",
             "null" | "None" => "null",
             number if number.parse::<serde_json::Number>().is_ok() => number,
-            _ => return Err(Stop::Invalid),
+            _ => {
+                text.rest = start;
+                return Err(Stop::Invalid);
+            }
         });
     }
     Ok(())
@@ -68,23 +75,47 @@ pub(super) fn push_string(json: &mut String, text: &str) {
     json.push_str(&Value::from(text).to_string());
 }
 
+/// As [`push_string`], without the closing quote.
+pub(super) fn push_string_start(json: &mut String, text: &str) {
+    push_string(json, text);
+    json.pop();
+}
+
 /// The next value, if it is a string.
 pub(super) fn string(text: &mut Cursor) -> Result<Option<String>, Stop> {
-    if text.take(RAW_QUOTE)? {
-        return Ok(Some(text.until(RAW_QUOTE)?.into()));
-    }
-    for quote in ["\"\"\"", "'''", "\"", "'"] {
+    let Some(quote) = opening_quote(text)? else { return Ok(None) };
+    let (string, outcome) = contents(text, quote);
+    outcome.map(|()| Some(string))
+}
+
+pub(super) fn opening_quote(text: &mut Cursor) -> Result<Option<&'static str>, Stop> {
+    for quote in [RAW_QUOTE, "\"\"\"", "'''", "\"", "'"] {
         if text.take(quote)? {
-            return unescape(text, quote).map(Some);
+            return Ok(Some(quote));
         }
     }
     Ok(None)
 }
 
-fn unescape(text: &mut Cursor, quote: &str) -> Result<String, Stop> {
+/// As much of a string as has come, and whether its closing `quote` has.
+pub(super) fn contents(text: &mut Cursor, quote: &str) -> (String, Result<(), Stop>) {
+    if quote == RAW_QUOTE {
+        return (text.before(quote).into(), text.until(quote).map(drop));
+    }
     // In UTF-16, since JSON escapes some characters as two halves.
-    let (mut units, mut chars, ran_out) = (Vec::new(), text.rest.chars(), text.ran_out());
+    let mut units = Vec::new();
+    let outcome = unescape(text, quote, &mut units);
+    units.pop_if(|unit| outcome == Err(Stop::Incomplete) && (0xD800..0xDC00).contains(unit));
+    (String::from_utf16_lossy(&units), outcome)
+}
+
+fn unescape(text: &mut Cursor, quote: &str, units: &mut Vec<u16>) -> Result<(), Stop> {
+    let (mut chars, ran_out) = (text.rest.chars(), text.ran_out());
     while !chars.as_str().starts_with(quote) {
+        text.rest = chars.as_str();
+        if quote.starts_with(text.rest) {
+            return Err(ran_out);
+        }
         let mut next = || chars.next().ok_or(ran_out);
         let mut c = next()?;
         if c == '\\' {
@@ -113,5 +144,5 @@ fn unescape(text: &mut Cursor, quote: &str) -> Result<String, Stop> {
         units.extend_from_slice(c.encode_utf16(&mut [0; 2]));
     }
     text.rest = &chars.as_str()[quote.len()..];
-    Ok(String::from_utf16_lossy(&units))
+    Ok(())
 }

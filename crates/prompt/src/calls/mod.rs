@@ -8,15 +8,17 @@ pub(crate) mod dialects;
 mod gemma;
 mod json;
 mod literal;
+mod loosen;
 mod python;
 mod rules;
 mod schema;
 mod xml;
 
-use kvloom_api::{Function, Grammar, ToolCall, Tools};
+use kvloom_api::{Function, Grammar, Tools};
 use serde_json::Value;
 
-pub(crate) use self::cursor::{Cursor, Stop};
+pub(crate) use self::cursor::{Cursor, Stop, begun};
+pub(crate) use self::loosen::Looseness;
 use self::rules::Rules;
 use crate::{PromptError, Tokenizer};
 
@@ -65,25 +67,31 @@ trait Notation: Sync {
 
 /// As much of a call as has been read. Whatever the notation, the arguments are the start of a JSON object.
 #[derive(Default)]
-struct PartialCall {
-    name: String,
-    arguments: String,
+pub(crate) struct PartialCall {
+    /// Empty until all of it has come.
+    pub(crate) name: String,
+    pub(crate) arguments: String,
+    /// Whether all of the arguments have come.
+    pub(crate) is_whole: bool,
+    /// Whether it is plainly a call, even with no marker before it and no name yet.
+    pub(crate) is_evident: bool,
 }
 
 impl PartialCall {
-    /// Takes `name`, if it is that of an offered function.
-    fn name<'t>(&mut self, name: &str, tools: &'t Tools) -> Result<&'t Function, Stop> {
+    /// Takes `name`, if it is that of an offered function. `outcome` is how reading it ended.
+    fn name<'t>(&mut self, name: &str, outcome: Result<(), Stop>, tools: &'t Tools) -> Result<&'t Function, Stop> {
+        let mut functions = tools.functions.iter();
+        if let Err(stop) = outcome {
+            return Err(if functions.any(|function| function.name.starts_with(name)) { stop } else { Stop::Invalid });
+        }
+        let function = functions.find(|function| function.name == name).ok_or(Stop::Invalid)?;
         self.name = name.into();
-        tools.functions.iter().find(|function| function.name == name).ok_or(Stop::Invalid)
+        Ok(function)
     }
 
-    fn finish(self) -> Result<ToolCall, Stop> {
-        let arguments = match serde_json::from_str(&self.arguments) {
-            Ok(Value::String(text)) => serde_json::from_str(&text),
-            Ok(Value::Null) => Ok(Default::default()),
-            arguments => arguments.and_then(serde_json::from_value),
-        };
-        Ok(ToolCall { name: self.name, arguments: arguments.map_err(|_| Stop::Invalid)? })
+    /// Reads a name and the `end` after it.
+    fn name_before<'t>(&mut self, end: &str, text: &mut Cursor, tools: &'t Tools) -> Result<&'t Function, Stop> {
+        self.name(text.before(end).trim(), text.until(end).map(drop), tools)
     }
 }
 
@@ -94,27 +102,28 @@ impl Dialect {
 
     /// The markers that may start a call.
     pub(crate) fn openings(&self) -> impl Iterator<Item = &'static str> + use<> {
-        [self.open.trim_start(), self.other_open].into_iter().filter(|open| !open.is_empty())
+        [self.open.trim(), self.other_open].into_iter().filter(|open| !open.is_empty())
     }
 
-    /// Reads the calls between one pair of markers. The end of a reply does as well as the closing marker.
-    pub(crate) fn read(&self, text: &mut Cursor, tools: &Tools) -> Result<Vec<ToolCall>, Stop> {
+    /// Reads the calls between one pair of markers into `calls`, as far as `text` goes. A longer text gives the same
+    /// calls, with more of their arguments.
+    pub(crate) fn read(&self, text: &mut Cursor, tools: &Tools, calls: &mut Vec<PartialCall>) -> Result<(), Stop> {
         for open in self.openings() {
             if text.take(open)? {
                 break;
             }
         }
-        let (is_list, mut calls) = (text.take("[")?, Vec::new());
+        let is_list = text.take("[")?;
         loop {
             let mut call = PartialCall::default();
-            self.notation.read(text, tools, &mut call)?;
-            calls.push(call.finish()?);
+            let outcome = self.notation.read(text, tools, &mut call);
+            call.is_whole |= outcome.is_ok();
+            calls.push(call);
+            outcome?;
             if !is_list || text.ends_list("]")? {
-                break;
+                return text.take(self.close).map(drop);
             }
         }
-        text.take(self.close)?;
-        Ok(calls)
     }
 
     /// `calls` have a name and arguments each.
@@ -135,7 +144,9 @@ impl Dialect {
         let mut calls = Vec::new();
         for function in &tools.functions {
             crate::grammar::check_properties(&function.parameters).map_err(PromptError::Grammar)?;
-            calls.push(self.notation.rule(&mut rules, function));
+            let mut function = function.clone();
+            crate::grammar::require_tags(&mut function.parameters);
+            calls.push(self.notation.rule(&mut rules, &function));
         }
         let call = rules.define(&calls.join("\n  | "));
         let open = rules.markup(&[self.open, self.padding].concat());

@@ -6,7 +6,7 @@ use kvloom_api::{Function, Grammar};
 use serde_json::Value;
 
 use super::schema::{Kind, Schema};
-use crate::grammar::{pattern_to_lark, with_layout};
+use crate::grammar::{CALLS_HEADING, pattern_to_lark, with_layout};
 use crate::{PromptError, Tokenizer};
 
 /// A small schema can make a large grammar, since each value that has a `$ref` takes a copy of the whole.
@@ -24,6 +24,13 @@ pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string()
 }
 
+/// A run of `character`s with the length and the pattern that `schema` asks for.
+fn characters(schema: Schema, character: &str) -> String {
+    let (least, most) = schema.bounds("Length");
+    let text = format!("/{character}{{{least},{}}}/", most.map_or_else(String::new, |most| most.to_string()));
+    schema.pattern().map_or(text.clone(), |pattern| format!("({text} & /{}/)", pattern_to_lark(pattern)))
+}
+
 impl<'t> Rules<'t> {
     pub(super) fn new(tokenizer: &'t Tokenizer) -> Rules<'t> {
         Rules { tokenizer, text: String::new(), names: 0 }
@@ -33,7 +40,7 @@ impl<'t> Rules<'t> {
         if self.is_full() {
             return Err(PromptError::Grammar(format!("the tools make a grammar of more than {} MiB", MAX_BYTES >> 20)));
         }
-        Ok(Grammar::Rules(format!("start: {start}\n{}", self.text)))
+        Ok(Grammar::Rules(format!("{CALLS_HEADING}start: {start}\n{}", self.text)))
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -81,11 +88,14 @@ impl<'t> Rules<'t> {
         if self.is_full() { NOTHING.into() } else { self.json(schema.detached(kind)) }
     }
 
-    /// JSON is Python too, but for its three constants. A value that is only a boolean is spelled as Python's.
-    pub(super) fn python_value(&mut self, schema: Schema) -> String {
-        match schema.alternatives()[..] {
-            [(Kind::Boolean, _)] => r#"("True" | "False")"#.into(),
-            _ => self.json_of_kind(schema, Kind::Any),
+    /// A value of `kind` as JSON, except that `write` spells the constants.
+    pub(super) fn value(&mut self, schema: Schema, kind: Kind, write: impl Fn(&Value) -> String) -> String {
+        let constant = |value: &Value| quoted(&write(value));
+        match kind {
+            Kind::Constant(value) => constant(value),
+            Kind::Boolean => format!("({} | {})", constant(&true.into()), constant(&false.into())),
+            Kind::Null => constant(&Value::Null),
+            _ => self.json_of_kind(schema, kind),
         }
     }
 
@@ -94,13 +104,16 @@ impl<'t> Rules<'t> {
         self.define(&format!("%json {}", with_layout(schema, true)))
     }
 
+    /// A string that fits `schema` between two `quote`s. `character` is the regular expression of one character.
+    pub(super) fn quoted_string(&mut self, schema: Schema, quote: &str, character: &str) -> String {
+        let terminal = self.new_name().to_uppercase();
+        self.define_as(&terminal, &format!("{0} {1} {0}", quoted(quote), characters(schema, character)));
+        terminal
+    }
+
     /// A string that fits `schema`, with no escapes, and then `end`.
     pub(super) fn raw_string(&mut self, schema: Schema, end: &str) -> String {
-        let (least, most) = schema.bounds("Length");
-        let mut text = format!("/(?s:.){{{least},{}}}/", most.map_or_else(String::new, |most| most.to_string()));
-        if let Some(pattern) = schema.pattern() {
-            text = format!("({text} & /{}/)", pattern_to_lark(pattern));
-        }
+        let text = characters(schema, "(?s:.)");
         let (name, end_markup) = (self.new_name(), self.markup(end));
         if end_markup == quoted(end) {
             self.define_as(&format!("{name}[lazy]"), &format!("{text} {end_markup}"));

@@ -29,6 +29,12 @@ pub(super) enum Kind<'a> {
     Object,
 }
 
+impl Kind<'_> {
+    pub(super) fn is_text(self) -> bool {
+        matches!(self, Kind::String | Kind::Constant(Value::String(_)))
+    }
+}
+
 const TYPES: [(&str, Kind); 7] = [
     ("string", Kind::String),
     ("integer", Kind::Integer),
@@ -123,6 +129,10 @@ impl<'a> Schema<'a> {
             }
         }
         if found.is_empty() { vec![(Kind::Any, self.any())] } else { found }
+    }
+
+    pub(super) fn takes_text(self) -> bool {
+        self.alternatives().into_iter().any(|(kind, _)| kind.is_text() || kind == Kind::Any)
     }
 
     pub(super) fn takes_kind_of(self, value: &Value) -> bool {

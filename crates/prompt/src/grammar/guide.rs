@@ -6,8 +6,10 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::SimpleVob;
 use llguidance::{Matcher, TokenParser};
 
+use super::canonical::Canonical;
+use super::mask::Mask;
 use super::memory::{Pool, Reservation};
-use super::message::brief;
+use super::message::cause;
 use crate::PromptError;
 
 /// Work is counted in Earley items and the lexer's fuel, of which a core does about 15,000 in a millisecond. A request
@@ -49,10 +51,17 @@ pub struct Guide {
     budget: Arc<Mutex<Budget>>,
     /// An estimate of the items that this reply keeps.
     item_bytes: usize,
+    allowed: Mask,
+    /// Present while the reply is held to the tokenizer's own tokens.
+    canonical: Option<Canonical>,
 }
 
 impl Guide {
-    pub(super) fn new(parser: TokenParser, pool: &Arc<Pool>) -> Result<Guide, PromptError> {
+    pub(super) fn new(
+        parser: TokenParser,
+        pool: &Arc<Pool>,
+        canonical: Option<Canonical>,
+    ) -> Result<Guide, PromptError> {
         let budget = Budget {
             other_bytes: COMPILED_FACTOR * parser.parser.lexer_stats().num_bytes,
             lexer: parser.parser.clone(),
@@ -60,7 +69,8 @@ impl Guide {
             work_allowed: STARTING_WORK,
             parser_work: 0,
         };
-        let mut guide = Guide { matcher: Matcher::new(Ok(parser)), budget: Arc::new(budget.into()), item_bytes: 0 };
+        let (matcher, budget) = (Matcher::new(Ok(parser)), Arc::new(budget.into()));
+        let mut guide = Guide { matcher, budget, item_bytes: 0, allowed: Mask::default(), canonical };
         // A grammar that nothing fits fails only here.
         guide.mask()?;
         Ok(guide)
@@ -68,7 +78,8 @@ impl Guide {
 
     /// For another reply to the same request. The two share the compiled grammar, its lock and its budget.
     pub fn fork(&self) -> Guide {
-        Guide { matcher: self.matcher.clone(), budget: self.budget.clone(), item_bytes: 0 }
+        let (matcher, budget, canonical) = (self.matcher.clone(), self.budget.clone(), self.canonical.clone());
+        Guide { matcher, budget, item_bytes: 0, allowed: Mask::default(), canonical }
     }
 
     /// Whether only an end token can follow.
@@ -78,27 +89,36 @@ impl Guide {
 
     /// Rules out the tokens that cannot come next. Fails if the grammar takes too much work or memory.
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<(), PromptError> {
-        let mask = self.mask()?;
-        let words = mask.as_slice().iter().copied().chain(std::iter::repeat(0));
-        for (logits, word) in logits.chunks_mut(u32::BITS as usize).zip(words) {
-            match word {
-                u32::MAX => {}
-                0 => logits.fill(f32::NEG_INFINITY),
-                _ => {
-                    (0..).zip(logits).filter(|(bit, _)| word >> bit & 1 == 0).for_each(|(_, x)| *x = f32::NEG_INFINITY)
-                }
-            }
-        }
-        Ok(())
+        self.next_tokens().map(|mask| mask.apply(logits))
+    }
+
+    pub(crate) fn next_tokens(&mut self) -> Result<&Mask, PromptError> {
+        self.allowed = Mask(self.mask()?.as_slice().to_vec());
+        Ok(&self.allowed)
+    }
+
+    /// Whether the last [`Self::next_tokens`] had `token`.
+    pub(crate) fn allows(&self, token: u32) -> bool {
+        self.allowed.has(token)
+    }
+
+    /// The token to take in place of `drawn`, which the grammar allows. Only a grammar of calls ever names another.
+    pub fn amend(&mut self, drawn: u32, logits: &[f32]) -> u32 {
+        let chosen =
+            self.canonical.as_ref().and_then(|canonical| canonical.choose(&self.matcher, drawn, logits, &self.allowed));
+        // The cache cannot serve what follows a token that will not come back.
+        self.canonical.take_if(|_| chosen.is_none());
+        chosen.unwrap_or(drawn)
     }
 
     /// A failure shows in the next [`Self::restrict`].
     pub fn accept(&mut self, token: u32) {
         _ = self.matcher.consume_token(token);
+        self.canonical.iter_mut().for_each(|canonical| canonical.push(token));
     }
 
     fn mask(&mut self) -> Result<SimpleVob, PromptError> {
-        let mask = self.matcher.compute_mask_or_eos().map_err(|error| PromptError::Grammar(brief(error)))?;
+        let mask = self.matcher.compute_mask_or_eos().map_err(|error| PromptError::Grammar(cause(error)))?;
         let step = self.matcher.last_step_stats().cloned().unwrap_or_default();
         // Of the rows that a mask tries, the token that is chosen keeps about one.
         let row_items = step.all_items / step.rows.max(1);

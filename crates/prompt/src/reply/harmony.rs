@@ -5,21 +5,21 @@
 //! <|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS
 //! ```
 
-use std::sync::Arc;
-
-use kvloom_api::{Output, ToolCall, Tools};
+use kvloom_api::Output;
 
 use super::Held;
-use crate::calls::Cursor;
+use super::calls::{Calls, Verdict};
 use crate::calls::dialects::HARMONY;
 
 /// How a prompt ends, and how each later message begins.
 pub(super) const START: &str = "<|start|>assistant";
 pub(super) const ANSWER_HEADER: &str = "<|channel|>final<|message|>";
+pub(super) const REASONING_HEADER: &str = "<|channel|>analysis<|message|>";
+pub(super) const END: &str = "<|end|>";
 const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
 /// The last two also end the reply, unless the request ignores end tokens.
-const ENDS: [&str; 3] = ["<|end|>", "<|call|>", "<|return|>"];
+const ENDS: [&str; 3] = [END, "<|call|>", "<|return|>"];
 pub(super) const MARKERS: [&str; 7] = [START, CHANNEL, "<|constrain|>", MESSAGE, ENDS[0], ENDS[1], ENDS[2]];
 
 #[derive(Clone)]
@@ -27,47 +27,51 @@ enum State {
     Header,
     Reasoning,
     Text,
-    /// With the recipient, and the body so far.
-    Call(String, String),
+    /// With the call so far, in the dialect's own order, and the place in that at which the message's body starts.
+    Call(String, usize),
+    /// The rest of a message whose call has ended.
+    Called,
 }
 
 #[derive(Clone)]
 pub(super) struct Harmony {
-    tools: Option<Arc<Tools>>,
+    calls: Option<Calls>,
     state: State,
     has_reasoned: bool,
     has_text: bool,
 }
 
 impl Harmony {
-    pub(super) fn new(tools: Option<Arc<Tools>>) -> Harmony {
-        Harmony { tools, state: State::Header, has_reasoned: false, has_text: false }
+    pub(super) fn new(calls: Option<Calls>) -> Harmony {
+        Harmony { calls, state: State::Header, has_reasoned: false, has_text: false }
     }
 
     /// Returns whether it may advance again without more text.
-    pub(super) fn advance(&mut self, held: &mut Held, output: &mut Output, calls: &mut Vec<ToolCall>) -> bool {
+    pub(super) fn advance(&mut self, held: &mut Held, output: &mut Output) -> bool {
         let end = match &mut self.state {
             State::Header => return self.read_header(held, output),
             State::Reasoning => held.release_up_to(&ENDS, &mut output.reasoning),
             State::Text => held.release_up_to(&ENDS, &mut output.text),
-            State::Call(_, body) => held.release_up_to(&ENDS, body),
+            State::Call(call, _) => held.release_up_to(&ENDS, call),
+            State::Called => held.release_up_to(&ENDS, &mut String::new()),
         };
-        if end.is_none() && !held.is_whole {
-            return false;
-        }
-        held.drop_marker(end.unwrap_or_default());
-        if let State::Call(recipient, body) = std::mem::replace(&mut self.state, State::Header) {
-            let name = recipient.strip_prefix("functions.").unwrap_or(&recipient);
-            let call = [name, HARMONY.markers()[2], &body].concat();
-            match self.tools.as_ref().and_then(|tools| HARMONY.read(&mut Cursor::new(&call, true), tools).ok()) {
-                Some(read) => calls.extend(read),
-                None => {
-                    self.begin_text(output);
+        let has_ended = end.is_some() || held.is_whole;
+        if let State::Call(call, body) = &self.state {
+            match self.calls.as_mut().map_or(Verdict::Text, |calls| calls.read(call, has_ended, &mut output.calls)) {
+                Verdict::Pending => {}
+                Verdict::Ended(_) => self.state = State::Called,
+                Verdict::Text => {
+                    let body = call[*body..].to_owned();
+                    self.state = self.begin_text(output);
                     output.text += &body;
                 }
             }
         }
-        true
+        if has_ended {
+            held.drop_marker(end.unwrap_or_default());
+            self.state = State::Header;
+        }
+        has_ended
     }
 
     fn read_header(&mut self, held: &mut Held, output: &mut Output) -> bool {
@@ -84,7 +88,11 @@ impl Harmony {
         let (recipient, is_analysis) = (after("to=").map(str::to_owned), after(CHANNEL) == Some("analysis"));
         held.drop_all_but(body.len());
         self.state = match recipient {
-            Some(recipient) => State::Call(recipient, String::new()),
+            Some(recipient) => {
+                let head = [recipient.strip_prefix("functions.").unwrap_or(&recipient), HARMONY.markers()[2]].concat();
+                let body = head.len();
+                State::Call(head, body)
+            }
             // The APIs stream all reasoning before any text.
             None if is_analysis && !self.has_text => {
                 output.reasoning += if std::mem::replace(&mut self.has_reasoned, true) { "\n" } else { "" };

@@ -1,5 +1,7 @@
 //! The part of a reply whose place is not yet known.
 
+use crate::calls::begun;
+
 #[derive(Clone)]
 pub(super) struct Held {
     text: String,
@@ -35,6 +37,14 @@ impl Held {
         self.after_marker = self.text.is_empty();
     }
 
+    /// Drops the start of `marker` that the text ends with, if that has at least `least` bytes.
+    pub(super) fn drop_cut_marker(&mut self, marker: &str, least: usize) {
+        let length = begun(&self.text, marker);
+        if length >= least {
+            self.text.truncate(self.text[..self.text.len() - length].trim_end().len());
+        }
+    }
+
     pub(super) fn release(&mut self, bytes: usize, into: &mut String) {
         into.extend(self.text.drain(..bytes));
     }
@@ -42,8 +52,7 @@ impl Held {
     /// Moves out all that cannot be one of `markers` or the white space before it. Returns the marker that is then next.
     pub(super) fn release_up_to<'m>(&mut self, markers: &[&'m str], into: &mut String) -> Option<&'m str> {
         let found = markers.iter().filter_map(|&marker| Some((self.text.find(marker)?, marker))).min();
-        let begun = |marker: &&str| (0..marker.len()).rev().find(|&length| self.text.ends_with(&marker[..length]));
-        let end = match (found, markers.iter().filter_map(begun).max()) {
+        let end = match (found, markers.iter().map(|marker| begun(&self.text, marker)).max()) {
             (Some((at, _)), _) => self.text[..at].trim_end().len(),
             (None, Some(length)) if !self.is_whole => self.text[..self.text.len() - length].trim_end().len(),
             (None, _) => self.text.len(),

@@ -1,32 +1,43 @@
 //! Sorting a reply's text, as it comes, into reasoning, text and tool calls. Nothing but markers and the white space
-//! beside them is lost: what looks like a call and is none stays text.
+//! beside them is lost: what looks like a call and names no offered tool stays text.
 
+mod calls;
+mod effort;
 mod harmony;
 mod held;
+mod steering;
 mod tagged;
 mod thinking;
 
 use std::sync::Arc;
 
-use kvloom_api::{Output, ToolCall, Tools};
+use kvloom_api::{Output, Tools};
 
+use self::calls::Calls;
 use self::harmony::Harmony;
 use self::held::Held;
+pub use self::steering::{Forms, Steering};
 use self::tagged::Tagged;
 pub use self::thinking::Reasoning;
 use self::thinking::Thinking;
 use crate::Tokenizer;
 use crate::calls::Dialect;
+use crate::template::ChatTemplate;
 
 /// How a model lays out its replies, as its chat template shows.
 pub(crate) struct ReplyFormat {
     pub(crate) dialect: &'static Dialect,
     thinking: Option<&'static Thinking>,
+    /// Whether the template reads `reasoning_effort`.
+    takes_effort: bool,
 }
 
 impl ReplyFormat {
-    pub(crate) fn of(template: &str) -> ReplyFormat {
-        ReplyFormat { dialect: Dialect::of(template), thinking: Thinking::of(template) }
+    pub(crate) fn of(template: Option<&ChatTemplate>) -> ReplyFormat {
+        let source = template.map_or("", ChatTemplate::source);
+        let render = |arguments: &_| template.and_then(|template| template.sample_call(arguments)).unwrap_or_default();
+        let (dialect, thinking) = (Dialect::of(source, render), Thinking::of(source));
+        ReplyFormat { dialect, thinking, takes_effort: source.contains(effort::VARIABLE) }
     }
 
     pub(crate) fn reasoning(&self, prompt: &str) -> Reasoning {
@@ -38,27 +49,29 @@ impl ReplyFormat {
         }
     }
 
-    /// What to add to `prompt` so that the reply's first token is that of its answer, or of its call.
-    pub(crate) fn skip_reasoning(&self, prompt: &str, is_call: bool) -> &'static str {
+    /// As [`Self::reasoning`], for a reply under a grammar, which may not open reasoning that the template has closed.
+    /// A prompt that is not known to be a conversation's must show that reasoning comes next.
+    pub(crate) fn reasoning_before_grammar(&self, prompt: &str, is_chat: bool) -> Reasoning {
         match (self.reasoning(prompt), self.thinking) {
-            (Reasoning::Perhaps, _) if self.dialect.is_harmony() && !is_call => harmony::ANSWER_HEADER,
-            (Reasoning::Begun, Some(thinking)) => thinking.skip,
-            _ => "",
+            (Reasoning::Perhaps, Some(thinking)) if !is_chat || prompt.trim_end().ends_with(thinking.close) => {
+                Reasoning::Never
+            }
+            (reasoning, _) => reasoning,
         }
     }
 
     pub(crate) fn sorter(&self, tokenizer: &Tokenizer, tools: Option<&Tools>, reasoning: Reasoning) -> Sorter {
-        let (tools, thinking) = (tools.cloned().map(Arc::new), self.thinking.filter(|_| reasoning != Reasoning::Never));
-        let most_calls = if tools.as_ref().is_some_and(|tools| tools.parallel) { usize::MAX } else { 1 };
+        let calls = tools.map(|tools| Calls::new(self.dialect, tools));
+        let thinking = self.thinking.filter(|_| reasoning != Reasoning::Never);
         let (markers, reader): (Vec<_>, _) = if self.dialect.is_harmony() && reasoning != Reasoning::Never {
-            (harmony::MARKERS.into(), Reader::Harmony(Harmony::new(tools)))
+            (harmony::MARKERS.into(), Reader::Harmony(Harmony::new(calls)))
         } else {
             let of_calls = tools.iter().flat_map(|_| self.dialect.markers());
             let markers = of_calls.chain(thinking.iter().flat_map(|thinking| [thinking.open, thinking.close]));
-            (markers.collect(), Reader::Tagged(Tagged::new(self.dialect, tools, thinking, reasoning)))
+            (markers.collect(), Reader::Tagged(Tagged::new(self.dialect, calls, thinking, reasoning)))
         };
         let marker_ids = markers.into_iter().flat_map(|marker| tokenizer.special_ids_in(marker)).collect();
-        Sorter { reader, held: Held::new(reasoning == Reasoning::Begun), marker_ids, calls: Vec::new(), most_calls }
+        Sorter { reader, held: Held::new(reasoning == Reasoning::Begun), marker_ids }
     }
 }
 
@@ -67,8 +80,6 @@ pub struct Sorter {
     reader: Reader,
     held: Held,
     marker_ids: Arc<[u32]>,
-    calls: Vec<ToolCall>,
-    most_calls: usize,
 }
 
 #[derive(Clone)]
@@ -83,16 +94,12 @@ impl Sorter {
         self.marker_ids.clone()
     }
 
-    /// Adds to `output` whatever `piece` settles. The last piece settles everything, and brings the calls.
+    /// Adds to `output` whatever `piece` settles. The last piece settles everything.
     pub fn push(&mut self, piece: &str, last: bool, output: &mut Output) {
         self.held.push(piece, last);
         while match &mut self.reader {
-            Reader::Tagged(reader) => reader.advance(&mut self.held, output, &mut self.calls),
-            Reader::Harmony(reader) => reader.advance(&mut self.held, output, &mut self.calls),
+            Reader::Tagged(reader) => reader.advance(&mut self.held, output),
+            Reader::Harmony(reader) => reader.advance(&mut self.held, output),
         } {}
-        if last {
-            self.calls.truncate(self.most_calls);
-            output.calls = self.calls.drain(..).enumerate().map(|(index, call)| call.delta(index)).collect();
-        }
     }
 }

@@ -1,15 +1,10 @@
 //! Replies that may start with reasoning between markers, and have calls between markers in their text.
 
-use std::sync::Arc;
+use kvloom_api::Output;
 
-use kvloom_api::{Output, ToolCall, Tools};
-
+use super::calls::{Calls, Verdict};
 use super::{Held, Reasoning, Thinking};
-use crate::calls::{Cursor, Dialect, Stop};
-
-/// The start of a call is read again at each piece, so that text which only looked like one flows on. A longer call is
-/// read when its closing marker comes, or the reply ends.
-const EAGER_BYTES: usize = 256;
+use crate::calls::Dialect;
 
 #[derive(Clone, Copy)]
 enum State {
@@ -26,7 +21,7 @@ enum State {
 #[derive(Clone)]
 pub(super) struct Tagged {
     dialect: &'static Dialect,
-    tools: Option<Arc<Tools>>,
+    calls: Option<Calls>,
     state: State,
     /// Markers that are dropped from the text.
     around_answer: &'static [&'static str],
@@ -35,19 +30,19 @@ pub(super) struct Tagged {
 impl Tagged {
     pub(super) fn new(
         dialect: &'static Dialect,
-        tools: Option<Arc<Tools>>,
+        calls: Option<Calls>,
         thinking: Option<&'static Thinking>,
         reasoning: Reasoning,
     ) -> Tagged {
         let state = thinking.map(if reasoning == Reasoning::Begun { State::Reasoning } else { State::Start });
-        Tagged { dialect, tools, state: state.unwrap_or(State::Answer), around_answer: &[] }
+        Tagged { dialect, calls, state: state.unwrap_or(State::Answer), around_answer: &[] }
     }
 
     /// Returns whether it may advance again without more text.
-    pub(super) fn advance(&mut self, held: &mut Held, output: &mut Output, calls: &mut Vec<ToolCall>) -> bool {
-        let start = held.text().trim_start();
-        let openings = self.dialect.openings().filter(|_| self.tools.is_some());
-        let may_be_bare = self.tools.is_some() && self.dialect.may_be_bare;
+    pub(super) fn advance(&mut self, held: &mut Held, output: &mut Output) -> bool {
+        let (start, has_tools) = (held.text().trim_start(), self.calls.is_some());
+        let openings = self.dialect.openings().filter(|_| has_tools);
+        let may_be_bare = has_tools && self.dialect.may_be_bare;
         self.state = match self.state {
             State::Start(thinking) if start.starts_with(thinking.open) => {
                 held.drop_marker(thinking.open);
@@ -66,6 +61,7 @@ impl Tagged {
             State::Answer if may_be_bare && start.is_empty() && !held.is_whole => return false,
             State::Answer => State::Text,
             State::Text => {
+                self.drop_cut_marker(held);
                 let markers = Vec::from_iter(openings.chain(self.around_answer.iter().copied()));
                 match held.release_up_to(&markers, &mut output.text) {
                     None => return false,
@@ -76,27 +72,30 @@ impl Tagged {
                     }
                 }
             }
-            State::Call if self.settle_call(held, &mut output.text, calls) => State::Text,
-            State::Call => return false,
+            State::Call => {
+                let Some(calls) = &mut self.calls else { return false };
+                match calls.read(start, held.is_whole, &mut output.calls) {
+                    Verdict::Pending => return false,
+                    // One character is enough to keep the marker from being found again.
+                    Verdict::Text => held.release(held.text().len() - start.len() + 1, &mut output.text),
+                    Verdict::Ended(rest) => held.drop_all_but(rest),
+                }
+                self.state = State::Text;
+                // In one output text stands before calls, so what follows these waits for the next.
+                return output.calls.is_empty() || held.is_whole;
+            }
         };
         true
     }
 
-    /// Takes what the held text starts with as calls or as text. False if it is too early to tell.
-    fn settle_call(&self, held: &mut Held, text: &mut String, calls: &mut Vec<ToolCall>) -> bool {
-        let (close, start) = (self.dialect.close, held.text().trim_start());
-        let is_due = held.is_whole || start.len() <= EAGER_BYTES || !close.is_empty() && start.contains(close);
-        let Some(tools) = self.tools.as_ref().filter(|_| is_due) else { return false };
-        let mut cursor = Cursor::new(start, held.is_whole);
-        match self.dialect.read(&mut cursor, tools) {
-            Ok(read) => {
-                calls.extend(read);
-                held.drop_all_but(cursor.rest.len());
+    /// The reply may have been cut off inside a marker of several tokens. Unless a call is likely there, a lone `<` or
+    /// the start of a word is text.
+    fn drop_cut_marker(&self, held: &mut Held) {
+        let Some(calls) = self.calls.as_ref().filter(|_| held.is_whole) else { return };
+        for open in self.dialect.openings() {
+            if calls.are_likely() || !open.starts_with(char::is_alphabetic) {
+                held.drop_cut_marker(open, if calls.are_likely() { 1 } else { 2 });
             }
-            // One character is enough to keep the marker from being found again.
-            Err(Stop::Invalid) => held.release(held.text().len() - start.len() + 1, text),
-            Err(Stop::Incomplete) => return false,
         }
-        true
     }
 }

@@ -5,30 +5,43 @@ pub(super) struct Thinking {
     sign: &'static str,
     pub(super) open: &'static str,
     pub(super) close: &'static str,
-    /// Closes reasoning that a prompt has opened, as the template closes it when it is empty.
-    pub(super) skip: &'static str,
+    /// What stands before `close`.
+    pub(super) padding: &'static str,
+    /// The template's variable that turns reasoning on.
+    pub(super) switch: &'static str,
     /// Markers around the answer that follows reasoning.
     pub(super) around_answer: &'static [&'static str],
 }
 
-const THINK: Thinking =
-    Thinking { sign: "</think>", open: "<think>", close: "</think>", skip: "\n</think>\n\n", around_answer: &[] };
+const THINK: Thinking = Thinking {
+    sign: "</think>",
+    open: "<think>",
+    close: "</think>",
+    padding: "\n",
+    switch: "enable_thinking",
+    around_answer: &[],
+};
 
 /// The first that fits a template is its own.
 static ALL: [Thinking; 5] = [
     // Granite 3.3.
-    Thinking { sign: "<response></response>", around_answer: &["<response>", "</response>"], ..THINK },
+    Thinking {
+        sign: "<response></response>",
+        around_answer: &["<response>", "</response>"],
+        switch: "thinking",
+        ..THINK
+    },
     THINK,
     // Gemma 4.
-    Thinking { sign: "<channel|>", open: "<|channel>thought", close: "<channel|>", skip: "<channel|>", ..THINK },
+    Thinking { sign: "<channel|>", open: "<|channel>thought", close: "<channel|>", padding: "", ..THINK },
     // Ministral 3.
-    Thinking { sign: "[/THINK]", open: "[THINK]", close: "[/THINK]", skip: "[/THINK]", ..THINK },
+    Thinking { sign: "[/THINK]", open: "[THINK]", close: "[/THINK]", padding: "", ..THINK },
     // Granite 3.2.
     Thinking {
         sign: "Here is my thought process:",
         open: "Here is my thought process:",
         close: "Here is my response:",
-        skip: "\nHere is my response:",
+        switch: "thinking",
         ..THINK
     },
 ];

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::support::{Support, ToolList};
-use super::to_json;
+use super::{merge, to_json};
 use crate::calls::Dialect;
 
 pub(super) type Message = Map<String, Value>;
@@ -20,14 +20,21 @@ pub(super) fn adapt(messages: &mut Vec<Message>, tools: &mut [Value], support: &
         }
         if !support.calls {
             inline_calls(message, dialect);
+        } else if !support.text_arguments {
+            drop_botched_arguments(message);
         }
     }
     if !support.results {
         inline_results(messages);
     }
-    if tools.is_empty() {
-        return;
+    merge::instructions(messages, support);
+    if !tools.is_empty() {
+        offer_tools(messages, tools, support, dialect);
     }
+    merge::turns(messages, support);
+}
+
+fn offer_tools(messages: &mut Vec<Message>, tools: &mut [Value], support: &Support, dialect: &Dialect) {
     let functions = tools.iter_mut().filter_map(|tool| tool.get_mut("function"));
     match support.tools {
         ToolList::Variable if support.needs_descriptions => {
@@ -40,16 +47,15 @@ pub(super) fn adapt(messages: &mut Vec<Message>, tools: &mut [Value], support: &
             let list = to_json(&functions.map(|function| function.clone()).collect());
             system_message(messages).insert("tools".into(), list.into());
         }
-        ToolList::Nowhere => {
-            explain_tools(system_message(messages), functions.map(|function| &*function), dialect);
-            if !support.system_role && messages.get(1).is_some_and(|second| second["role"] == "user") {
-                let content = messages.remove(1)["content"].take();
-                messages[0]["role"] = "user".into();
-                append(&mut messages[0], "", "\n\n");
-                extend(&mut messages[0], content);
-            }
-        }
+        ToolList::Nowhere => explain_tools(system_message(messages), functions.map(|function| &*function), dialect),
     }
+}
+
+/// A call that was cut off or botched must not make the rest of its conversation fail.
+fn drop_botched_arguments(message: &mut Message) {
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    let arguments = calls.filter_map(|call| call.pointer_mut("/function/arguments"));
+    arguments.filter(|arguments| !arguments.is_object()).for_each(|arguments| *arguments = json!({}));
 }
 
 /// Writes a message's calls into its content, as the model wrote them.
@@ -103,17 +109,21 @@ fn explain_tools<'a>(system: &mut Message, functions: impl Iterator<Item = &'a V
 }
 
 /// Adds `text` to a message's content, after `gap` if it has any.
-fn append(message: &mut Message, gap: &str, text: &str) {
+pub(super) fn append(message: &mut Message, gap: &str, text: &str) {
     let gap = if message["content"] == "" { "" } else { gap };
     extend(message, format!("{gap}{text}").into());
 }
 
 /// Joins two contents, each a string or a list of parts.
-fn extend(message: &mut Message, more: Value) {
+pub(super) fn extend(message: &mut Message, more: Value) {
     let parts = |content| if let Value::Array(parts) = content { parts } else { vec![text_part(content)] };
     message["content"] = match (message["content"].take(), more) {
         (Value::String(text), Value::String(more)) => (text + &more).into(),
-        (content, more) => [parts(content), parts(more)].concat().into(),
+        (content, more) => {
+            let mut all = parts(content);
+            all.extend(parts(more));
+            all.into()
+        }
     };
 }
 

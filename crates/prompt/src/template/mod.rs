@@ -3,6 +3,7 @@
 mod history;
 mod jinja;
 mod marks;
+mod merge;
 mod python;
 mod support;
 mod tojson;
@@ -38,6 +39,12 @@ impl ChatTemplate {
 
     pub(crate) fn source(&self) -> &str {
         &self.program.source
+    }
+
+    /// A conversation in which the assistant calls `f` with `arguments`, as the template alone renders it.
+    pub(crate) fn sample_call(&self, arguments: &Value) -> Option<String> {
+        support::Samples { program: &self.program, needs_parts: self.support.needs_parts }
+            .tool_loop(arguments, "y", None)
     }
 
     pub(crate) fn render(&self, conversation: Conversation, dialect: &Dialect) -> Result<MarkedText, PromptError> {

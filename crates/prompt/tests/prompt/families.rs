@@ -8,7 +8,7 @@ use kvloom_prompt::{Detokenizer, PromptFormat, Reasoning};
 use serde_json::{Value, json};
 
 use crate::grammars::fits;
-use crate::{FILES, conversation, folder, load};
+use crate::{FILES, arguments, conversation, folder, load, sorted};
 
 const SPECIAL: &str = "<|tool_call|> <|/tool_call|> [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|tool_call> <tool_call|> <|\"|> \
     <|channel> <channel|> <|tool_response> <|tool_call_start|> <|tool_call_end|> <|start|> <|channel|> <|message|> \
@@ -26,14 +26,15 @@ static TOKENIZER: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// A model whose template has `signs`, lists tools and shows only the content of messages.
-fn family(signs: &str) -> PromptFormat {
-    let template =
-        format!("{{# {signs} #}}{{{{ tools or '' }}}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
-    let files = [
-        ("chat_template.jinja", &*template),
-        ("tokenizer.json", &TOKENIZER),
-        ("config.json", r#"{"eos_token_id": 2}"#),
-    ];
+pub(crate) fn family(signs: &str) -> PromptFormat {
+    with_template(&format!(
+        "{{# {signs} #}}{{{{ tools or '' }}}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
+    ))
+}
+
+pub(crate) fn with_template(template: &str) -> PromptFormat {
+    let files =
+        [("chat_template.jinja", template), ("tokenizer.json", &TOKENIZER), ("config.json", r#"{"eos_token_id": 2}"#)];
     load(&folder(&files)).unwrap()
 }
 
@@ -48,8 +49,11 @@ fn tools() -> Tools {
     });
     let parameters = json!({"$defs": {"place": place}, "properties": properties, "required": ["city"], "additionalProperties": false});
     let none = json!({"properties": {}, "additionalProperties": false});
-    let functions =
-        [("weather", parameters), ("now", none)].map(|(name, parameters)| Function { name: name.into(), parameters });
+    let functions = [("weather", parameters), ("now", none)].map(|(name, parameters)| Function {
+        name: name.into(),
+        parameters,
+        strict: false,
+    });
     Tools { functions: functions.into(), required: false, parallel: true }
 }
 
@@ -61,12 +65,9 @@ fn sort(format: &PromptFormat, reasoning: Reasoning, reply: &str) -> Value {
     let tokens: Vec<_> =
         tokenizer.encode(reply, false).unwrap().iter().map(|&id| detokenizer.push(tokenizer, id)).collect();
     let characters = tokens.concat().chars().map(String::from).collect();
-    let [by_token, by_character] = [tokens, characters].map(|pieces| {
-        let (mut sorter, mut output) = (sorter.clone(), Output::default());
-        pieces.iter().for_each(|piece| sorter.push(piece, false, &mut output));
-        sorter.push("", true, &mut output);
-        let calls: Vec<_> =
-            output.calls.iter().map(|call| json!([call.name, call.arguments.parse::<Value>().unwrap()])).collect();
+    let [by_token, by_character] = [tokens, characters].map(|pieces: Vec<String>| {
+        let output = sorted(sorter.clone(), pieces.iter().map(String::as_str));
+        let calls: Vec<_> = output.calls.iter().map(|call| json!([call.name, arguments(&call.arguments)])).collect();
         json!([output.reasoning, output.text, calls])
     });
     assert_eq!(by_token, by_character);
@@ -209,12 +210,65 @@ fn calls_are_read_in_the_spellings_that_models_stray_into() {
 }
 
 #[test]
-fn a_grammar_starts_outside_reasoning() {
-    assert_eq!(family("</think>").skip_reasoning("assistant\n<think>\n", false), "\n</think>\n\n");
-    assert_eq!(family("</think>").skip_reasoning("assistant\n", false), "");
-    let harmony = family("<|channel|>");
-    assert_eq!(harmony.skip_reasoning("<|start|>assistant", false), "<|channel|>final<|message|>");
-    assert_eq!(harmony.skip_reasoning("<|start|>assistant", true), "");
+fn a_long_argument_is_sent_as_it_is_written() {
+    let line = "a \"b\" <c>\n";
+    for (signs, _) in samples() {
+        let format = family(signs);
+        let reply = written(&format, &json!([["weather", {"city": line.repeat(300)}]]));
+        let reasoning = format.reasoning("<|start|>assistant");
+        let (mut sorter, mut output) = (format.sorter(Some(&tools()), reasoning), Output::default());
+        reply[..reply.len() / 2].split_inclusive(' ').for_each(|piece| sorter.push(piece, false, &mut output));
+        assert_eq!(output.calls[0].name.as_deref(), Some("weather"), "{signs}");
+        let sent: String = output.calls.iter().map(|delta| &*delta.arguments).collect();
+        assert!(json!({"city": line.repeat(300)}).to_string().starts_with(&sent), "{signs}: {sent}");
+        assert!(sent.matches("<c>").count() > 140 && output.calls.len() > 100, "{signs}: {sent}");
+    }
+}
+
+#[test]
+fn wherever_a_call_is_cut_off_its_markup_is_not_text() {
+    let whole = serde_json::from_str::<Value>(JSON).unwrap().to_string();
+    for (signs, reply) in samples() {
+        let format = family(signs);
+        for required in [true, false] {
+            let sorter = format.sorter(Some(&Tools { required, ..tools() }), format.reasoning("<|start|>assistant"));
+            // The first few characters of an unforced call could be anything.
+            for (cut, _) in reply.char_indices().skip(if required { 0 } else { 9 }) {
+                let output = sorted(sorter.clone(), reply[..cut].split_inclusive(' '));
+                assert_eq!(output.text, "", "{}", &reply[..cut]);
+                assert!(output.calls.first().is_none_or(|call| whole.starts_with(&call.arguments)), "{output:?}");
+                assert!(!output.calls.is_empty() || !reply[..cut].contains("12"), "{}", &reply[..cut]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_forced_call_is_spelled_as_the_template_will_spell_it() {
+    let each = |argument: &str| format!("{{% for k, v in c.function.arguments.items() %}}{argument}{{% endfor %}}");
+    let python =
+        each(r#"{{ k }}={{ "'" + v | replace("'", "\\'") + "'" if v is string else v }}{{ ', ' if not loop.last }}"#);
+    let xml = each("<parameter={{ k }}>\n{{ v }}\n</parameter>\n");
+    for (call, other) in [
+        (
+            format!("<|tool_call_start|>[{{{{ c.function.name }}}}({python})]<|tool_call_end|>"),
+            ("'it\\'s'", "\"it's\""),
+        ),
+        (
+            format!("<tool_call>\n<function={{{{ c.function.name }}}}>\n{xml}</function>\n</tool_call>"),
+            ("True", "true"),
+        ),
+        ("[TOOL_CALLS] [{{ c.function | tojson }}]".into(), ("] [", "][")),
+    ] {
+        let format = with_template(&format!(
+            "{{% for m in messages %}}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}"
+        ));
+        let calls = json!([["weather", {"city": "it's", "exact": true, "unit": null}]]);
+        let (reply, grammar) = (written(&format, &calls), format.calls_only(&tools()).unwrap());
+        assert!(fits(&format, &grammar, &reply), "{reply}");
+        assert!(!fits(&format, &grammar, &reply.replace(other.0, other.1)), "{reply}");
+        assert_eq!(sort(&format, Reasoning::Never, &reply), json!(["", "", calls]));
+    }
 }
 
 #[test]

@@ -3,6 +3,9 @@ mod files;
 mod grammars;
 mod hub;
 mod long_texts;
+mod loose_schemas;
+mod next_turns;
+mod steering;
 mod stops;
 mod templates;
 mod text;
@@ -11,8 +14,8 @@ mod tools;
 use std::fs;
 use std::sync::LazyLock;
 
-use kvloom_api::Conversation;
-use kvloom_prompt::{FileError, ModelFiles, PromptFormat};
+use kvloom_api::{Conversation, Function, Output, Tools};
+use kvloom_prompt::{FileError, ModelFiles, PromptFormat, Sorter};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -57,6 +60,26 @@ fn load(folder: &TempDir) -> Result<PromptFormat, FileError> {
 fn conversation(messages: Value) -> Conversation {
     let messages = serde_json::from_value(messages).unwrap();
     Conversation { messages, add_generation_prompt: true, ..Conversation::default() }
+}
+
+fn one_tool(parameters: Value) -> Tools {
+    Tools { functions: vec![Function { name: "f".into(), parameters, strict: false }], required: false, parallel: true }
+}
+
+/// What `sorter` makes of a reply that comes in `pieces`.
+fn sorted<'a>(mut sorter: Sorter, pieces: impl IntoIterator<Item = &'a str>) -> Output {
+    let mut whole = Output::default();
+    for (piece, last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
+        let mut output = Output::default();
+        sorter.push(piece, last, &mut output);
+        whole.append(output);
+    }
+    whole
+}
+
+/// Arguments as their value, or as text if they are not JSON.
+fn arguments(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
 }
 
 #[track_caller]

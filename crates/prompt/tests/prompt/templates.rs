@@ -137,3 +137,49 @@ fn tools_are_explained_by_the_user_where_there_is_no_system_role() {
     let text = render(json!(template), tool_loop()).unwrap();
     assert!(text.starts_with("You can call these functions") && text.ends_with("\n\ngo"), "{text}");
 }
+
+#[test]
+fn messages_are_merged_only_where_the_template_would_refuse_or_drop_them() {
+    let show = "[{{ m.role }}]{{ m.content }}";
+    let alternate = "{{ raise_exception('alternate') if not loop.first and m.role in [loop.previtem.role, 'system'] }}";
+    let roles = ["developer", "developer", "user", "user", "assistant", "assistant", "system", "user"];
+    let messages: Value =
+        roles.iter().zip(1..).map(|(role, n)| json!({"role": role, "content": n.to_string()})).collect();
+    for (body, expected) in [
+        (show.to_owned(), "[system]1[system]2[user]3[user]4[assistant]5[assistant]6[system]7[user]8"),
+        (
+            format!("{{% if loop.first or m.role != 'system' %}}{show}{{% endif %}}"),
+            "[system]1+2[user]3[user]4[assistant]5[assistant]6[user]7[user]8",
+        ),
+        (format!("{alternate}{show}"), "[system]1+2[user]3+4[assistant]5+6[user]7+8"),
+        (
+            format!("{alternate}{{{{ raise_exception('no system') if m.role == 'system' }}}}{show}"),
+            "[user]1+2+3+4[assistant]5+6[user]7+8",
+        ),
+    ] {
+        let text =
+            render(json!(format!("{{% for m in messages %}}{body}{{% endfor %}}")), conversation(messages.clone()));
+        assert_eq!(text.unwrap().replace("\n\n", "+"), expected);
+    }
+}
+
+#[test]
+fn a_remark_after_a_result_joins_it_where_the_template_takes_none() {
+    let template = "{{ tools[0].function.name if tools }}{% for m in messages %}\
+        {{ raise_exception('no') if not loop.first and (m.role == 'system' or loop.previtem.role == 'tool') }}\
+        [{{ m.role }}]{{ m.content }}{% endfor %}";
+    let messages = json!([{"role": "tool", "content": "1"}, {"role": "system", "content": "2"}]);
+    assert_eq!(render(json!(template), conversation(messages)).unwrap(), "[tool]1\n\n2");
+}
+
+#[test]
+fn a_botched_call_comes_back_without_arguments_where_the_template_needs_an_object() {
+    let calls = json!([{"function": {"name": "f", "arguments": "{\"x\":"}}]);
+    for (arguments, expected) in [("arguments", "f{\"x\":"), ("arguments.items() | list", "f[]")] {
+        let call = format!("{{{{ c.function.name }}}}{{{{ c.function.{arguments} }}}}");
+        let template =
+            format!("{{% for m in messages %}}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}");
+        let messages = json!([{"role": "assistant", "content": "", "tool_calls": calls}]);
+        assert_eq!(render(json!(template), conversation(messages)).unwrap(), expected);
+    }
+}

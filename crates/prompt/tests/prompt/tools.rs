@@ -1,13 +1,12 @@
-use kvloom_api::{Function, Output, Tools};
+use kvloom_api::Tools;
 use kvloom_prompt::{PromptFormat, Reasoning};
 use serde_json::{Value, json};
 
 use crate::grammars::fits;
-use crate::{SMOL, conversation, folder, load};
+use crate::{SMOL, arguments, conversation, folder, load, one_tool, sorted};
 
 fn tools() -> Tools {
-    let parameters = json!({"properties": {"x": {"type": "string"}}, "required": ["x"], "additionalProperties": false});
-    Tools { functions: vec![Function { name: "f".into(), parameters }], required: false, parallel: true }
+    one_tool(json!({"properties": {"x": {"type": "string"}}, "required": ["x"], "additionalProperties": false}))
 }
 
 fn with_template(template: &str) -> PromptFormat {
@@ -19,16 +18,14 @@ fn with_template(template: &str) -> PromptFormat {
 fn check(template: &str, reply: &str, expected: Value) {
     let (format, mut rng) = (with_template(template), fastrand::Rng::with_seed(0));
     for longest in [1, 2, 5, 9, 1000] {
-        let (mut sorter, mut output) = (format.sorter(Some(&tools()), format.reasoning(template)), Output::default());
         let mut rest = reply;
-        while !rest.is_empty() {
-            let (piece, after) = rest.split_at(rest.ceil_char_boundary(rng.usize(1..=longest)));
-            sorter.push(piece, false, &mut output);
-            rest = after;
-        }
-        sorter.push("", true, &mut output);
-        let calls: Vec<Value> =
-            output.calls.iter().map(|call| serde_json::from_str(&call.arguments).unwrap()).collect();
+        let pieces = std::iter::from_fn(|| {
+            let piece;
+            (piece, rest) = rest.split_at(rest.ceil_char_boundary(rng.usize(1..=longest)));
+            Some(piece).filter(|piece| !piece.is_empty())
+        });
+        let output = sorted(format.sorter(Some(&tools()), format.reasoning(template)), pieces);
+        let calls: Vec<_> = output.calls.iter().map(|call| arguments(&call.arguments)).collect();
         assert_eq!(json!([output.reasoning, output.text, calls]), expected, "in pieces up to {longest}");
     }
 }
@@ -51,14 +48,33 @@ fn what_is_no_call_stays_text() {
         for reply in [
             " <thin a <tool_ b \n",
             "a <tool_call> {\"name\": \"g\"} </tool_call> b",
-            "<tool_call>{\"name\": \"f\", \"arguments\": 3}</tool_call>",
-            "<tool_call>\n{\"name\": \"f\", \"argu",
+            "The tag <tool_call> starts a call, as 1 <",
+            "{\"name\": \"Ali",
             " {\"answer\": 4} ",
             "[1] is a citation",
         ] {
             check(template, reply, json!(["", reply, []]));
         }
     }
+}
+
+#[test]
+fn a_call_that_goes_wrong_after_its_name_brings_what_the_model_wrote() {
+    for (rest, expected) in [
+        ("3}", json!("3}")),
+        (r#"{"x": nonsense}}"#, json!(r#"{"x": nonsense}}"#)),
+        (r#"{"x": "1" "y"}}"#, json!(r#"{"x":"1" "y"}}"#)),
+        (r#"{"x": "1"}"#, json!({"x": "1"})),
+    ] {
+        let reply = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\":{rest}\n</tool_call>So.");
+        check("<tool_call>", &reply, json!(["", "So.", [expected]]));
+    }
+}
+
+#[test]
+fn a_character_in_two_escapes_is_sent_whole() {
+    let reply = r#"<tool_call>{"name": "f", "arguments": {"x": "\ud83d\ude00\u00e9"}}</tool_call>"#;
+    check("<tool_call>", reply, json!(["", "", [{"x": "😀é"}]]));
 }
 
 #[test]

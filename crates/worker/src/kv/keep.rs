@@ -1,4 +1,4 @@
-//! What becomes of a request's prompts once they are computed: they are stored on disk, leased, or both.
+//! What becomes of a request's KV once it is computed: prompts and replies are stored on disk, and prompts leased.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -78,7 +78,7 @@ impl Keeper {
         })
     }
 
-    /// Waits until the prompts are on disk, so that whoever hears the end of the reply finds them there. Returns the
+    /// Waits until the prompts and replies are on disk, so that whoever hears the end of the reply finds them there. Returns the
     /// reply's `kv_transfer_params`.
     pub(crate) async fn finish(self, usage: Usage) -> Option<Map<String, Value>> {
         let grant = tokio::time::timeout(DISK_WAIT, self.task).await.ok()?.ok()??;

@@ -18,7 +18,7 @@ type Read<T> = fn(&WorkerMetrics, &Stats) -> T;
 type Pick = fn(&Histograms) -> &Histogram;
 type Labels = Vec<(&'static str, String)>;
 
-const GAUGES: [Series<Read<f64>>; 7] = [
+const GAUGES: [Series<Read<f64>>; 8] = [
     ("kvloom_images_waiting", "Images that the encoder has yet to finish.", |worker, _| {
         worker.images.encoder().waiting as f64
     }),
@@ -28,6 +28,7 @@ const GAUGES: [Series<Read<f64>>; 7] = [
     ("kvloom_pinned_tokens", "Tokens of the live conversations at home here.", |worker, _| {
         worker.pinned_tokens.get() as f64
     }),
+    ("kvloom_prompts_expected", "Next turns that wait for idle time to be computed.", |_, stats| stats.expected as f64),
     ("kvloom_kv_leases", "Leases that wait for a decode worker.", |worker, _| worker.kv.leases.get() as f64),
     ("vllm:num_requests_running", "Sequences in the running batch.", |_, stats| stats.running as f64),
     ("vllm:num_requests_waiting", "Sequences waiting to run.", |_, stats| stats.waiting as f64),
@@ -36,7 +37,7 @@ const GAUGES: [Series<Read<f64>>; 7] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 23] = [
+const COUNTERS: [Series<Read<u64>>; 24] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
@@ -48,6 +49,9 @@ const COUNTERS: [Series<Read<u64>>; 23] = [
     ("kvloom_prefill_tokens_computed", "Prompt tokens run through the model.", |_, stats| {
         stats.prefill_tokens_computed
     }),
+    ("kvloom_tokens_computed_ahead", "Tokens of next turns computed in idle time.", |_, stats| {
+        stats.tokens_computed_ahead
+    }),
     ("kvloom_span_tokens_repaired", "Span tokens recomputed in context.", |worker, _| worker.repaired_tokens.get()),
     ("kvloom_kv_leases_expired", "Leases that nobody took or released.", |worker, _| worker.kv.expired_leases.get()),
     ("kvloom_kv_blocks_served", "Blocks sent to decode workers.", |worker, _| worker.kv.served_blocks.get()),
@@ -55,7 +59,9 @@ const COUNTERS: [Series<Read<u64>>; 23] = [
     ("kvloom_kv_pulls_failed", "Pulls that gave way to a recompute.", |worker, _| worker.kv.failed_pulls.get()),
     ("kvloom_kv_blocks_stored", "Blocks written to disk.", |worker, _| worker.kv.stored_blocks.get()),
     ("kvloom_kv_blocks_loaded", "Blocks read from disk.", |worker, _| worker.kv.loaded_blocks.get()),
-    ("kvloom_kv_stores_failed", "Prompts that could not be written.", |worker, _| worker.kv.failed_stores.get()),
+    ("kvloom_kv_stores_failed", "Prompts and replies that could not be written.", |worker, _| {
+        worker.kv.failed_stores.get()
+    }),
     ("vllm:mm_cache_queries", "Images looked up in the encoder cache.", |worker, _| worker.images.queries.get()),
     ("vllm:mm_cache_hits", "Images found in the encoder cache.", |worker, _| worker.images.hits.get()),
     ("kvloom_images_encoded", "Images run through the encoder.", |worker, _| worker.images.encoder().images_encoded),

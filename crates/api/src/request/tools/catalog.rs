@@ -29,6 +29,7 @@ pub(super) struct Tool {
     /// Whether the prompt has yet to describe it.
     is_deferred: bool,
     pub(super) is_withdrawn: bool,
+    strict: bool,
 }
 
 impl Catalog {
@@ -126,7 +127,7 @@ impl Tool {
         if let Some(parameters) = parameters {
             function["parameters"] = parameters;
         }
-        Tool { spelling, function, is_deferred, is_withdrawn: false }
+        Tool { spelling, function, is_deferred, is_withdrawn: false, strict: false }
     }
 
     /// `None` for a tool that only the API's own servers could run, which the model does without.
@@ -154,7 +155,8 @@ impl Tool {
             None => return Ok(None),
         };
         let spelling = Spelling { name, namespace: namespace.map(String::from), form };
-        Ok(Some(Tool::new(spelling, description, parameters, is_deferred)))
+        let strict = source.flag("strict", false)?;
+        Ok(Some(Tool { strict, ..Tool::new(spelling, description, parameters, is_deferred) }))
     }
 
     fn definition(&self) -> Value {
@@ -172,6 +174,7 @@ impl Tool {
         Function {
             name: self.spelling.flat(),
             parameters: self.function.get("parameters").cloned().unwrap_or_else(none),
+            strict: self.strict,
         }
     }
 }

@@ -9,14 +9,14 @@ mod choice;
 mod custom;
 mod spelling;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub(crate) use self::builtin::CallItem;
 pub(crate) use self::catalog::Catalog;
 pub(crate) use self::custom::CustomInput;
 pub(crate) use self::spelling::{Form, Spelling, Spellings, flat_name};
-use crate::json::{Field, Object, to_json};
-use crate::{ApiError, CallDelta};
+use crate::ApiError;
+use crate::json::{Field, Object};
 
 /// The functions that a reply may call.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,19 +34,8 @@ pub struct Function {
     pub name: String,
     /// A JSON schema of its arguments.
     pub parameters: Value,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ToolCall {
-    pub name: String,
-    pub arguments: Map<String, Value>,
-}
-
-impl ToolCall {
-    /// The whole call in one piece.
-    pub fn delta(&self, index: usize) -> CallDelta {
-        CallDelta { index, name: Some(self.name.clone()), arguments: to_json(&self.arguments) }
-    }
+    /// Whether the client would rather be refused than have the schema loosened.
+    pub strict: bool,
 }
 
 /// An earlier call, as templates read it.
