@@ -103,6 +103,7 @@ impl http_body::Body for WatchedBody {
         let frame = ready!(Pin::new(&mut self.rest).poll_frame(cx));
         match &frame {
             Some(Ok(frame)) if let Some(chunk) = frame.data_ref() => {
+                self.leg.note_chunk(chunk);
                 if self.observer.observe(chunk) && self.first_token != FirstToken::Unseen {
                     self.leg.first_token();
                 }

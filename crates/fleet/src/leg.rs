@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use crate::driver::{Answer, Placed};
 use crate::journal::RequestRecord;
+use crate::stored::IdSearch;
 use crate::{Fleet, Member};
 
 /// The workers of one request. Dropping the decode leg ends all the legs.
@@ -40,6 +41,8 @@ pub struct Leg {
     role: Role,
     pub placement: Placement,
     pub member: Arc<Member>,
+    /// Set until the reply has shown the id under which the worker stores it.
+    id_search: Option<IdSearch>,
 }
 
 /// Finishes a leg, or a request that still waits, when it is dropped.
@@ -74,6 +77,7 @@ impl Fleet {
         request: Arc<RoutingRequest>,
         avoid: &[EndpointId],
     ) -> impl Future<Output = Result<Route, Rejection>> + use<> {
+        let id_search = request.stores_response.then(IdSearch::default);
         let (id, submitted, answer) = self.change(|state, now| {
             let id = state.scheduler.submit(now, request, avoid);
             (id, now, state.wait_for(id))
@@ -82,7 +86,7 @@ impl Fleet {
         async move {
             let Placed { decision, decode, others, eviction } = answer.await.unwrap_or(Err(Rejection::NoEndpoint))?;
             guard.fleet.metrics.queue_time.observe(guard.fleet.now() - submitted);
-            let decode = Leg::new(guard, Role::Decode, decision.decode, decode);
+            let decode = Leg { id_search, ..Leg::new(guard, Role::Decode, decision.decode, decode) };
             let member = |id: &EndpointId| others[id].clone();
             let early = |role, leg: &Placement| decode.sibling(role, *leg, member(&leg.endpoint));
             Ok(Route {
@@ -142,7 +146,7 @@ impl Eviction {
 impl Leg {
     fn new(guard: Guard, role: Role, placement: Placement, member: Arc<Member>) -> Self {
         member.counters.placed(placement.prefix);
-        Self { guard, role, placement, member }
+        Self { guard, role, placement, member, id_search: None }
     }
 
     /// Another leg of the same request.
@@ -183,6 +187,14 @@ impl Leg {
 
     pub(crate) fn repaired(&mut self, tokens: Tokens) {
         self.guard.record.iter_mut().for_each(|record| record.repaired = tokens);
+    }
+
+    /// Looks at the next chunk of a good reply, before the client can have it and follow it up.
+    pub fn note_chunk(&mut self, chunk: &[u8]) {
+        if let Some(found) = self.id_search.as_mut().and_then(|search| search.push(chunk)) {
+            self.id_search = None;
+            found.inspect(|&response| self.guard.fleet.update(|scheduler, _| scheduler.stored(self.guard.id, response)));
+        }
     }
 
     pub fn first_token(&mut self) {

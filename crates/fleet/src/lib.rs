@@ -19,6 +19,7 @@ pub mod pages;
 pub mod refusal;
 mod request;
 mod shared;
+mod stored;
 mod workers;
 
 pub use self::kube::{Cluster, Election, KubeError};

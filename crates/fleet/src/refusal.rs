@@ -40,6 +40,12 @@ pub fn model_may_be_loading(fleet: &Fleet, api: Option<ApiType>) -> Option<Respo
     Some(([(RETRY_AFTER, 1)], error_response(api, ApiError::unavailable(message))).into_response())
 }
 
+pub fn unknown_model(fleet: &Fleet, api: Option<ApiType>, model: &str) -> Response {
+    let served: BTreeSet<_> = fleet.members().iter().flat_map(|(member, _)| member.model_ids()).collect();
+    let unknown = || error_response(api, ApiError::unknown_model(model, &Vec::from_iter(served)));
+    model_may_be_loading(fleet, api).unwrap_or_else(unknown)
+}
+
 pub fn refuse(fleet: &Fleet, api: Option<ApiType>, request: &RoutingRequest, rejection: Rejection) -> Response {
     let too_busy = |retry_after: f64, message: String| {
         fleet.metrics.shed.inc();
@@ -50,12 +56,7 @@ pub fn refuse(fleet: &Fleet, api: Option<ApiType>, request: &RoutingRequest, rej
     let message = format!("The router refused the request: {rejection}.");
     match rejection {
         Rejection::NoEndpoint => error_response(api, no_worker()),
-        Rejection::UnknownModel => {
-            let served: BTreeSet<_> = fleet.members().iter().flat_map(|(member, _)| member.model_ids()).collect();
-            let model = request.model.as_deref().unwrap_or_default();
-            let unknown = || error_response(api, ApiError::unknown_model(model, &Vec::from_iter(served)));
-            model_may_be_loading(fleet, api).unwrap_or_else(unknown)
-        }
+        Rejection::UnknownModel => unknown_model(fleet, api, request.model.as_deref().unwrap_or_default()),
         Rejection::NotCached => error_response(api, ApiError::new(StatusCode::PRECONDITION_FAILED, message)),
         Rejection::QueueFull { retry_after } => {
             too_busy(retry_after, "The workers are busy and the queue is full.".into())

@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use kvloom_api::{ApiError, ApiType};
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 /// Where Anthropic's clients put their key.
@@ -42,6 +43,11 @@ impl fmt::Debug for ApiKey {
 }
 
 impl ApiKey {
+    /// A name for the key's holder that does not give the key away.
+    pub fn fingerprint(&self) -> HeaderValue {
+        hex::encode(&Sha256::digest(self.0.as_bytes())[..16]).try_into().expect("hex digits are a header value")
+    }
+
     pub fn is_in(&self, headers: &HeaderMap) -> bool {
         let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(BEARER.len()));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(BEARER.as_bytes())).map(|(_, key)| key);

@@ -232,6 +232,9 @@ impl Exchange<'_> {
     /// After the body's last chunk, the stream ends unless trailers follow.
     async fn pass_on(&mut self, chunk: Bytes, is_last: bool, ends_stream: bool) -> Result<(), Stop> {
         let relay = self.relay.get_or_insert_with(|| Relay::new(&Head::default(), None, false, None));
+        if let Some(placed) = self.placed.as_mut().filter(|_| relay.status.is_success()) {
+            placed.route.decode.note_chunk(&chunk);
+        }
         if relay.look_at(&chunk) {
             self.placed.iter_mut().for_each(|placed| placed.route.decode.first_token());
             self.tracked.iter().for_each(Tracked::first_token);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
-use crate::{ConversationId, Prompt, Seconds, TokenPrompt, Tokens};
+use crate::{ConversationId, Prompt, ResponseId, Seconds, TokenPrompt, Tokens};
 
 /// All that the scheduler knows of a request.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +15,10 @@ pub struct RoutingRequest {
     /// The images and sounds that encode workers could compute, each as a prompt of its own.
     pub media: Vec<Prompt>,
     pub conversation: Option<ConversationId>,
+    /// The stored response that it continues.
+    pub previous_response: Option<ResponseId>,
+    /// Whether its worker will store the response.
+    pub stores_response: bool,
     /// The data-parallel rank that the client asked for. Only a conversation's home overrides it.
     pub rank: Option<usize>,
     /// The endpoints that the gateway allows, if it says.

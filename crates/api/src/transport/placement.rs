@@ -16,6 +16,8 @@ pub const WORKER_HEADER: HeaderName = HeaderName::from_static("x-kvloom-worker")
 /// The first that is not blank names the conversation. All but the first are TensorRT-LLM's.
 const CONVERSATION_HEADERS: [&str; 5] =
     ["x-conversation-id", "x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id"];
+/// The headers in which Claude Code and Codex name a session. Each of Codex's sub-agents has a thread of its own.
+const AGENT_HEADERS: [&str; 4] = ["x-claude-code-session-id", "thread-id", "session-id", "session_id"];
 const CONVERSATION_FIELD: &str = "conversation_params.conversation_id";
 
 /// The rank in the header `name`, which must be one of `ranks`.
@@ -26,9 +28,10 @@ pub fn requested_rank(headers: &HeaderMap, name: &HeaderName, ranks: usize) -> R
     rank.map(Some).ok_or_else(|| ApiError::bad_value(name.as_str(), message()))
 }
 
-/// The client's name for the conversation, from the body or else a header, without the space around it.
+/// The client's name for the conversation, without the space around it. A name that was set for routing stands over
+/// one that an agent sends for its own reasons, and only the former is refused for its length or type.
 pub fn conversation_name(headers: &HeaderMap, body: &[u8]) -> Result<Option<Vec<u8>>, ApiError> {
-    let field = conversation_field(body)?;
+    let (field, cache_key) = body_fields(body)?;
     let in_body = field.iter().map(|name| (CONVERSATION_FIELD, name.as_bytes()));
     let in_headers = CONVERSATION_HEADERS.iter().filter_map(|&source| Some((source, headers.get(source)?.as_bytes())));
     let mut names = in_body.chain(in_headers).map(|(source, name)| (source, name.trim_ascii()));
@@ -37,22 +40,31 @@ pub fn conversation_name(headers: &HeaderMap, body: &[u8]) -> Result<Option<Vec<
             let (bytes, limit) = (name.len(), limits::CONVERSATION_ID_BYTES);
             Err(ApiError::bad_value(source, format!("`{source}` has {bytes} bytes, above the limit of {limit}.")))
         }
-        found => Ok(found.map(|(_, name)| name.to_vec())),
+        Some((_, name)) => Ok(Some(name.to_vec())),
+        None => {
+            let in_headers = AGENT_HEADERS.iter().filter_map(|&source| Some(headers.get(source)?.as_bytes()));
+            let mut names = in_headers.chain(cache_key.as_deref().map(str::as_bytes)).map(<[u8]>::trim_ascii);
+            Ok(names.find(|name| !name.is_empty()).map(<[u8]>::to_vec))
+        }
     }
 }
 
-/// A body that is no JSON object has none: refusing that is for whoever reads the rest.
-fn conversation_field(body: &[u8]) -> Result<Option<String>, ApiError> {
-    #[derive(Deserialize)]
+/// The conversation's id and the `prompt_cache_key`. A body that is no JSON object has neither: refusing that is for
+/// whoever reads the rest.
+fn body_fields(body: &[u8]) -> Result<(Option<String>, Option<String>), ApiError> {
+    #[derive(Default, Deserialize)]
     struct Body<'a> {
         #[serde(borrow)]
         conversation_params: Option<&'a RawValue>,
+        prompt_cache_key: Option<&'a RawValue>,
     }
     #[derive(Deserialize)]
     struct Params {
         conversation_id: Option<String>,
     }
-    let Ok(Body { conversation_params: Some(params) }) = serde_json::from_slice(body) else { return Ok(None) };
+    let Body { conversation_params, prompt_cache_key } = serde_json::from_slice(body).unwrap_or_default();
     let misshapen = |_| ApiError::schema(CONVERSATION_FIELD, format!("`{CONVERSATION_FIELD}` must be a string."));
-    serde_json::from_str(params.get()).map(|params: Params| params.conversation_id).map_err(misshapen)
+    let params = conversation_params.map(|params| serde_json::from_str::<Params>(params.get()));
+    let id = params.transpose().map_err(misshapen)?.and_then(|params| params.conversation_id);
+    Ok((id, prompt_cache_key.and_then(|key| serde_json::from_str(key.get()).ok())))
 }

@@ -38,3 +38,14 @@ fn a_rank_must_exist() {
     let rank = |text| requested_rank(&headers(&[("x-data-parallel-rank", text)]), &DATA_PARALLEL_RANK, 2).ok();
     assert_eq!(["0", " 1", "2", "-1", "one", ""].map(rank), [Some(Some(0)), Some(Some(1)), None, None, None, None]);
 }
+
+#[test]
+fn the_ids_that_agents_send_name_a_conversation() {
+    let key = r#"{"prompt_cache_key": "key"}"#;
+    assert_eq!(name(&[], key), Ok(Some("key".into())));
+    assert_eq!(name(&[("x-claude-code-session-id", "claude")], "{}"), Ok(Some("claude".into())));
+    assert_eq!(name(&[("session-id", "codex"), ("thread-id", "helper")], key), Ok(Some("helper".into())));
+    assert_eq!(name(&[("session_id", "codex"), ("x-session-id", "set")], key), Ok(Some("set".into())));
+    assert_eq!(name(&[("session-id", &"a".repeat(300))], "{}"), Ok(Some("a".repeat(300))));
+    assert_eq!(name(&[], r#"{"prompt_cache_key": 7}"#), Ok(None));
+}

@@ -89,10 +89,13 @@ impl Fleet {
         request.bytes = body.len() as u64;
         // A sidecar reads the request itself, so it may split one that the picker's parsers do not take.
         request.never_split = incoming.api.is_none() && (incoming.warms_spans || !self.config.scheduler.behind_sidecar);
+        // Only the worker that stores a follow-up's history can tokenize or prefill it.
+        let is_follow_up = request.previous_response.is_some();
+        request.never_split |= is_follow_up && !self.config.scheduler.behind_sidecar;
         self.read_headers(&incoming, body, &mut request)?;
         if let Some(api) = incoming.api {
             request.media = self.media(api, body, &request);
-            if request.prompt.is_plain() && (self.config.events.is_some() || self.renderer.is_some()) {
+            if request.prompt.is_plain() && !is_follow_up && (self.config.events.is_some() || self.renderer.is_some()) {
                 // Boxed, so that requests that are not tokenized do not carry its state.
                 Box::pin(self.tokenize(api, headers, body, &mut request)).await;
             }

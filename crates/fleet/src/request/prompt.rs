@@ -6,8 +6,8 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use kvloom_api::outline::{Outline, Raw};
-use kvloom_api::{ApiError, ApiType, AutoSpans, BILLING_BLOCK, limits};
-use kvloom_route::{Prompt, PromptBuilder, PromptKind, RoutingRequest};
+use kvloom_api::{ApiError, ApiType, AutoSpans, limits, without_billing_line_escaped};
+use kvloom_route::{Author, Prompt, PromptBuilder, PromptKind, ResponseId, RoutingRequest};
 use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
@@ -43,6 +43,8 @@ struct Top<'a> {
     #[serde(alias = "input_ids")]
     token_ids: Raw<'a>,
     items: Raw<'a>,
+    previous_response_id: Raw<'a>,
+    store: Raw<'a>,
     max_tokens: Raw<'a>,
     #[serde(alias = "max_output_tokens")]
     max_completion_tokens: Raw<'a>,
@@ -60,6 +62,7 @@ struct Top<'a> {
 #[serde(default, bound(deserialize = "'de: 'a"))]
 struct Item<'a> {
     role: Raw<'a>,
+    call_id: Raw<'a>,
     #[serde(alias = "text", alias = "output")]
     content: Raw<'a>,
     #[serde(alias = "arguments", alias = "input")]
@@ -73,10 +76,14 @@ struct Item<'a> {
 }
 
 impl Item<'_> {
-    /// Workers leave such a block out of the prompt.
-    fn is_billing(&self, outline: &Outline) -> bool {
-        let text = self.content.and_then(|text| outline.restore(text).strip_prefix('"'));
-        text.is_some_and(|text| text.starts_with(BILLING_BLOCK))
+    /// `None` for a content part. A call of the Responses API has no role, and is the assistant's.
+    fn author(&self) -> Option<Author> {
+        match self.role.map(RawValue::get) {
+            Some(r#""system""# | r#""developer""#) => Some(Author::System),
+            Some(r#""assistant""#) => Some(Author::Assistant),
+            Some(_) => Some(Author::User),
+            None => self.call_id.map(|_| if self.tool_calls.is_some() { Author::Assistant } else { Author::User }),
+        }
     }
 }
 
@@ -152,8 +159,12 @@ impl<'a> Fields<'a> {
                 _ => marked,
             }
         };
+        let is_response = api == Some(ApiType::Responses);
+        let previous = self.outline.parse::<String>(self.top.previous_response_id).filter(|id| is_response && !id.is_empty());
         RoutingRequest {
             prompt: api.map(prompt).unwrap_or_default(),
+            previous_response: previous.map(|id| ResponseId::new(id.as_bytes())),
+            stores_response: is_response && self.outline.parse(self.top.store) != Some(false),
             model: self.model(),
             streamed: self.outline.parse(self.top.stream).unwrap_or(false),
             priority: self.outline.parse(self.top.priority).map_or(0, i64::saturating_neg),
@@ -202,7 +213,7 @@ impl<'a> Fields<'a> {
             ApiType::Chat | ApiType::Messages | ApiType::Responses => PromptKind::Conversation,
             ApiType::Completions | ApiType::Generate => PromptKind::Completion,
         };
-        let mut reader = Reader { outline: self.outline, keys: self.builder(kind), settings, auto };
+        let mut reader = Reader { outline: self.outline, keys: self.builder(kind), settings, auto, author: Author::User };
         match api {
             ApiType::Chat | ApiType::Messages => {
                 reader.preamble(&self.top);
@@ -237,6 +248,8 @@ struct Reader<'a> {
     keys: PromptBuilder,
     settings: &'a Settings,
     auto: Option<&'a AutoSpans>,
+    /// Who wrote the message that is being read.
+    author: Author,
 }
 
 impl Reader<'_> {
@@ -244,21 +257,21 @@ impl Reader<'_> {
         self.json(fields.tools);
         self.keys.end_message();
         if fields.system.is_some() {
+            self.author = Author::System;
             self.keys.text("system");
-            match fields.system.and_then(|system| serde_json::from_str(system.get()).ok()) {
-                Some(List::<Item>(mut blocks)) => {
-                    blocks.retain(|block| !block.is_billing(self.outline));
-                    blocks.iter().for_each(|block| self.item(block, 2));
-                }
-                None => self.content(fields.system, 1),
-            }
+            self.content(fields.system, 1);
             self.keys.end_message();
+            self.author = Author::User;
         }
     }
 
     fn item(&mut self, item: &Item, depth: u32) {
         if let Some(text) = self.span_text(item) {
             return self.keys.span(text.as_bytes());
+        }
+        if let Some(author) = item.author() {
+            self.author = author;
+            self.keys.begin_message(author);
         }
         self.content(item.role, MAX_DEPTH);
         self.content(item.content, depth);
@@ -286,7 +299,11 @@ impl Reader<'_> {
     fn content(&mut self, content: Raw, depth: u32) {
         let Some(content) = content else { return };
         if content.get().starts_with('"') {
-            self.string(self.outline.restore(content));
+            let json = self.outline.restore(content);
+            let text = &json[1..json.len() - 1];
+            // Workers leave a system text's billing line out of the prompt.
+            let kept = if self.author == Author::System { without_billing_line_escaped(text) } else { text };
+            if kept.len() == text.len() { self.string(json) } else { self.string(&format!("\"{kept}\"")) }
         } else if depth < MAX_DEPTH
             && let Ok(List::<Item>(items)) = serde_json::from_str(content.get())
         {

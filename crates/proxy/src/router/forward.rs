@@ -19,19 +19,24 @@ impl Gateway {
     /// The answer of the best worker that is none of `avoid`, or an error. Dropping the future, or the response's
     /// body, cancels the request.
     pub(super) async fn forward(&self, client: &mut ClientRequest, mut avoid: Vec<EndpointId>) -> Response {
-        let (mut retries, mut last_failure, mut not_found) = (self.config.retries, None, None);
+        let (mut retries, mut last_failure, mut not_found, mut not_stored) = (self.config.retries, None, None, None);
         loop {
             let route = match self.fleet.submit(client.routing.clone(), &avoid).await {
                 Ok(route) => route,
                 Err(rejection) => {
                     let unserved = |not_found| model_may_be_loading(&self.fleet, client.api).unwrap_or(not_found);
-                    let answer = last_failure.or_else(|| not_found.map(unserved));
+                    let answer = last_failure.or(not_stored).or_else(|| not_found.map(unserved));
                     return answer.unwrap_or_else(|| refuse(&self.fleet, client.api, &client.routing, rejection));
                 }
             };
             let member = route.decode.member.clone();
             let failure = match self.attempt(client, route).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
+                // The router may never have learned which worker stores the response, or may have forgotten.
+                Ok(response) if response.status() == StatusCode::NOT_FOUND && client.routing.previous_response.is_some() => {
+                    not_stored = Some(label(response, &member));
+                    None
+                }
                 // One worker's word is not the fleet's: those that have listed no models may yet serve this one.
                 Ok(response) if let Some(model) = refused_model(client, &response, &member) => {
                     let members = self.fleet.members().into_iter().map(|(member, _)| member);

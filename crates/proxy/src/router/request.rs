@@ -6,10 +6,11 @@ use axum::body::Body;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request};
-use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, Warm};
+use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, TENANT_HEADER, Warm};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Incoming, Prepared};
 use kvloom_net::headers;
+use kvloom_net::keys::KeyHolder;
 use kvloom_route::{Role, RoutingRequest};
 
 use crate::Gateway;
@@ -51,7 +52,12 @@ impl ClientRequest {
         if routing.streamed {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
         }
+        let holder = head.extensions.get().copied();
         let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
+        if let Some(KeyHolder(number)) = holder {
+            // Workers never see a client's key, so this is what keeps tenants' stored responses apart.
+            request.headers_mut().insert(TENANT_HEADER, gateway.config.api_keys[number as usize].fingerprint());
+        }
         fleet.config.authorize(request.headers_mut());
         let mut client = Self { api, request, routing: Arc::new(routing), encoders: None };
         if fleet.has(Role::Prefill) && !client.for_connector().is_some_and(|whole| gateway.protocol.can_split(&whole)) {

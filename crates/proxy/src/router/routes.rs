@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json};
@@ -18,7 +18,7 @@ use kvloom_api::{
 use kvloom_disagg::SendError;
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::pages;
-use kvloom_fleet::refusal::{error_response, exhausted, no_worker};
+use kvloom_fleet::refusal::{error_response, exhausted, no_worker, unknown_model};
 use kvloom_net::keys::{KeyHolder, key_number, require_keys};
 use prometheus_client::registry::Registry;
 use serde_json::json;
@@ -73,8 +73,10 @@ fn forwarded_routes() -> axum::Router<Gateway> {
         app = app.route(path, post(move |State(gateway), request| proxy(gateway, api, request)));
     }
     app.route("/v1/models", get(models))
+        .route("/v1/models/{*id}", get(model))
         .route("/version", get(look_up))
-        .route("/v1/responses/{id}", get(look_up))
+        .route("/v1/responses/{id}", get(look_up).delete(look_up))
+        .route("/v1/responses/{id}/input_items", get(look_up))
         .route("/v1/responses/{id}/cancel", post(look_up))
 }
 
@@ -131,6 +133,16 @@ async fn models(State(gateway): State<Gateway>, request: Request) -> Response {
     let mut listed = HashSet::new();
     models.retain(|model| listed.insert(model["id"].to_string()));
     Json(json!({"object": "list", "data": models})).into_response()
+}
+
+/// One entry of [`models`]. vLLM has no such route, so the router answers it.
+async fn model(State(gateway): State<Gateway>, Path(id): Path<String>, request: Request) -> Response {
+    let models: Vec<_> = gateway.fleet.serving().flat_map(|member| member.models.borrow().to_vec()).collect();
+    match models.iter().find(|model| model["id"] == id) {
+        Some(model) => Json(model).into_response(),
+        None if models.is_empty() => look_up(State(gateway), request).await.into_response(),
+        None => unknown_model(&gateway.fleet, None, &id),
+    }
 }
 
 /// Asks the workers in order until one knows the thing. That is no load, and does not use up a worker's turn.

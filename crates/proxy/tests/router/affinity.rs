@@ -82,3 +82,50 @@ async fn metrics_count_what_was_placed_and_matched() {
     assert_eq!(names.map(|name| fleet.metric(name, 0)), [3, 15, 10, 5, 1]);
     assert_eq!(names.map(|name| fleet.metric(name, 1)), [0, 0, 0, 0, 1]);
 }
+
+#[tokio::test]
+async fn a_billing_line_is_dropped_from_a_system_text_in_every_api() {
+    let shapes = [
+        (CHAT, r#"{"messages":[{"role":"system","content":"TEXT"},{"role":"user","content":"hi"}]}"#),
+        (CHAT, r#"{"messages":[{"role":"developer","content":[{"text":"TEXT"}]},{"role":"user","content":"hi"}]}"#),
+        ("/v1/messages", r#"{"system":"TEXT","messages":[{"role":"user","content":"hi"}]}"#),
+        ("/v1/responses", r#"{"instructions":"TEXT","input":"hi"}"#),
+    ];
+    let text = |number, rest| format!(r"x-anthropic-billing-header: cch={number}\n{rest}");
+    for (path, shape) in shapes {
+        let [first, second, other] =
+            [text(1, "Be brief."), text(2, "Be brief."), text(1, "Go on.")].map(|text| shape.replace("TEXT", &text));
+        check(path, &[(&first, &second, true), (&first, &other, false)]).await;
+    }
+    let [first, second] = [1, 2].map(|number| format!(r#"{{"messages":[{{"role":"user","content":"{}"}}]}}"#, text(number, "hi")));
+    let fleet = Fleet::new(1).await;
+    fleet.worker_for(CHAT, &first).await;
+    assert_eq!(fleet.router.post(CHAT, second).await.headers()["x-kvloom-miss"], "new");
+}
+
+/// Each word is a message: the system's, and then the user's and the assistant's in turn.
+fn conversation(words: &str) -> String {
+    let roles = ["system"].into_iter().chain(["user", "assistant"].into_iter().cycle());
+    let message = |(word, role): (&str, &str)| serde_json::json!({"role": role, "content": word.repeat(40)});
+    serde_json::json!({"messages": words.split(' ').zip(roles).map(message).collect::<Vec<_>>()}).to_string()
+}
+
+#[tokio::test]
+async fn a_prompt_that_leaves_its_own_conversation_is_rewritten() {
+    let cases = [
+        ("S, u1, a1, u2, a2, u3,", "new"),
+        ("S, u1, XX, u2, a2, u3,", "rewritten"),
+        ("S, u1, a1, XX,", "rewritten"),
+        ("S, v1,", "new"),
+        ("S, v1, b1, v2,", "new"),
+        ("T, u1, a1, u2,", "new"),
+        ("S, u1, a1, u2,", "none"),
+    ];
+    for (prompt, reason) in cases {
+        let fleet = Fleet::new(2).await;
+        for turn in ["S, u1,", "S, u1, a1, u2,"] {
+            fleet.worker_for(CHAT, &conversation(turn)).await;
+        }
+        assert_eq!(fleet.router.post(CHAT, conversation(prompt)).await.headers()["x-kvloom-miss"], reason, "{prompt}");
+    }
+}

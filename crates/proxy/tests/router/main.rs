@@ -7,4 +7,5 @@ mod load;
 mod operations;
 mod server;
 mod spans;
+mod stored;
 mod support;

@@ -5,6 +5,7 @@
 
 pub(crate) mod ledger;
 pub(crate) mod ranks;
+pub(crate) mod responses;
 
 use self::ledger::{AffinityCandidate, AffinityCharge, ConversationId, Ledger};
 use crate::{Seconds, Tokens};

@@ -33,6 +33,8 @@ pub struct PrefixMatch {
     /// Earlier prompts that went their own way from the end of the match. None has if the request is the next
     /// turn of a conversation; many have if all that it matches is a system prompt.
     pub branches: u32,
+    /// Whether the prompt leaves its own conversation where the match ends.
+    pub rewritten: bool,
 }
 
 impl PrefixMatch {
@@ -134,7 +136,8 @@ impl PrefixIndex {
         let (spans, seen_spans) = self.lookup_spans(prompt);
         let evicted = seen.tokens + seen_spans - held.tokens - spans;
         let matched = self.resumable(held) + spans;
-        PrefixMatch { matched, spans, evicted, total: prompt.tokens(), branches: held.branches }
+        let rewritten = prompt.is_rewritten_at(seen.tokens, seen.branches);
+        PrefixMatch { matched, spans, evicted, total: prompt.tokens(), branches: held.branches, rewritten }
     }
 
     /// The tokens of a held prefix that the worker can reuse: all, or those before its last checkpoint.

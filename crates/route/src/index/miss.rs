@@ -1,11 +1,16 @@
 //! Why a request's tokens were not cached where it ran.
 
+use strum::IntoStaticStr;
+
 use crate::{PrefixMatch, Tokens};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum MissReason {
     /// No worker is known to have seen them.
     New,
+    /// They follow a change in the history of a conversation that a worker has seen.
+    Rewritten,
     /// A worker had them, and has dropped them since.
     Evicted,
     /// Another worker holds them.
@@ -15,15 +20,10 @@ pub enum MissReason {
 }
 
 impl MissReason {
-    pub const ALL: [Self; 4] = [Self::New, Self::Evicted, Self::RoutedAway, Self::StaleIndex];
+    pub const ALL: [Self; 5] = [Self::New, Self::Rewritten, Self::Evicted, Self::RoutedAway, Self::StaleIndex];
 
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::New => "new",
-            Self::Evicted => "evicted",
-            Self::RoutedAway => "routed-away",
-            Self::StaleIndex => "stale-index",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
@@ -35,6 +35,8 @@ pub struct Miss {
     held_anywhere: Tokens,
     seen_anywhere: Tokens,
     total: Tokens,
+    /// Whether the prompt leaves its own conversation at `seen_anywhere`.
+    rewritten: bool,
 }
 
 impl Miss {
@@ -44,7 +46,9 @@ impl Miss {
             Self { cached: chosen.matched, expected: chosen.matched, total: chosen.total, ..Self::default() };
         for prefix in fleet {
             miss.held_anywhere = miss.held_anywhere.max(prefix.matched);
-            miss.seen_anywhere = miss.seen_anywhere.max(prefix.matched + prefix.evicted);
+            if prefix.matched + prefix.evicted > miss.seen_anywhere {
+                (miss.seen_anywhere, miss.rewritten) = (prefix.matched + prefix.evicted, prefix.rewritten);
+            }
         }
         miss
     }
@@ -58,7 +62,9 @@ impl Miss {
             MissReason::StaleIndex => (0, self.expected),
             MissReason::RoutedAway => (self.expected, self.held_anywhere),
             MissReason::Evicted => (self.held_anywhere, self.seen_anywhere),
-            MissReason::New => (self.seen_anywhere, self.total),
+            MissReason::Rewritten if self.rewritten => (self.seen_anywhere, self.total),
+            MissReason::New if !self.rewritten => (self.seen_anywhere, self.total),
+            MissReason::Rewritten | MissReason::New => return 0,
         };
         end.saturating_sub(start.max(self.cached))
     }

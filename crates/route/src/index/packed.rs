@@ -66,9 +66,9 @@ impl PackedPrompt {
             kind: if self.is_conversation { PromptKind::Conversation } else { PromptKind::Completion },
             whole_blocks: self.whole_blocks.min(blocks.len()),
             tokens: in_blocks.max(self.tokens.into()),
-            attachments: Vec::new(),
             blocks,
             spans,
+            ..Prompt::default()
         }
     }
 

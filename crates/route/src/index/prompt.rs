@@ -31,6 +31,25 @@ pub(crate) struct Block {
     pub end: Tokens,
 }
 
+/// Who wrote a message of a conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Author {
+    System,
+    /// The user, or a tool.
+    User,
+    Assistant,
+}
+
+/// Where the parts of a conversation begin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Turns {
+    /// The tokens of the tools and the system prompt. `None` until another message follows them.
+    preamble: Option<Tokens>,
+    /// The tokens before the last message.
+    earlier: Tokens,
+    has_reply: bool,
+}
+
 /// The keys of one request. The default is the empty prompt, which matches nowhere and is placed by load alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prompt {
@@ -43,6 +62,7 @@ pub struct Prompt {
     pub(crate) tokens: Tokens,
     /// The hash of each image or sound.
     pub(crate) attachments: Vec<u64>,
+    pub(super) turns: Turns,
 }
 
 impl Prompt {
@@ -79,6 +99,15 @@ impl Prompt {
 
     pub fn has_spans(&self) -> bool {
         !self.spans.is_empty()
+    }
+
+    /// Whether this is a later turn that leaves its own conversation at `fork`, from where `branches` earlier prompts
+    /// went on in other ways. Conversations part in the ordinary way just after their system prompt or early in it, and
+    /// many questions may follow the same examples.
+    pub(crate) fn is_rewritten_at(&self, fork: Tokens, branches: u32) -> bool {
+        let Turns { preamble: Some(preamble), earlier, has_reply: true } = self.turns else { return false };
+        let is_own = 2 * fork > preamble && fork != preamble;
+        is_own && !self.has_spans() && (branches == 1 || branches > 1 && fork < earlier)
     }
 }
 
@@ -128,6 +157,14 @@ impl PromptBuilder {
         if tokens > 0 && self.prompt.spans.len() < MAX_SPANS {
             self.prompt.spans.push(Block { key: link(!self.root, content, tokens), end: tokens });
         }
+    }
+
+    /// Notes who wrote the message that begins here. It changes no key.
+    pub fn begin_message(&mut self, author: Author) {
+        let Prompt { turns, tokens, .. } = &mut self.prompt;
+        turns.preamble = turns.preamble.or((author != Author::System).then_some(*tokens));
+        turns.earlier = *tokens;
+        turns.has_reply |= author == Author::Assistant;
     }
 
     /// Ends the current block early, so that the next turn of a conversation matches all of this one.

@@ -10,6 +10,7 @@ mod by_profiles;
 mod endpoints;
 mod legs;
 pub(crate) mod replicas;
+mod stored;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 
 use self::replicas::Replicas;
+use crate::affinity::responses::Holders;
 use crate::cost::balancer::Balancer;
 use crate::endpoint::InFlight;
 use crate::endpoint::blame::Blame;
@@ -42,6 +44,7 @@ pub struct Scheduler {
     legs: HashMap<RequestId, InFlight>,
     blame: Blame,
     replicas: Replicas,
+    responses: Holders,
     outcomes: VecDeque<(RequestId, Outcome)>,
     rng: Rng,
     endpoints_added: usize,
@@ -52,7 +55,7 @@ pub struct Scheduler {
 #[derive(Debug)]
 struct Entry {
     request: Arc<RoutingRequest>,
-    /// The endpoints that have failed it, in order of id.
+    /// The endpoints that must not get it, in order of id.
     avoid: Vec<EndpointId>,
     /// Its legs so far, from the moment that its decode leg is placed.
     decision: Option<Decision>,
@@ -75,6 +78,7 @@ impl Scheduler {
             legs: HashMap::new(),
             blame: Blame::default(),
             replicas: Replicas::default(),
+            responses: Holders::default(),
             outcomes: VecDeque::new(),
             rng: Rng::with_seed(seed),
             endpoints_added: 0,
@@ -84,8 +88,7 @@ impl Scheduler {
 
     /// Asks for endpoints for all of a request's legs, none of which is among `avoid`.
     pub fn submit(&mut self, now: Seconds, request: Arc<RoutingRequest>, avoid: &[EndpointId]) -> RequestId {
-        let (id, mut avoid, needs_encoders) = (self.new_id(), avoid.to_vec(), !request.media.is_empty());
-        avoid.sort_unstable();
+        let (id, avoid, needs_encoders) = (self.new_id(), self.to_avoid(&request, avoid), !request.media.is_empty());
         self.requests
             .insert(id, Entry { request: request.clone(), avoid, decision: None, queued_as: id, needs_encoders });
         self.admit(now, id, request);
