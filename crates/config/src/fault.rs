@@ -67,7 +67,8 @@ pub(crate) fn read_value<T: DeserializeOwned>(path: &str, value: Value) -> Resul
         .map_err(|error| Fault::new(format!("{path}.{}", error.path()).trim_matches('.'), error.into_inner()))
 }
 
-pub(crate) fn drop_nulls(value: &mut Value) {
+/// A key with nothing after it, as a template leaves one, is an absent key.
+pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());

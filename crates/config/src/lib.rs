@@ -24,11 +24,12 @@ use kvloom_route::SchedulerConfig;
 
 pub use self::data::{CacheGuess, DataLayer, EndpointsFile, Events, Extractor, Feed, Renderer, Source};
 use self::document::{Document, Reference};
-pub use self::fault::{Fault, read_yaml};
+pub use self::fault::{Fault, drop_nulls, read_yaml};
 pub use self::metrics::{Engine, Engines, Series};
 pub use self::parser::{Parser, Route};
 use self::plugin::{Plugin, variant};
 use self::plugins::Plugins;
+pub use self::units::Time;
 
 /// What `kvloom epp` runs without a config.
 const DEFAULT: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig, plugins: [type: kvloom-profile-handler]}";

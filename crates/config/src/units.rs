@@ -6,17 +6,25 @@ use kvloom_route::Seconds;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Such as `1m30s`.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+/// Such as `1m30s`. As a limit, zero is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "Value", into = "String")]
-pub(crate) struct Time(pub Duration);
+pub struct Time(pub Duration);
 
 impl Time {
-    pub(crate) fn positive(self) -> Option<Duration> {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+
+    /// The limit, or `Duration::MAX` if there is none.
+    pub fn duration(self) -> Duration {
+        self.positive().unwrap_or(Duration::MAX)
+    }
+
+    pub fn positive(self) -> Option<Duration> {
         Some(self.0).filter(|time| !time.is_zero())
     }
 
-    /// The time as a limit, where 0 means no limit.
     pub(crate) fn limit(self) -> Seconds {
         self.positive().map_or(Seconds::INFINITY, |time| time.as_secs_f64())
     }

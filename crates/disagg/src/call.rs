@@ -2,14 +2,13 @@
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH};
-use http::{HeaderMap, HeaderName, Method, Request, Uri};
+use http::{HeaderMap, Method, Request, Uri};
 use kvloom_api::{ApiType, JsonObject, NotAnObject};
 use serde::Serialize;
 
 use crate::Address;
 
 pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
-pub(crate) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 
 /// An inference request. A clone shares the body's bytes.
 #[derive(Clone, Debug)]
@@ -73,19 +72,12 @@ impl Call {
         request
     }
 
-    /// Whether a field is there and asks for something: it is not null, false, zero or empty.
-    pub fn asks_for(&self, name: &str) -> bool {
-        let is_empty = |raw: &[u8]| matches!(raw, [b'"' | b'[' | b'{', inner @ .., _] if inner.trim_ascii().is_empty());
-        let is_off = |raw: &[u8]| matches!(raw, b"null" | b"false") || self.body.get(name) == Some(0.0);
-        self.body.raw(name).is_some_and(|raw| !is_empty(raw) && !is_off(raw))
-    }
-
     /// Whether the request refers to something that only the decode worker has stored, or is to store.
     pub(crate) fn needs_stored_state(&self) -> bool {
         match self.api {
-            ApiType::Responses => {
-                ["previous_response_id", "conversation", "background"].into_iter().any(|name| self.asks_for(name))
-            }
+            ApiType::Responses => ["previous_response_id", "conversation", "background"]
+                .into_iter()
+                .any(|name| asks_for(&self.body, name)),
             ApiType::Chat | ApiType::Completions | ApiType::Messages | ApiType::Generate => false,
         }
     }
@@ -108,4 +100,11 @@ impl Call {
             ApiType::Chat | ApiType::Completions | ApiType::Responses | ApiType::Messages => false,
         }
     }
+}
+
+/// Whether a field is there and asks for something: it is not null, false, zero or empty.
+pub fn asks_for(body: &JsonObject, name: &str) -> bool {
+    let is_empty = |raw: &[u8]| matches!(raw, [b'"' | b'[' | b'{', inner @ .., _] if inner.trim_ascii().is_empty());
+    let is_off = |raw: &[u8]| matches!(raw, b"null" | b"false") || body.get(name) == Some(0.0);
+    body.raw(name).is_some_and(|raw| !is_empty(raw) && !is_off(raw))
 }

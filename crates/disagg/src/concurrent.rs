@@ -1,6 +1,7 @@
 //! Both legs at once, for workers that meet each other half way: neither may answer until the other has been asked.
 
 use std::future::pending;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum_core::body::Body;
@@ -8,12 +9,12 @@ use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kvloom_api::{Reuse, sse};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::prefill::Legs;
+use crate::prefill::{self, Legs};
 use crate::usage::UsageRewriter;
-use crate::{Failure, Link, PrefillFailure, Prefiller, Retries, reply};
+use crate::{Failure, Link, Retries, SendError, reply};
 
 /// How long a usage waits for the prefill worker's figure. Real workers answer before decoding ends.
 const USAGE_TIMEOUT: Duration = Duration::from_millis(250);
@@ -29,44 +30,28 @@ enum Progress {
     Failed,
 }
 
-/// A prefill leg that runs in the background. Dropping it cancels the leg.
-struct PrefillTask(JoinHandle<Result<(), PrefillFailure>>);
-
 impl Legs {
     /// Sends both legs together. The reply is held until its first byte, so that an earlier failure of the prefill leg
     /// can take its place.
-    pub(crate) async fn concurrently(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
+    pub(crate) async fn concurrently(self, prefiller: Arc<dyn Link>, decoder: &dyn Link) -> Result<Response, Failure> {
         let (report, progress) = watch::channel(Progress::Running);
-        let mut task = PrefillTask(tokio::spawn(async move {
-            let outcome = prefiller.run(self.prefill, Retries::default()).await;
+        // Dropping the task cancels the leg.
+        let mut task = JoinSet::from_iter([async move {
+            let outcome = prefill::run(prefiller, self.prefill, Retries::default()).await;
             report.send_replace(outcome.as_ref().map_or(Progress::Failed, |answer| Progress::Answered(answer.reuse())));
             outcome.map(drop)
-        }));
+        }]);
         let rewriter = UsageRewriter::awaiting(self.decode.api, reuse(progress.clone()));
         let decoding = async { rewriter.apply(begun(reply::decode(decoder, &self.decode).await?).await?).await };
         let mut reply = tokio::select! {
             biased;
-            Ok(Err(failure)) = &mut task.0 => return Err(failure.into()),
+            Some(Ok(Err(failure))) = task.join_next() => return Err(failure.into()),
             reply = decoding => reply?,
         };
         if sse::is_stream(reply.headers()) {
             reply = reply.map(|body| cut_if_stranded(body, progress));
         }
-        Ok(reply::on_completion(reply, || task.let_finish()))
-    }
-}
-
-impl PrefillTask {
-    fn let_finish(mut self) {
-        if !self.0.is_finished() {
-            tokio::spawn(async move { timeout(LINGER, &mut self.0).await });
-        }
-    }
-}
-
-impl Drop for PrefillTask {
-    fn drop(&mut self) {
-        self.0.abort();
+        Ok(reply::on_completion(reply, || _ = tokio::spawn(timeout(LINGER, task.join_all()))))
     }
 }
 
@@ -82,7 +67,7 @@ async fn reuse(mut progress: watch::Receiver<Progress>) -> Reuse {
 async fn begun(reply: Response) -> Result<Response, Failure> {
     let (head, body) = reply.into_parts();
     let mut chunks = body.into_data_stream().try_skip_while(|chunk| std::future::ready(Ok(chunk.is_empty()))).fuse();
-    let first = chunks.try_next().await.map_err(|error| Failure::DecodeBroken(error.to_string()))?;
+    let first = chunks.try_next().await.map_err(|error| SendError::Failed(error.to_string()))?;
     Ok(Response::from_parts(head, reply::rejoin(first.into_iter().collect(), chunks)))
 }
 

@@ -1,16 +1,18 @@
 //! Which connectors a proxy speaks, and their settings.
 
-use std::fmt;
 use std::num::NonZeroU64;
-use std::str::FromStr;
 use std::time::Duration;
+
+use strum::{Display, EnumString, VariantArray, VariantNames};
 
 use crate::{Call, EcConnector, MoriioConfig, P2pPorts, Retries};
 
 /// How KV gets from the prefill worker to the decode worker. It must match the workers' own configuration.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantArray, VariantNames)]
+#[strum(serialize_all = "kebab-case", parse_err_ty = String, parse_err_fn = expected_one_of::<Connector>)]
 pub enum Connector {
     #[default]
+    #[strum(serialize = "nixlv2")]
     NixlV2,
     SharedStorage,
     Mooncake,
@@ -19,18 +21,6 @@ pub enum Connector {
 }
 
 impl Connector {
-    pub const ALL: [Self; 5] = [Self::NixlV2, Self::SharedStorage, Self::Mooncake, Self::Offloading, Self::Sglang];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::NixlV2 => "nixlv2",
-            Self::SharedStorage => "shared-storage",
-            Self::Mooncake => "mooncake",
-            Self::Offloading => "offloading",
-            Self::Sglang => "sglang",
-        }
-    }
-
     /// Whether the request gets the same answer split as whole.
     pub(crate) fn can_split(self, call: &Call) -> bool {
         match self {
@@ -45,19 +35,8 @@ impl Connector {
     }
 }
 
-impl FromStr for Connector {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|connector| connector.name() == name);
-        found.ok_or_else(|| format!("expected one of {}", Self::ALL.map(Self::name).join(", ")))
-    }
-}
-
-impl fmt::Display for Connector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
+pub(crate) fn expected_one_of<T: VariantNames>(_: &str) -> String {
+    format!("expected one of {}", T::VARIANTS.join(", "))
 }
 
 /// The settings of a [`crate::Protocol`]. The defaults are llm-d's.

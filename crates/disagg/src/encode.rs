@@ -1,8 +1,6 @@
 //! The encode stage: a request for each item of media, all at once, before the prompt is computed anywhere.
 
 use std::collections::HashSet;
-use std::fmt;
-use std::str::FromStr;
 
 use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -12,7 +10,9 @@ use kvloom_api::{
     ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, JsonObject, MediaPart, REQUEST_ID, STAGE_HEADER,
 };
 use serde_json::{Map, Value};
+use strum::{Display, EnumString, VariantNames};
 
+use crate::config::expected_one_of;
 use crate::{Call, LegFailure, SendError, prefill};
 
 /// What an encoder's request takes from the client's: whatever goes into an item's hash.
@@ -26,34 +26,16 @@ static KEPT_HEADERS: [HeaderName; 5] = [
 ];
 
 /// How embeddings get from an encoder to the worker that computes the prompt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(parse_err_ty = String, parse_err_fn = expected_one_of::<EcConnector>)]
 pub enum EcConnector {
     /// The encoder answers with their place, and the other worker pulls them from there.
     #[default]
+    #[strum(serialize = "ec-nixl")]
     Nixl,
     /// The encoder leaves them in a store that the other worker also reads.
+    #[strum(to_string = "ec-shared-storage", serialize = "ec-example")]
     SharedStorage,
-}
-
-impl FromStr for EcConnector {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "ec-nixl" => Ok(Self::Nixl),
-            "ec-shared-storage" | "ec-example" => Ok(Self::SharedStorage),
-            _ => Err("expected one of ec-nixl, ec-shared-storage, ec-example"),
-        }
-    }
-}
-
-impl fmt::Display for EcConnector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Nixl => "ec-nixl",
-            Self::SharedStorage => "ec-shared-storage",
-        })
-    }
 }
 
 /// The request that has an encoder encode one item of media.

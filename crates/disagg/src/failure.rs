@@ -13,19 +13,16 @@ use crate::SendError;
 pub enum Failure {
     /// The decode leg was never sent or, where both go at once, has been cancelled.
     #[error("The prefill worker {0}.")]
-    Prefill(#[from] PrefillFailure),
-    #[error("The decode worker cannot be reached: {0}.")]
-    DecodeUnreachable(String),
-    #[error("The decode worker failed before it had replied: {0}.")]
-    DecodeBroken(String),
+    Prefill(#[from] LegFailure),
+    #[error("{}", describe_decode(.0))]
+    Decode(#[from] SendError),
     #[error("The decode worker's reply is {0}.")]
     DecodeMalformed(String),
-    #[error("This proxy cannot open another connection: {0}.")]
-    Exhausted(String),
 }
 
+/// Why a leg to a prefill worker, an encoder or a renderer gave nothing to go on with.
 #[derive(Debug, thiserror::Error)]
-pub enum PrefillFailure {
+pub enum LegFailure {
     #[error("cannot be reached: {0}")]
     Unreachable(String),
     #[error("failed before it had replied: {0}")]
@@ -41,17 +38,15 @@ pub enum PrefillFailure {
     Bootstrap(String),
 }
 
-impl Failure {
-    pub fn decode(error: SendError) -> Self {
-        match error {
-            SendError::Unreachable(cause) => Self::DecodeUnreachable(cause),
-            SendError::Exhausted(cause) => Self::Exhausted(cause),
-            SendError::Failed(cause) => Self::DecodeBroken(cause),
-        }
+fn describe_decode(error: &SendError) -> String {
+    match error {
+        SendError::Unreachable(cause) => format!("The decode worker cannot be reached: {cause}."),
+        SendError::Exhausted(cause) => format!("This proxy cannot open another connection: {cause}."),
+        SendError::Failed(cause) => format!("The decode worker failed before it had replied: {cause}."),
     }
 }
 
-impl PrefillFailure {
+impl LegFailure {
     /// Whether the same request to the same worker might succeed.
     pub(crate) fn is_transient(&self) -> bool {
         const TRANSIENT: [StatusCode; 3] =
@@ -64,7 +59,7 @@ impl PrefillFailure {
     }
 }
 
-impl From<SendError> for PrefillFailure {
+impl From<SendError> for LegFailure {
     fn from(error: SendError) -> Self {
         match error {
             SendError::Unreachable(cause) | SendError::Exhausted(cause) => Self::Unreachable(cause),
@@ -72,6 +67,3 @@ impl From<SendError> for PrefillFailure {
         }
     }
 }
-
-/// A leg to an encoder or a renderer fails in the same ways.
-pub type LegFailure = PrefillFailure;

@@ -1,14 +1,16 @@
 //! What a prefill leg's answer leaves for the decode leg: transfer parameters, a lease, and the true usage.
 
+use std::sync::Arc;
+
 use axum_core::response::Response;
 use kvloom_api::{ApiType, JsonObject};
 use serde::de::IgnoredAny;
 
 use crate::call::TRANSFER_PARAMS;
 use crate::lease::Lease;
-use crate::prefill::PrefillReply;
+use crate::prefill::{self, PrefillReply};
 use crate::usage::UsageRewriter;
-use crate::{Call, Failure, PrefillFailure, Prefiller, Retries, reply};
+use crate::{Call, Failure, LegFailure, Link, Retries, reply};
 
 /// The outcome of a prefill leg. Dropping it releases the worker's lease.
 pub(crate) struct Handover {
@@ -19,9 +21,9 @@ pub(crate) struct Handover {
 
 impl Handover {
     /// Runs the prefill leg.
-    pub(crate) async fn of(prefiller: Prefiller, leg: Call, retries: Retries) -> Result<Self, PrefillFailure> {
-        let (link, headers) = (prefiller.link.clone(), leg.headers.clone());
-        let answer = prefiller.run(leg, retries).await?;
+    pub(crate) async fn of(prefiller: Arc<dyn Link>, leg: Call, retries: Retries) -> Result<Self, LegFailure> {
+        let (link, headers) = (prefiller.clone(), leg.headers.clone());
+        let answer = prefill::run(prefiller, leg, retries).await?;
         let params = returned_params(&answer.object()?);
         let lease = params.as_ref().and_then(|params| Lease::named_in(params, link, &headers));
         Ok(Self { answer, params, lease })

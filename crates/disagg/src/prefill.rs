@@ -8,7 +8,7 @@ use kvloom_api::{ApiType, JsonObject, ReplyObserver, Reuse, sse};
 
 use crate::reply::{self, WholeReply};
 use crate::usage::UsageRewriter;
-use crate::{Address, Call, Failure, LegFailure, Link, PrefillFailure};
+use crate::{Call, Failure, LegFailure, Link};
 
 /// Further tries at the same prefill worker, after a transient failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,64 +17,42 @@ pub struct Retries {
     pub backoff: Duration,
 }
 
-/// The worker that is to compute one request's prompt.
-pub struct Prefiller {
-    /// The link to the worker. A lease keeps a clone, with which to release its blocks.
-    pub(crate) link: Arc<dyn Link>,
-    _held: Box<dyn Send>,
-}
-
 /// A prefill worker's 2xx reply.
 pub(crate) struct PrefillReply {
     api: ApiType,
     reply: WholeReply,
 }
 
-impl Prefiller {
-    pub fn new(link: Arc<dyn Link>) -> Self {
-        Self::holding(link, ())
-    }
-
-    /// `held` is dropped as soon as the prefill leg has ended, however it ends. A driver counts load with it.
-    pub fn holding(link: Arc<dyn Link>, held: impl Send + 'static) -> Self {
-        Self { link, _held: Box::new(held) }
-    }
-
-    pub(crate) fn address(&self) -> Address {
-        self.link.address()
-    }
-
-    pub(crate) async fn run(self, call: Call, retries: Retries) -> Result<PrefillReply, PrefillFailure> {
-        let request = call.request();
-        let mut retries_left = retries.max;
-        loop {
-            match ask(&*self.link, request.clone()).await {
-                Ok(reply) => return Ok(PrefillReply { api: call.api, reply }),
-                Err(failure) if failure.is_transient() && retries_left > 0 => retries_left -= 1,
-                Err(failure) => return Err(failure),
-            }
-            tokio::time::sleep(retries.backoff).await;
+pub(crate) async fn run(prefiller: Arc<dyn Link>, call: Call, retries: Retries) -> Result<PrefillReply, LegFailure> {
+    let request = call.request();
+    let mut retries_left = retries.max;
+    loop {
+        match ask(&*prefiller, request.clone()).await {
+            Ok(reply) => return Ok(PrefillReply { api: call.api, reply }),
+            Err(failure) if failure.is_transient() && retries_left > 0 => retries_left -= 1,
+            Err(failure) => return Err(failure),
         }
+        tokio::time::sleep(retries.backoff).await;
     }
 }
 
 /// Sends a request and reads its whole reply. Any status but 2xx is an error.
-pub async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<WholeReply, PrefillFailure> {
+pub async fn ask(link: &dyn Link, request: http::Request<bytes::Bytes>) -> Result<WholeReply, LegFailure> {
     accepted(link.send(request).await?).await
 }
 
 /// Reads a whole reply. Any status but 2xx is an error.
 pub(crate) async fn accepted(reply: Response) -> Result<WholeReply, LegFailure> {
     let reply = reply::whole(reply).await?;
-    if reply.status().is_success() { Ok(reply) } else { Err(PrefillFailure::Refused(Box::new(reply))) }
+    if reply.status().is_success() { Ok(reply) } else { Err(LegFailure::Refused(Box::new(reply))) }
 }
 
 pub(crate) fn object(reply: &WholeReply) -> Result<JsonObject, LegFailure> {
-    JsonObject::parse(reply.body().clone()).map_err(|error| PrefillFailure::Malformed(error.to_string()))
+    JsonObject::parse(reply.body().clone()).map_err(|error| LegFailure::Malformed(error.to_string()))
 }
 
 impl PrefillReply {
-    pub(crate) fn object(&self) -> Result<JsonObject, PrefillFailure> {
+    pub(crate) fn object(&self) -> Result<JsonObject, LegFailure> {
         object(&self.reply)
     }
 
@@ -98,8 +76,8 @@ pub(crate) struct Legs {
 }
 
 impl Legs {
-    pub(crate) async fn sequentially(self, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
-        let answer = prefiller.run(self.prefill, Retries::default()).await?;
+    pub(crate) async fn sequentially(self, prefiller: Arc<dyn Link>, decoder: &dyn Link) -> Result<Response, Failure> {
+        let answer = run(prefiller, self.prefill, Retries::default()).await?;
         answer.correct(reply::decode(decoder, &self.decode).await?).await
     }
 }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::connectors::mooncake::Mooncake;
 use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};
-use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, OnConflict, Prefiller, chunked};
+use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, OnConflict, chunked};
 
 /// A configured connector, with what it remembers between requests.
 #[derive(Debug)]
@@ -39,7 +39,7 @@ impl Protocol {
 
     /// Whether [`Self::decode`] may divide a request of this API.
     pub fn chunks(&self, api: ApiType) -> bool {
-        self.config.decode_chunk.is_some() && chunked::speaks(api)
+        self.config.decode_chunk.is_some() && api == ApiType::Chat
     }
 
     /// Whether the request gets the same answer split as whole. If not, [`Self::split`] uses the decode worker alone.
@@ -67,10 +67,14 @@ impl Protocol {
 
     /// Has `prefiller` compute the prompt and `decoder` the answer. The reply is the decode worker's, whatever its
     /// status.
-    pub async fn split(&self, call: Call, prefiller: Prefiller, decoder: Arc<dyn Link>) -> Result<Response, Failure> {
+    pub async fn split(
+        &self,
+        call: Call,
+        prefiller: Arc<dyn Link>,
+        decoder: Arc<dyn Link>,
+    ) -> Result<Response, Failure> {
         let config = &self.config;
         if !self.can_split(&call) {
-            drop(prefiller);
             return chunked::decode(call, decoder, config.decode_chunk).await;
         }
         let address = prefiller.address();

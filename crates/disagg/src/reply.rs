@@ -13,7 +13,7 @@ use crate::{Call, Failure, Link, SendError};
 pub(crate) type WholeReply = http::Response<Bytes>;
 
 pub(crate) async fn decode(decoder: &dyn Link, call: &Call) -> Result<Response, Failure> {
-    decoder.send(call.request()).await.map_err(Failure::decode)
+    Ok(decoder.send(call.request()).await?)
 }
 
 pub(crate) async fn whole(reply: Response) -> Result<WholeReply, SendError> {

@@ -1,6 +1,8 @@
 //! The KV connectors for a driver that runs the legs as separate steps and never learns which worker takes them, as a
 //! coordinator behind a gateway does.
 
+use std::sync::Arc;
+
 use axum_core::response::Response;
 use kvloom_api::JsonObject;
 use uuid::Uuid;
@@ -8,7 +10,7 @@ use uuid::Uuid;
 use crate::connectors::sglang::{self, Room};
 use crate::connectors::{RemoteStage, nixl};
 use crate::handover::Handover;
-use crate::{Address, Call, Connector, Failure, Link, PrefillFailure, Prefiller, Retries, reply};
+use crate::{Address, Call, Connector, Failure, LegFailure, Link, Retries, reply};
 
 /// A connector for a driver that runs prefill and decode as separate steps.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +27,7 @@ pub struct Prefilled(Outcome);
 enum Outcome {
     Done(Box<Handover>, Room),
     /// The prefill leg is to go with the decode leg.
-    Deferred(Prefiller, Address),
+    Deferred(Arc<dyn Link>, Address),
 }
 
 impl Staged<'_> {
@@ -43,7 +45,7 @@ impl Staged<'_> {
     }
 
     /// Runs the prefill leg. `call` may be in another API than the decode leg will be.
-    pub async fn prefill(self, call: Call, prefiller: Prefiller) -> Result<Prefilled, PrefillFailure> {
+    pub async fn prefill(self, call: Call, prefiller: Arc<dyn Link>) -> Result<Prefilled, LegFailure> {
         let (leg, room) = (call.capped(), Room::new(self.sglang_bootstrap_port));
         let leg = match (self.connector, self.sglang_bootstrap_host) {
             (Connector::NixlV2, _) => leg.with_transfer(nixl::to_prefill(None)),

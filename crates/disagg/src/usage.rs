@@ -36,7 +36,7 @@ impl UsageRewriter {
         if sse::is_stream(reply.headers()) {
             return Ok(reply::map_body(reply, |body| self.events(body)));
         }
-        let reply = reply::whole(reply).await.map_err(Failure::decode)?;
+        let reply = reply::whole(reply).await?;
         let rewritten = match has_usage(reply.body()) {
             true => with_reuse(self.api, reply.body().clone(), self.reuse.await),
             false => None,

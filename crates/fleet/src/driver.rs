@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use kvloom_net::Upstream;
 use kvloom_route::{Decision, EndpointId, Rejection, RequestId, Role, Scheduler, Seconds, Status};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -169,8 +170,7 @@ impl Fleet {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        // The scheduler's state is only advice, so whatever a panic left of it beats refusing every request.
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -1,9 +1,10 @@
 //! What became of the latest requests, and the hits of the last minutes. It holds counts and times, and no text.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use kvloom_route::{Ending, Miss, Seconds, Tokens};
+use parking_lot::Mutex;
 use serde::Serialize;
 
 pub(crate) const PERIOD: Seconds = 5.0;
@@ -62,7 +63,7 @@ impl Journal {
             let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
             (record.prompt, record.cached) = (usage.prompt, found.saturating_sub(record.repaired));
         }
-        let History { total, periods, entries } = &mut *self.lock();
+        let History { total, periods, entries } = &mut *self.0.lock();
         if let Ending::Served(_) = ending {
             let number = (now / PERIOD) as u64;
             if periods.back().is_none_or(|&(last, _)| last < number) {
@@ -78,11 +79,7 @@ impl Journal {
     }
 
     pub(crate) fn read(&self) -> History {
-        self.lock().clone()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, History> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().clone()
     }
 }
 

@@ -193,7 +193,8 @@ impl Leg {
     pub fn note_chunk(&mut self, chunk: &[u8]) {
         if let Some(found) = self.id_search.as_mut().and_then(|search| search.push(chunk)) {
             self.id_search = None;
-            found.inspect(|&response| self.guard.fleet.update(|scheduler, _| scheduler.stored(self.guard.id, response)));
+            found
+                .inspect(|&response| self.guard.fleet.update(|scheduler, _| scheduler.stored(self.guard.id, response)));
         }
     }
 

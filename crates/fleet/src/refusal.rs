@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::header::RETRY_AFTER;
 use kvloom_api::{ApiError, ApiType};
-use kvloom_disagg::Failure;
+use kvloom_disagg::{Failure, SendError};
 use kvloom_net::headers;
 use kvloom_route::{Rejection, Role, RoutingRequest};
 
@@ -29,7 +29,10 @@ pub fn no_worker() -> ApiError {
 
 /// The router itself is out of file descriptors or the like.
 pub fn exhausted(api: Option<ApiType>, cause: String) -> Response {
-    headers::closing(error_response(api, ApiError::unavailable(Failure::Exhausted(cause).to_string())))
+    headers::closing(error_response(
+        api,
+        ApiError::unavailable(Failure::Decode(SendError::Exhausted(cause)).to_string()),
+    ))
 }
 
 /// What stands in for a 404 of a model's name while a worker is down, since that one may be loading the model.

@@ -16,7 +16,7 @@ pub mod upstream;
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use keys::{ApiKey, ApiKeyError, require_keys};
 pub use lifeline::ReplyTimeouts;
-pub use server::{Timeouts, serve, serve_with};
+pub use server::{Stream, Timeouts, accept, serve, serve_with};
 pub use tls::{ServerTls, TlsError, Trust};
 pub use tls_policy::TlsPolicy;
 pub use upstream::{Dialer, TlsRootsError, Upstream};

@@ -1,8 +1,8 @@
 //! Ends every wait on a worker: after a long silence, or sooner if its health checks show that it has failed.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use humantime::format_duration;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::{Instant, Sleep, sleep};
@@ -64,7 +65,7 @@ impl Lifeline {
     }
 
     pub fn cut(&self, cut: Cut) {
-        *self.last_cut.lock().unwrap_or_else(PoisonError::into_inner) = cut;
+        *self.last_cut.lock() = cut;
         self.cuts.notify_waiters();
     }
 
@@ -133,7 +134,7 @@ impl Wait {
         loop {
             ready!(self.cut.as_mut().poll(cx));
             self.cut.set(self.lifeline.cuts.clone().notified_owned());
-            let cut = *self.lifeline.last_cut.lock().unwrap_or_else(PoisonError::into_inner);
+            let cut = *self.lifeline.last_cut.lock();
             if self.silent_since.map_or(cut.unanswered, |since| since.elapsed() >= cut.silent_for) {
                 return Poll::Ready(FROZEN.to_owned());
             }

@@ -11,11 +11,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use kvloom_api::{BodyTimeout, LocalAddress};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
 use tokio_util::io::InspectReader;
 use tower::ServiceExt;
 
@@ -51,34 +52,57 @@ pub async fn serve(listener: TcpListener, app: axum::Router, timeouts: Timeouts,
 
 /// As [`serve`], over TLS if it is given.
 pub async fn serve_with(
-    mut listener: TcpListener,
+    listener: TcpListener,
     tls: Option<ServerTls>,
     app: axum::Router,
     timeouts: Timeouts,
     stop: impl Future<Output = ()>,
 ) {
-    let connections = GracefulShutdown::new();
-    let mut stop = pin!(stop);
+    accept(listener, tls, timeouts, stop, move |stream, local, watcher| {
+        connection(stream, local, watcher, app, timeouts)
+    })
+    .await;
+}
+
+/// A client's connection, past its TLS handshake if it has one.
+pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+/// Runs `serve` on each connection, in a task of its own, until `stop` resolves. It then closes the port, and waits a
+/// while for the connections that `serve` has put under its `Watcher`.
+pub async fn accept<F: Future<Output = ()> + Send>(
+    mut listener: TcpListener,
+    tls: Option<ServerTls>,
+    timeouts: Timeouts,
+    stop: impl Future<Output = ()>,
+    serve: impl FnOnce(Stream, Option<LocalAddress>, Watcher) -> F + Clone + Send + 'static,
+) {
+    let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
     loop {
         // axum's `accept` rides out passing errors, such as having no file descriptor to spare.
         let (stream, _) = tokio::select! {
             accepted = Listener::accept(&mut listener) => accepted,
             () = &mut stop => break,
         };
-        tokio::spawn(
-            Connection { app: app.clone(), timeouts, watcher: connections.watcher() }.open(stream, tls.clone()),
-        );
+        let (tls, serve, watcher) = (tls.clone(), serve.clone(), connections.watcher());
+        tokio::spawn(async move {
+            // A token should leave at once. This fails only on a dead socket, which the first read will notice.
+            _ = stream.set_nodelay(true);
+            let local = stream.local_addr().ok().map(|address| LocalAddress(address.ip().to_canonical()));
+            let stream = match tls {
+                None => Either::Left(stream),
+                // Boxed, so that a plain connection does not carry the state of TLS.
+                Some(ServerTls(acceptor)) => Either::Right(
+                    Box::pin(timeout(timeouts.header_read, acceptor.accept(stream))).await.ok()?.ok()?.into(),
+                ),
+            };
+            serve(stream, local, watcher).await;
+            Some(())
+        });
     }
     drop(listener);
     if timeout(timeouts.shutdown, connections.shutdown()).await.is_err() {
         tracing::warn!("cutting off the requests that are still running");
     }
-}
-
-struct Connection {
-    app: axum::Router,
-    timeouts: Timeouts,
-    watcher: Watcher,
 }
 
 /// hyper has one timeout for an idle connection and for slow headers. A proxy before us expects the first to be long.
@@ -98,48 +122,38 @@ impl Drop for Serving {
     }
 }
 
-impl Connection {
-    async fn open(self, stream: TcpStream, tls: Option<ServerTls>) {
-        // A token should leave at once. This fails only on a dead socket, which the first read will notice.
-        _ = stream.set_nodelay(true);
-        let local = stream.local_addr().ok().map(|address| LocalAddress(address.ip().to_canonical()));
-        let Some(ServerTls(acceptor)) = tls else { return self.serve(stream, local).await };
-        // Boxed, so that a plain connection does not carry the state of TLS.
-        Box::pin(async move {
-            if let Ok(Ok(stream)) = timeout(self.timeouts.header_read, acceptor.accept(stream)).await {
-                self.serve(stream, local).await;
-            }
-        })
-        .await;
-    }
-
-    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, local: Option<LocalAddress>) {
-        let (phase, phases) = watch::channel(Phase::Headers);
-        let reader_phase = phase.clone();
-        let mut stream = TimeoutWriter::new(stream);
-        stream.set_timeout(Some(self.timeouts.client).filter(|&limit| limit != Duration::MAX));
-        let stream = InspectReader::new(Box::pin(stream), move |read| {
-            if !read.is_empty() && *reader_phase.borrow() == Phase::Idle {
-                reader_phase.send_replace(Phase::Headers);
-            }
-        });
-        let service = service_fn(move |mut request: http::Request<_>| {
-            if let Some(local) = local {
-                request.extensions_mut().insert(local);
-            }
-            request.extensions_mut().insert(BodyTimeout(self.timeouts.client));
-            phase.send_replace(Phase::Serving);
-            let (serving, reply) = (Serving(phase.clone()), self.app.clone().oneshot(request));
-            let hold = move |error| {
-                let _held = &serving;
-                error
-            };
-            async move { Ok::<_, Infallible>(reply.await?.map(|body| body.map_err(hold))) }
-        });
-        tokio::select! {
-            _ = self.watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)) => {}
-            () = overdue(phases, self.timeouts) => {}
+async fn connection(
+    stream: Stream,
+    local: Option<LocalAddress>,
+    watcher: Watcher,
+    app: axum::Router,
+    timeouts: Timeouts,
+) {
+    let (phase, phases) = watch::channel(Phase::Headers);
+    let reader_phase = phase.clone();
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(timeouts.client).filter(|&limit| limit != Duration::MAX));
+    let stream = InspectReader::new(Box::pin(stream), move |read| {
+        if !read.is_empty() && *reader_phase.borrow() == Phase::Idle {
+            reader_phase.send_replace(Phase::Headers);
         }
+    });
+    let service = service_fn(move |mut request: http::Request<_>| {
+        if let Some(local) = local {
+            request.extensions_mut().insert(local);
+        }
+        request.extensions_mut().insert(BodyTimeout(timeouts.client));
+        phase.send_replace(Phase::Serving);
+        let (serving, reply) = (Serving(phase.clone()), app.clone().oneshot(request));
+        let hold = move |error| {
+            let _held = &serving;
+            error
+        };
+        async move { Ok::<_, Infallible>(reply.await?.map(|body| body.map_err(hold))) }
+    });
+    tokio::select! {
+        _ = watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)) => {}
+        () = overdue(phases, timeouts) => {}
     }
 }
 

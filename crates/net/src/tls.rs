@@ -2,10 +2,11 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper_rustls::ConfigBuilderExt;
+use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
@@ -59,7 +60,7 @@ struct Reloading {
 
 impl ResolvesServerCert for Reloading {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (read_at, pair) = &mut *self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let (read_at, pair) = &mut *self.latest.lock();
         if read_at.elapsed() >= RELOAD_INTERVAL {
             *read_at = Instant::now();
             match read_pair(&self.folder) {

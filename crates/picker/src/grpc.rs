@@ -1,9 +1,7 @@
 //! A gRPC server over hyper's HTTP/2: length-prefixed messages both ways, and a status in the trailers.
 
 use std::convert::Infallible;
-use std::pin::pin;
 
-use axum::serve::Listener;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request, Response};
@@ -13,13 +11,11 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use kvloom_net::{ServerTls, Timeouts};
+use hyper_util::server::graceful::Watcher;
+use kvloom_net::{ServerTls, Timeouts, accept};
 use prost::Message;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
-use tokio_util::either::Either;
 
 /// A flag for compression, and a length.
 const PREFIX_BYTES: usize = 5;
@@ -107,7 +103,7 @@ impl Outbound {
 
 /// `limits` are of a message in, and of one out. Each call is answered in a task of its own.
 pub(crate) async fn serve<F: Future<Output = Result<(), Status>> + Send + 'static>(
-    mut listener: TcpListener,
+    listener: TcpListener,
     tls: Option<ServerTls>,
     limits: (usize, usize),
     timeouts: Timeouts,
@@ -118,28 +114,12 @@ pub(crate) async fn serve<F: Future<Output = Result<(), Status>> + Send + 'stati
     http.timer(TokioTimer::new()).keep_alive_interval(timeouts.idle).max_frame_size(FRAME_BYTES);
     http.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     http.max_concurrent_streams(MAX_STREAMS).max_pending_accept_reset_streams(MAX_STREAMS as usize);
-    let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
-    loop {
-        let (stream, _) = tokio::select! {
-            accepted = Listener::accept(&mut listener) => accepted,
-            () = &mut stop => break,
-        };
-        let (http, tls, answer, watcher) = (http.clone(), tls.clone(), answer.clone(), connections.watcher());
-        tokio::spawn(async move {
-            _ = stream.set_nodelay(true);
-            let stream = match tls {
-                None => Either::Left(stream),
-                Some(ServerTls(acceptor)) => {
-                    Either::Right(timeout(timeouts.header_read, acceptor.accept(stream)).await.ok()?.ok()?)
-                }
-            };
-            let service =
-                service_fn(move |request| std::future::ready(Ok::<_, Infallible>(open(request, limits, &answer))));
-            watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await.ok()
-        });
-    }
-    drop(listener);
-    _ = timeout(timeouts.shutdown, connections.shutdown()).await;
+    let serve = async move |stream, _, watcher: Watcher| {
+        let service =
+            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(open(request, limits, &answer))));
+        _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
+    };
+    accept(listener, tls, timeouts, stop, serve).await;
 }
 
 fn open<F: Future<Output = Result<(), Status>> + Send + 'static>(

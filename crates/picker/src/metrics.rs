@@ -1,14 +1,15 @@
 //! llm-d's metrics. Each has its `llm_d_epp_` name and its older one, which existing dashboards ask for.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
 use kvloom_api::metrics_response_of;
 use kvloom_fleet::{Fleet, Route, pages};
 use kvloom_route::{Ending, Pod, Role, RoutingRequest};
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -166,7 +167,7 @@ impl Metrics {
         let target = request.model.as_deref().unwrap_or(model);
         let flow = if request.tenant.is_empty() { DEFAULT_FLOW } else { &request.tenant };
         let mut names = [model, target, flow].map(|name| name.chars().take(MAX_LABEL_CHARS).collect::<String>());
-        let mut combinations = self.combinations.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut combinations = self.combinations.lock();
         if combinations.len() < MAX_COMBINATIONS {
             combinations.insert(names.clone());
         } else if !combinations.contains(&names) {

@@ -21,8 +21,8 @@ mod scheduler;
 
 pub use affinity::ledger::{AffinityCandidate, AffinityCharge, ConversationId};
 pub use affinity::ranks::{RankPlacement, RankRequest, Ranks, RanksConfig};
-pub use affinity::{AffinityChoice, AffinityConfig, AffinityTable};
 pub use affinity::responses::ResponseId;
+pub use affinity::{AffinityChoice, AffinityConfig, AffinityTable};
 pub use config::{SchedulerConfig, Selector};
 pub use cost::policy::{Policy, PolicyConfig, QueueSize, UnknownPolicy};
 pub use decision::{Decision, Explanation, Outcome, Placement, Quote, Rejection};

@@ -7,7 +7,8 @@ pub type Labels = BTreeMap<String, String>;
 const ROLE_LABEL: &str = "llm-d.ai/role";
 
 /// A stage of a request, or the job of a worker that runs that stage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Role {
     /// Writes replies, and computes the prompts of requests that are not split.
     Decode,
@@ -20,11 +21,7 @@ impl Role {
     pub const ALL: [Self; 3] = [Self::Decode, Self::Prefill, Self::Encode];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Decode => "decode",
-            Self::Prefill => "prefill",
-            Self::Encode => "encode",
-        }
+        self.into()
     }
 
     /// The labels of a worker that has only this role.

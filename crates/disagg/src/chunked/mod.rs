@@ -13,10 +13,9 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, StatusCode};
 use kvloom_api::{ApiError, JsonObject, sse};
 
-pub(crate) use self::plan::speaks;
 use self::plan::{Chunk, ChunkedDecode};
 use crate::reply::{self, WholeReply};
-use crate::{Call, Failure, Link};
+use crate::{Call, Failure, Link, asks_for};
 
 /// Why there is no next chunk.
 enum ChunkError {
@@ -47,7 +46,7 @@ async fn run(call: Call, mut plan: ChunkedDecode, decoder: Arc<dyn Link>) -> Res
         return reply::decode(&*decoder, &call.with_no_transfer()).await.map_err(ChunkError::Failed);
     }
     plan.add(&mut chunk);
-    if call.asks_for("stream") {
+    if asks_for(&call.body, "stream") {
         let mut reply = reply::map_body(head, |_| events(plan, &chunk, decoder));
         reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(sse::CONTENT_TYPE));
         reply.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
@@ -74,7 +73,7 @@ async fn advance(plan: &mut ChunkedDecode, decoder: &dyn Link) -> Result<Chunk, 
 
 async fn ask(decoder: &dyn Link, call: &Call) -> Result<(WholeReply, Chunk), ChunkError> {
     let reply = reply::decode(decoder, call).await.map_err(ChunkError::Failed)?;
-    let reply = reply::whole(reply).await.map_err(|error| ChunkError::Failed(Failure::decode(error)))?;
+    let reply = reply::whole(reply).await.map_err(|error| ChunkError::Failed(error.into()))?;
     if !reply.status().is_success() {
         return Err(ChunkError::Refused(Box::new(reply)));
     }

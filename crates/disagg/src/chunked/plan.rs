@@ -5,55 +5,20 @@ use std::num::NonZeroU64;
 use kvloom_api::{ApiType, JsonObject};
 use serde_json::{Value, json};
 
-use crate::Call;
 use crate::call::TRANSFER_PARAMS;
+use crate::{Call, asks_for, can_start_anywhere, continued_chat};
 
 /// The fields that limit a reply's length, in the order in which workers heed them.
 const LIMITS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
 
-/// The fields that rule out chunking: each chunk's request would start them afresh, or report them for that chunk alone.
-const UNFAITHFUL: [&str; 24] = [
-    "tools",
-    "functions",
-    "echo",
-    "logprobs",
-    "return_token_ids",
-    "stop",
-    "bad_words",
-    "min_tokens",
-    "ignore_eos",
-    "presence_penalty",
-    "frequency_penalty",
-    "use_beam_search",
-    "truncate_prompt_tokens",
-    "continue_final_message",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "reasoning_effort",
-    "thinking_token_budget",
-];
+/// The fields that each chunk's request would start afresh, or report for that chunk alone, between spaces.
+const PER_REQUEST: &str = "tools functions logprobs return_token_ids stop bad_words min_tokens ignore_eos reasoning_effort thinking_token_budget";
 
-pub(crate) fn speaks(api: ApiType) -> bool {
-    match api {
-        ApiType::Chat => true,
-        ApiType::Completions | ApiType::Responses | ApiType::Messages | ApiType::Generate => false,
-    }
-}
-
-fn is_faithful(call: &Call) -> bool {
-    let body = &call.body;
-    let format = body.object("response_format").and_then(|format| format.get::<String>("type"));
-    !UNFAITHFUL.iter().any(|name| call.asks_for(name))
-        && (!call.asks_for("n") || body.get("n") == Some(1.0))
+/// Whether chunks would add up to the answer that the request gets whole.
+fn is_faithful(body: &JsonObject) -> bool {
+    can_start_anywhere(body)
+        && !PER_REQUEST.split(' ').any(|name| asks_for(body, name))
         && body.get::<f64>("prompt_logprobs").is_none()
-        && body.get("add_generation_prompt") != Some(false)
-        && format.is_none_or(|format| format == "text")
         && (body.get::<f64>("seed").is_none() || body.get("temperature") == Some(0.0))
 }
 
@@ -85,7 +50,6 @@ impl Chunk {
 
 pub(super) struct ChunkedDecode {
     call: Call,
-    messages: Vec<JsonObject>,
     chunk_size: u64,
     budget: Option<u64>,
     /// The first chunk's reply, which has the answer's id and the prompt's usage.
@@ -103,10 +67,11 @@ impl ChunkedDecode {
             Some(name) => Some(call.body.get(name).filter(|&budget| budget > chunk_size.get())?),
             None => None,
         };
-        (speaks(call.api) && is_faithful(call)).then_some(())?;
+        call.body
+            .get::<Vec<JsonObject>>("messages")
+            .filter(|_| call.api == ApiType::Chat && is_faithful(&call.body))?;
         Some(Self {
             call: call.clone(),
-            messages: call.body.get("messages")?,
             chunk_size: chunk_size.get(),
             budget,
             first_reply: None,
@@ -178,10 +143,7 @@ impl ChunkedDecode {
             return call;
         }
         call.body.remove(TRANSFER_PARAMS);
-        let answer = JsonObject::of(json!({"role": "assistant", "content": self.text}));
-        call.with_field("messages", self.messages.iter().chain([&answer]).collect::<Vec<_>>())
-            .with_field("continue_final_message", true)
-            .with_field("add_generation_prompt", false)
+        Call { body: continued_chat(call.body, &self.text).expect("`new` has read the messages"), ..call }
     }
 
     fn event_with(&self, choices: &[JsonObject]) -> JsonObject {

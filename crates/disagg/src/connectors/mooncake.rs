@@ -2,20 +2,21 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum_core::response::Response;
 use bytes::Bytes;
 use http::{Request, Uri};
+use kvloom_api::DATA_PARALLEL_RANK;
 use lru::LruCache;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::RemoteStage;
-use crate::call::RANK;
 use crate::prefill::Legs;
-use crate::{Address, Call, Failure, Link, PrefillFailure, Prefiller, reply};
+use crate::{Address, Call, Failure, LegFailure, Link, reply};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const REMEMBERED_WORKERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -61,39 +62,37 @@ impl Mooncake {
     pub(crate) async fn split(
         &self,
         call: Call,
-        prefiller: Prefiller,
+        prefiller: Arc<dyn Link>,
         decoder: &dyn Link,
     ) -> Result<Response, Failure> {
         let address = prefiller.address();
-        let engines = self.engines(&*prefiller.link).await.map_err(PrefillFailure::Bootstrap)?;
+        let engines = self.engines(&*prefiller).await.map_err(LegFailure::Bootstrap)?;
         let legs = legs(call, &engines[fastrand::usize(..engines.len())], &address.with_port(self.bootstrap_port));
         let outcome = legs.concurrently(prefiller, decoder).await;
         if !outcome.as_ref().is_ok_and(|reply| !reply.status().is_server_error()) {
-            self.known().pop(&address);
+            self.known.lock().pop(&address);
         }
         outcome
     }
 
     async fn engines(&self, prefiller: &dyn Link) -> Result<Engines, String> {
         let address = prefiller.address();
-        if let Some((_, engines)) = self.known().get(&address).filter(|(asked, _)| asked.elapsed() < REMEMBERED_FOR) {
+        if let Some((_, engines)) =
+            self.known.lock().get(&address).filter(|(asked, _)| asked.elapsed() < REMEMBERED_FOR)
+        {
             return Ok(engines.clone());
         }
         let engines = tokio::time::timeout(QUERY_TIMEOUT, query(prefiller, self.bootstrap_port)).await;
         let engines = engines.map_err(|_| "no answer in time")??;
-        self.known().put(address, (Instant::now(), engines.clone()));
+        self.known.lock().put(address, (Instant::now(), engines.clone()));
         Ok(engines)
-    }
-
-    fn known(&self) -> MutexGuard<'_, LruCache<Address, (Instant, Engines)>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 fn legs(call: Call, engine: &Engine, bootstrap: &Address) -> Legs {
     let transfer_id = &format!("xfer-{}", Uuid::new_v4());
     let mut prefill = call.capped().with_transfer(ToPrefill { role: RemoteStage::PREFILL, transfer_id });
-    prefill.headers.insert(RANK, engine.rank.into());
+    prefill.headers.insert(DATA_PARALLEL_RANK, engine.rank.into());
     let remote_bootstrap_addr = format!("http://{bootstrap}");
     let to_decode =
         ToDecode { role: RemoteStage::DECODE, transfer_id, remote_bootstrap_addr, remote_engine_id: &engine.id };

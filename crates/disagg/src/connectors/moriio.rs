@@ -2,18 +2,18 @@
 
 use std::num::NonZeroU32;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum_core::response::Response;
 use blake2::{Blake2s256, Digest};
-use kvloom_api::JsonObject;
+use kvloom_api::{DATA_PARALLEL_RANK, JsonObject};
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::RemoteStage;
-use crate::call::RANK;
-use crate::{Address, Call, Failure, Link, PrefillFailure, Prefiller, Retries, reply};
+use crate::{Address, Call, Failure, LegFailure, Link, Retries, prefill, reply};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MoriioConfig {
@@ -127,15 +127,15 @@ impl Transfer {
         &self,
         call: Call,
         params: JsonObject,
-        prefiller: Prefiller,
+        prefiller: Arc<dyn Link>,
         decoder: &dyn Link,
         prefill_timeout: Duration,
     ) -> Result<Response, Failure> {
         let prefill = self.prefill_leg(&call, params);
         let decode = self.pinned(call, Some(self.predicted_params(&prefiller.address())), self.rank);
         let mut prefill = pin!(async {
-            let answer = timeout(prefill_timeout, prefiller.run(prefill, Retries::default())).await;
-            answer.unwrap_or(Err(PrefillFailure::TimedOut))
+            let answer = timeout(prefill_timeout, prefill::run(prefiller, prefill, Retries::default())).await;
+            answer.unwrap_or(Err(LegFailure::TimedOut))
         });
         let mut decode = pin!(reply::decode(decoder, &decode));
         let (answer, reply) = tokio::select! {
@@ -179,7 +179,7 @@ impl Transfer {
     /// Names `rank` in a leg. A transfer hangs unless the header and the body name the same rank.
     fn pinned(&self, mut call: Call, params: Option<JsonObject>, rank: u32) -> Call {
         if self.config.dp_size.get() > 1 {
-            call.headers.insert(RANK, rank.into());
+            call.headers.insert(DATA_PARALLEL_RANK, rank.into());
         }
         let Some(mut params) = params else { return call.with_no_transfer() };
         params.set("remote_dp_rank", rank);

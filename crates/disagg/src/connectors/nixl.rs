@@ -12,7 +12,7 @@ use super::RemoteStage;
 use super::moriio::Moriio;
 use super::offloading::Peer;
 use crate::handover::Handover;
-use crate::{Call, Config, Failure, Link, Prefiller, chunked};
+use crate::{Call, Config, Failure, Link, chunked};
 
 /// The prefill leg's parameters. The worker fills in the nulls.
 #[derive(Serialize)]
@@ -32,7 +32,7 @@ pub(crate) async fn split(
     moriio: Option<&Moriio>,
     mut call: Call,
     source: Option<Peer>,
-    prefiller: Prefiller,
+    prefiller: Arc<dyn Link>,
     decoder: Arc<dyn Link>,
 ) -> Result<Response, Failure> {
     let id = Uuid::new_v4().to_string();

@@ -1,5 +1,7 @@
 //! `shared-storage`: the prefill worker leaves KV in a store that the decode worker also reads.
 
+use std::sync::Arc;
+
 use axum_core::body::Body;
 use axum_core::response::Response;
 use futures_util::{StreamExt, TryStreamExt};
@@ -8,7 +10,7 @@ use kvloom_api::{ApiType, has_output};
 use serde_json::Value;
 
 use crate::prefill::Legs;
-use crate::{Call, Failure, Link, Prefiller, reply};
+use crate::{Call, Failure, Link, SendError, reply};
 
 /// The request field that names a share of the prompt. A worker that has less of it cached gives up at once.
 pub(crate) const THRESHOLD: &str = "cache_hit_threshold";
@@ -20,7 +22,7 @@ const PEEKED_EVENTS: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub struct Unsplit;
 
-pub(crate) async fn split(call: Call, prefiller: Prefiller, decoder: &dyn Link) -> Result<Response, Failure> {
+pub(crate) async fn split(call: Call, prefiller: Arc<dyn Link>, decoder: &dyn Link) -> Result<Response, Failure> {
     if call.body.contains(THRESHOLD)
         && let Some(mut reply) = try_decode_first(&call, decoder).await?
     {
@@ -41,7 +43,7 @@ async fn try_decode_first(call: &Call, decoder: &dyn Link) -> Result<Option<Resp
         let (head, body) = reply.into_parts();
         return Ok(peek(call.api, body).await?.map(|body| Response::from_parts(head, body)));
     }
-    let reply = reply::whole(reply).await.map_err(Failure::decode)?;
+    let reply = reply::whole(reply).await?;
     let json = serde_json::from_slice(reply.body());
     let json = json.map_err(|error| Failure::DecodeMalformed(format!("not JSON: {error}")))?;
     Ok((!gave_up(call.api, &json)).then(|| reply.map(Body::from)))
@@ -52,7 +54,7 @@ async fn peek(api: ApiType, body: Body) -> Result<Option<Body>, Failure> {
     let mut chunks = body.into_data_stream().fuse();
     let (mut read, mut splitter, mut events) = (Vec::new(), Splitter::default(), 0);
     'peeking: loop {
-        let chunk = chunks.try_next().await.map_err(|error| Failure::DecodeBroken(error.to_string()))?;
+        let chunk = chunks.try_next().await.map_err(|error| SendError::Failed(error.to_string()))?;
         let batch = match &chunk {
             Some(chunk) => splitter.push_lenient(chunk.clone()),
             None => splitter.finish(),

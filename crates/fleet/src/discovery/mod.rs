@@ -16,8 +16,8 @@ use tokio::sync::watch;
 
 pub use self::file::{FileError, watch_file};
 pub use self::kubernetes::{PoolQuery, Selection, watch_cluster};
+pub use self::rewrite::Restorer;
 use self::rewrite::Rewrites;
-pub use self::rewrite::{Restorer, with_model};
 
 /// `None` while the pool is unknown or does not exist. Discovery ends when the last of these is dropped.
 pub type PoolWatch = watch::Receiver<Option<Arc<Pool>>>;

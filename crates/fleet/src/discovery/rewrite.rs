@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use kvloom_api::sse::Splitter;
-use kvloom_api::{JsonObject, NotAnObject};
 use memchr::memmem;
 use serde::Deserialize;
 use serde_json::Value;
@@ -64,12 +63,6 @@ impl Rewrites {
             targets.iter().find(|target| left.checked_sub(target.weight.into()).map(|rest| left = rest).is_none());
         drawn.or_else(|| fastrand::choice(targets)).map(|target| target.model_rewrite.as_str())
     }
-}
-
-pub fn with_model(body: Bytes, model: &str) -> Result<Bytes, NotAnObject> {
-    let mut object = JsonObject::parse(body)?;
-    object.set("model", model);
-    Ok(object.to_bytes())
 }
 
 /// Puts the client's name for the model back in a reply, streamed or not. It works on whole events.

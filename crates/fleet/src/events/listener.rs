@@ -1,11 +1,12 @@
 //! A socket that publishers dial. Each names itself in its topic, as `kv@HOST:PORT@MODEL`.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use kvloom_api::kv_events::{Address, Message};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use zeromq::{Socket, SocketRecv, SubSocket, ZmqError};
 
 /// Batches that may wait for one subscription. It learns of any more from the gap that they leave.
@@ -15,14 +16,13 @@ const BACKLOG: usize = 256;
 #[error("cannot listen for KV events on {0}: {1}")]
 pub struct ListenError(Address, ZmqError);
 
-#[derive(Debug, Default)]
-struct Inboxes(Mutex<HashMap<String, mpsc::Sender<Message>>>);
+type Inboxes = Mutex<HashMap<String, mpsc::Sender<Message>>>;
 
 /// Dropping it closes the socket.
 #[derive(Debug)]
 pub struct Listener {
     inboxes: Arc<Inboxes>,
-    task: AbortHandle,
+    _task: JoinSet<()>,
 }
 
 /// The messages of one publisher.
@@ -41,7 +41,7 @@ impl Listener {
         let bound = bind.await.map_err(|error| ListenError(address.clone(), error))?;
         tracing::info!("taking KV events at {bound}");
         let inboxes = Arc::<Inboxes>::default();
-        Ok(Self { task: tokio::spawn(inboxes.clone().deliver(socket)).abort_handle(), inboxes })
+        Ok(Self { _task: JoinSet::from_iter([deliver(socket, inboxes.clone())]), inboxes })
     }
 
     /// `publisher` is the `HOST:PORT` of its topic. An earlier inbox of that name gets no more.
@@ -53,35 +53,23 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-impl Inboxes {
-    async fn deliver(self: Arc<Self>, mut socket: SubSocket) {
-        let mut strays = 0_u64;
-        loop {
-            // An error ends the connection of one publisher, which dials again.
-            let Ok(frames) = socket.recv().await else {
-                tokio::task::yield_now().await;
-                continue;
-            };
-            let Some(message) = Message::from_frames(&frames.into_vec()) else { continue };
-            if let Some(inbox) = message.publisher().and_then(|publisher| self.lock().get(publisher).cloned()) {
-                _ = inbox.try_send(message);
-                continue;
-            }
-            strays += 1;
-            if strays.is_power_of_two() {
-                let topic = String::from_utf8_lossy(&message.topic[..message.topic.len().min(256)]);
-                tracing::warn!(?topic, strays, "the topic of a KV event is not kv@HOST:PORT@MODEL of a known worker");
-            }
+async fn deliver(mut socket: SubSocket, inboxes: Arc<Inboxes>) {
+    let mut strays = 0_u64;
+    loop {
+        // An error ends the connection of one publisher, which dials again.
+        let Ok(frames) = socket.recv().await else {
+            tokio::task::yield_now().await;
+            continue;
+        };
+        let Some(message) = Message::from_frames(&frames.into_vec()) else { continue };
+        if let Some(inbox) = message.publisher().and_then(|publisher| inboxes.lock().get(publisher).cloned()) {
+            _ = inbox.try_send(message);
+            continue;
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, mpsc::Sender<Message>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        strays += 1;
+        if strays.is_power_of_two() {
+            let topic = String::from_utf8_lossy(&message.topic[..message.topic.len().min(256)]);
+            tracing::warn!(?topic, strays, "the topic of a KV event is not kv@HOST:PORT@MODEL of a known worker");
+        }
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use kvloom_api::kv_events::Address;
 use kvloom_route::CacheEvent;
 use tokio::sync::Notify;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 
 pub use self::follower::EventCounters;
 use self::follower::Follower;
@@ -28,7 +28,7 @@ pub use self::tokenizer::Tokenizer;
 /// One cache's stream of events, which is followed until this is dropped.
 #[derive(Debug)]
 pub struct Subscription {
-    task: AbortHandle,
+    _task: JoinSet<()>,
     restarted: Arc<Notify>,
     counters: EventCounters,
 }
@@ -38,7 +38,7 @@ impl Subscription {
     pub fn start(live: Live, replay: Option<Address>, sink: impl FnMut(&[CacheEvent]) + Send + 'static) -> Self {
         let (restarted, counters) = (Arc::new(Notify::new()), EventCounters::default());
         let follower = Follower::new(replay, Box::new(sink), counters.clone());
-        Self { task: tokio::spawn(live::follow(live, follower, restarted.clone())).abort_handle(), restarted, counters }
+        Self { _task: JoinSet::from_iter([live::follow(live, follower, restarted.clone())]), restarted, counters }
     }
 
     /// Starts again, because the worker has, or is down. A host that dies leaves its connections open and silent.
@@ -48,11 +48,5 @@ impl Subscription {
 
     pub fn counters(&self) -> &EventCounters {
         &self.counters
-    }
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }

@@ -1,7 +1,7 @@
 //! A request's token ids, from the request itself or from one worker, which alone knows its template and settings.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,6 +11,7 @@ use kvloom_api::{ApiType, Tokenize};
 use kvloom_net::Upstream;
 use kvloom_route::{Scope, TokenPrompt, Tokens};
 use lru::LruCache;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -86,7 +87,7 @@ impl Tokenizer {
         body: &Bytes,
     ) -> Option<Arc<TokenPrompt>> {
         let key = xxh3_128_with_seed(body, api as u64);
-        if let Some(known) = self.lock().remembered.get(&key) {
+        if let Some(known) = self.0.lock().remembered.get(&key) {
             return Some(known.clone());
         }
         let ids = match api {
@@ -101,12 +102,12 @@ impl Tokenizer {
         let adapter =
             model.filter(|name| models.iter().any(|model| model["id"] == *name && model["parent"].is_string()));
         let prompt = Arc::new(TokenPrompt::new(Scope::new(adapter.as_deref(), cache_salt.as_deref()), token_ids));
-        self.lock().remember(key, prompt.clone());
+        self.0.lock().remember(key, prompt.clone());
         Some(prompt)
     }
 
     async fn ask(&self, question: Question<'_>, api: ApiType) -> Option<Ids> {
-        let experience = self.lock().apis.get(&api).copied().unwrap_or_default();
+        let experience = self.0.lock().apis.get(&api).copied().unwrap_or_default();
         if experience.resting_until.is_some_and(|until| Instant::now() < until) {
             return None;
         }
@@ -119,7 +120,7 @@ impl Tokenizer {
                 // It takes the bodies of these two as they are.
                 Err(Failure::NoSuchRoute) if matches!(api, ApiType::Chat | ApiType::Completions) => {
                     let ids = question.send(Tokenize::PATH).await?;
-                    self.lock().apis.entry(api).or_default().cannot_render = true;
+                    self.0.lock().apis.entry(api).or_default().cannot_render = true;
                     Ok(ids)
                 }
                 rendered => rendered,
@@ -130,17 +131,13 @@ impl Tokenizer {
             Err(Failure::Refused) => {}
             Err(Failure::NoSuchRoute | Failure::Unavailable) => {
                 let rest = Experience { cannot_render: false, resting_until: Some(Instant::now() + REST) };
-                if self.lock().apis.insert(api, rest).is_none_or(|earlier| earlier.resting_until.is_none()) {
+                if self.0.lock().apis.insert(api, rest).is_none_or(|earlier| earlier.resting_until.is_none()) {
                     let (worker, path) = (question.worker.name(), api.path());
                     tracing::warn!("{worker} gave no tokens for {path}; the approximate index stands in when so");
                 }
             }
         }
         None
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

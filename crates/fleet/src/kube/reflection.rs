@@ -11,7 +11,7 @@ use kube::core::DynamicResourceScope;
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::cluster::Cluster;
@@ -45,7 +45,7 @@ type Objects<K> = Option<BTreeMap<String, K>>;
 /// Dropping it ends the watch.
 pub(crate) struct Reflection<K> {
     pub objects: watch::Receiver<Objects<K>>,
-    task: AbortHandle,
+    _task: JoinSet<()>,
 }
 
 impl<K> Reflection<K>
@@ -63,13 +63,7 @@ where
         };
         let (copy, objects) = watch::channel(None);
         let reflector = Reflector { copy, selectors, optional, backoff: Backoff::new() };
-        Self { objects, task: tokio::spawn(reflector.run(kinds.into_iter().map(api).collect())).abort_handle() }
-    }
-}
-
-impl<K> Drop for Reflection<K> {
-    fn drop(&mut self) {
-        self.task.abort();
+        Self { objects, _task: JoinSet::from_iter([reflector.run(kinds.into_iter().map(api).collect())]) }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::num::NonZeroUsize;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
@@ -11,6 +10,7 @@ use k8s_openapi::api::authorization::v1::{NonResourceAttributes, SubjectAccessRe
 use kube::api::PostParams;
 use kube::{Api, Client};
 use lru::LruCache;
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 const CACHED_REVIEWS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -36,18 +36,14 @@ impl Reviewer {
     /// 200, 401 or 403. An error is not cached.
     pub(super) async fn review(&self, token: &str, path: &str) -> Result<StatusCode, Box<dyn Error + Send + Sync>> {
         let key = Sha256::new().chain_update(path).chain_update("\n").chain_update(token).finalize().into();
-        let cached = self.cache().get(&key).copied();
+        let cached = self.cache.lock().get(&key).copied();
         if let Some((verdict, _)) = cached.filter(|&(_, expiry)| Instant::now() < expiry) {
             return Ok(verdict);
         }
         let verdict = tokio::time::timeout(TIMEOUT, self.ask(token, path)).await??;
         let lifetime = if verdict == StatusCode::OK { ALLOWED_FOR } else { REFUSED_FOR };
-        self.cache().put(key, (verdict, Instant::now() + lifetime));
+        self.cache.lock().put(key, (verdict, Instant::now() + lifetime));
         Ok(verdict)
-    }
-
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn ask(&self, token: &str, path: &str) -> kube::Result<StatusCode> {

@@ -160,7 +160,8 @@ impl<'a> Fields<'a> {
             }
         };
         let is_response = api == Some(ApiType::Responses);
-        let previous = self.outline.parse::<String>(self.top.previous_response_id).filter(|id| is_response && !id.is_empty());
+        let previous =
+            self.outline.parse::<String>(self.top.previous_response_id).filter(|id| is_response && !id.is_empty());
         RoutingRequest {
             prompt: api.map(prompt).unwrap_or_default(),
             previous_response: previous.map(|id| ResponseId::new(id.as_bytes())),
@@ -213,7 +214,8 @@ impl<'a> Fields<'a> {
             ApiType::Chat | ApiType::Messages | ApiType::Responses => PromptKind::Conversation,
             ApiType::Completions | ApiType::Generate => PromptKind::Completion,
         };
-        let mut reader = Reader { outline: self.outline, keys: self.builder(kind), settings, auto, author: Author::User };
+        let mut reader =
+            Reader { outline: self.outline, keys: self.builder(kind), settings, auto, author: Author::User };
         match api {
             ApiType::Chat | ApiType::Messages => {
                 reader.preamble(&self.top);

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use kvloom_api::ApiType;
 use kvloom_route::{Role, RoutingRequest, TokenPrompt};
 
-use crate::discovery::with_model;
+use super::with_field;
 use crate::{Fleet, Member};
 
 /// The least busy of this many workers is asked.
@@ -40,7 +40,7 @@ impl Fleet {
             return self.tokenizer.tokens(&worker?.upstream, &models, api, headers, body).await;
         };
         let body = match self.config.data.renderer.as_ref()?.model.as_deref().filter(|&name| Some(name) != model) {
-            Some(name) => with_model(body.clone(), name).ok()?,
+            Some(name) => with_field(body, "model", name).ok()?,
             None => body.clone(),
         };
         self.tokenizer.tokens(renderer, &[], api, headers, &body).await

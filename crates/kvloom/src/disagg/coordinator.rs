@@ -55,7 +55,7 @@ impl Command {
         let (app, stop) = (Coordinator::new(config)?.into_app(), stop_signal()?);
         tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
         crate::cli::log::set_verbosity(verbosity);
-        let shutdown = server.shutdown_timeout.get().unwrap_or_default();
+        let shutdown = server.shutdown_timeout.0;
         let timeouts = Timeouts { client: server.client_timeout.duration(), shutdown, ..Timeouts::default() };
         serve_with(listener, tls, app, timeouts, stop).await;
         Ok(())

@@ -3,7 +3,7 @@
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode};
 use kvloom_api::ApiError;
-use kvloom_disagg::{Failure, LegFailure};
+use kvloom_disagg::{Failure, LegFailure, SendError};
 use kvloom_net::headers;
 use serde_json::Value;
 
@@ -85,10 +85,8 @@ impl From<Failure> for ErrorReply {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Prefill(failure) => Self::of_leg("prefill", failure),
-            Failure::Exhausted(_) => Self::Exhausted(failure.to_string()),
-            Failure::DecodeUnreachable(_) | Failure::DecodeBroken(_) | Failure::DecodeMalformed(_) => {
-                Self::DecodeLost(failure.to_string())
-            }
+            Failure::Decode(SendError::Exhausted(_)) => Self::Exhausted(failure.to_string()),
+            Failure::Decode(_) | Failure::DecodeMalformed(_) => Self::DecodeLost(failure.to_string()),
         }
     }
 }

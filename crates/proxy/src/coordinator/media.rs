@@ -31,7 +31,7 @@ enum DownloadError {
 impl MediaInliner {
     pub(super) fn new(params: &MediaParams, max_bytes: usize, intake: Intake) -> Result<Self, FetchError> {
         let fetcher = Fetcher::new(FetchRules {
-            timeout: params.download_timeout.get(),
+            timeout: params.download_timeout.positive(),
             max_bytes: mebibytes(params.max_download_size) as u64,
             domains: params.allowed_domains.clone(),
             reach: Reach { private: params.allow_private_networks, loopback: params.allow_loopback },

@@ -17,10 +17,11 @@ use axum::routing::{get, post};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request};
 use kvloom_api::{ApiType, REQUEST_ID, STAGE_HEADER, limits};
-use kvloom_disagg::Call;
+use kvloom_disagg::{Call, asks_for};
 use kvloom_media::FetchError;
 use kvloom_net::intake::{Intake, Sender};
 use kvloom_net::{TlsRootsError, headers};
+use tokio::time::timeout;
 use uuid::Uuid;
 
 use self::config::{Config, Step, mebibytes};
@@ -77,16 +78,15 @@ impl Coordinator {
 
     async fn run(&self, api: ApiType, request: Request<Body>) -> Result<Response, ErrorReply> {
         let (server, (mut head, body)) = (&self.config.server, request.into_parts());
-        let body = server.read_timeout.limit(self.intake.read(&mut head, body, Sender::Client)).await;
-        let body =
-            body.ok_or_else(|| ErrorReply::BadRequest("the body did not arrive within read_timeout".into()))??;
+        let body = timeout(server.read_timeout.duration(), self.intake.read(&mut head, body, Sender::Client)).await;
+        let body = body.map_err(|_| ErrorReply::BadRequest("the body did not arrive within read_timeout".into()))??;
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         // The clone keeps the body counted against the budget while steps make edited copies of it.
         let call = Call::new(api, Request::from_parts(head, body.clone())).map_err(|_| ErrorReply::InvalidJson)?;
-        let timeout = server.write_timeout.get().filter(|_| !call.asks_for("stream"));
+        let limit = server.write_timeout.positive().filter(|_| !asks_for(&call.body, "stream"));
         let answer = PipelineRun::new(&self.gateway, &self.config.pipeline, call).through(&self.stages);
-        let Some(timeout) = timeout else { return answer.await };
-        let answered = tokio::time::timeout(timeout, async { read_whole(answer.await?).await }).await;
+        let Some(limit) = limit else { return answer.await };
+        let answered = timeout(limit, async { read_whole(answer.await?).await }).await;
         answered.map_err(|_| ErrorReply::Internal("there was no answer within write_timeout".into()))?
     }
 }

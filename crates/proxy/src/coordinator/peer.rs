@@ -9,13 +9,14 @@ use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, StatusCode};
 use kvloom_api::{ENCODE_STAGE, STAGE_HEADER, sse};
+use kvloom_config::Time;
 use kvloom_disagg::{Address, LeaseRelease, Link, SendError};
 use kvloom_net::lifeline::Lifeline;
 use kvloom_net::{Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::config::{Remote, Timeout};
+use super::config::Remote;
 
 /// The gateway, with a link for each stage.
 pub(super) struct Gateway {
@@ -37,9 +38,9 @@ impl Gateway {
 pub(super) struct ServiceLink {
     upstream: Arc<Upstream>,
     /// The longest wait for a reply's headers, and the longest silence in a reply that is not streamed.
-    timeout: Timeout,
+    timeout: Time,
     /// The longest silence in a streamed reply.
-    stall_timeout: Timeout,
+    stall_timeout: Time,
     /// The `EPP-Profile` header of each request.
     stage: Option<&'static str>,
     /// Whether a 2xx status other than 200 is passed on. If not, it is a failure.
@@ -49,7 +50,7 @@ pub(super) struct ServiceLink {
 impl ServiceLink {
     pub(super) fn new(remote: &Remote) -> Result<Self, TlsRootsError> {
         let trust = if remote.address.is_https() { Trust::SystemRoots } else { Trust::Nobody };
-        let dialer = Dialer::idling(trust, remote.max_idle_conns_per_host, remote.idle_conn_timeout.get())?;
+        let dialer = Dialer::idling(trust, remote.max_idle_conns_per_host, remote.idle_conn_timeout.positive())?;
         let upstream = Arc::new(dialer.upstream(remote.address.clone()).with_timeouts(ReplyTimeouts::NONE));
         Ok(Self { upstream, timeout: remote.timeout, stall_timeout: remote.stall_timeout, stage: None, relays: false })
     }
@@ -65,8 +66,8 @@ impl Link for ServiceLink {
             request.headers_mut().insert(STAGE_HEADER, HeaderValue::from_static(stage));
         }
         Box::pin(async move {
-            let reply = self.timeout.limit(self.upstream.send(request)).await;
-            let reply = reply.ok_or_else(|| SendError::Failed("it timed out".into()))??;
+            let reply = tokio::time::timeout(self.timeout.duration(), self.upstream.send(request)).await;
+            let reply = reply.map_err(|_| SendError::Failed("it timed out".into()))??;
             if reply.status().is_success() && reply.status() != StatusCode::OK && !self.relays {
                 return Err(SendError::Failed(format!("its status is {}", reply.status())));
             }

@@ -5,8 +5,7 @@ use axum::response::Response;
 use http::{HeaderValue, StatusCode, Uri};
 use kvloom_api::{ApiType, JsonObject, REQUEST_ID, Reservation};
 use kvloom_disagg::{
-    Call, Connector, EcConnector, Encoded, EncoderLeg, Failure, Link, OnConflict, Prefilled, Prefiller, Staged,
-    drop_repeats,
+    Call, Connector, EcConnector, Encoded, EncoderLeg, Failure, Link, OnConflict, Prefilled, Staged, drop_repeats,
 };
 
 use super::config::{LegParams, Pipeline};
@@ -91,7 +90,7 @@ impl<'a> PipelineRun<'a> {
                 }
                 ReadyStep::Prefill(settings) if self.connector(settings).can_split(&self.call) => {
                     let leg = self.prefill_leg(settings).with_encoded(&std::mem::take(&mut self.encoded));
-                    let prefiller = Prefiller::new(self.gateway.prefillers.clone());
+                    let prefiller = self.gateway.prefillers.clone();
                     self.prefilled =
                         Some(self.connector(settings).prefill(leg, prefiller).await.map_err(Failure::from)?);
                 }
@@ -177,5 +176,5 @@ impl<'a> PipelineRun<'a> {
 }
 
 async fn relay(decoders: &dyn Link, leg: Call) -> Result<Response, ErrorReply> {
-    Ok(decoders.send(leg.request()).await.map_err(Failure::decode)?)
+    Ok(decoders.send(leg.request()).await.map_err(Failure::Decode)?)
 }

@@ -1,7 +1,7 @@
 //! Runs a request's encode legs.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use http::header::CONTENT_LENGTH;
 use kvloom_api::{REQUEST_ID, edited_body, limits};
@@ -9,6 +9,7 @@ use kvloom_disagg::{EncoderLeg, LegFailure, OnConflict, SendError};
 use kvloom_fleet::body::{FirstToken, watch};
 use kvloom_fleet::{Leg, Route};
 use kvloom_route::{EndpointId, Rejection, Role};
+use parking_lot::Mutex;
 
 use super::request::ClientRequest;
 use crate::Gateway;
@@ -20,7 +21,7 @@ impl Gateway {
         while client.encoders.is_none() && !route.encode.is_empty() {
             let unreachable = Mutex::default();
             self.run_encoders(client, std::mem::take(&mut route.encode), &unreachable).await;
-            match unreachable.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            match unreachable.into_inner() {
                 unreachable if unreachable.is_empty() => break,
                 unreachable => route.retry(Role::Encode, &unreachable).await?,
             }
@@ -48,7 +49,7 @@ impl Gateway {
             async move {
                 let sent = member.upstream.send(call.request()).await;
                 if let Err(SendError::Unreachable(_)) = sent {
-                    unreachable.lock().unwrap_or_else(PoisonError::into_inner).push(member.id);
+                    unreachable.lock().push(member.id);
                 }
                 match leg {
                     Some(leg) => watch(sent, leg, FirstToken::WithReply).await,

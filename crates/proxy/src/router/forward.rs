@@ -33,7 +33,9 @@ impl Gateway {
             let failure = match self.attempt(client, route).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
                 // The router may never have learned which worker stores the response, or may have forgotten.
-                Ok(response) if response.status() == StatusCode::NOT_FOUND && client.routing.previous_response.is_some() => {
+                Ok(response)
+                    if response.status() == StatusCode::NOT_FOUND && client.routing.previous_response.is_some() =>
+                {
                     not_stored = Some(label(response, &member));
                     None
                 }

@@ -1,18 +1,19 @@
 //! Runs a request's prefill and decode legs through the KV connector.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Request;
-use kvloom_disagg::{Address, Failure, Link, PrefillFailure, Prefiller, SendError, Unsplit};
+use kvloom_disagg::{Address, Failure, LegFailure, Link, SendError, Unsplit};
 use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::refuse;
 use kvloom_fleet::{Leg, Route};
 use kvloom_net::Upstream;
 use kvloom_route::Role;
+use parking_lot::Mutex;
 
 use super::labels::{PREFILL_HEADER, label_miss};
 use super::request::ClientRequest;
@@ -29,9 +30,9 @@ impl Gateway {
         while let Some((leg, whole)) = route.prefill.take().zip(whole.clone()) {
             let (member, placement) = (leg.member.clone(), leg.placement);
             let link = PrefillLink { upstream: member.upstream.clone(), leg: Mutex::new(Some(leg)) };
-            let mut response = match self.protocol.split(whole, Prefiller::new(Arc::new(link)), decoder.clone()).await {
+            let mut response = match self.protocol.split(whole, Arc::new(link), decoder.clone()).await {
                 Ok(response) => response,
-                Err(Failure::Prefill(PrefillFailure::Refused(reply))) if !is_worth_retrying(reply.status()) => {
+                Err(Failure::Prefill(LegFailure::Refused(reply))) if !is_worth_retrying(reply.status()) => {
                     reply.map(Body::from)
                 }
                 Err(Failure::Prefill(failure)) => {
@@ -62,9 +63,8 @@ impl Gateway {
 
 fn decode_error(failure: Failure) -> SendError {
     match failure {
-        Failure::DecodeUnreachable(cause) => SendError::Unreachable(cause),
-        Failure::Exhausted(cause) => SendError::Exhausted(cause),
-        Failure::DecodeBroken(cause) | Failure::DecodeMalformed(cause) => SendError::Failed(cause),
+        Failure::Decode(error) => error,
+        Failure::DecodeMalformed(cause) => SendError::Failed(cause),
         Failure::Prefill(failure) => SendError::Failed(failure.to_string()),
     }
 }
@@ -81,7 +81,7 @@ impl Link for PrefillLink {
     }
 
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
-        let leg = self.leg.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let leg = self.leg.lock().take();
         Box::pin(async move {
             let sent = self.upstream.send(request).await;
             match leg {

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{HeaderName, StatusCode};
 use kvloom_api::{ApiError, NotAnObject};
-use kvloom_disagg::{Failure, LegFailure, PrefillFailure};
+use kvloom_disagg::{Failure, LegFailure, SendError};
 use kvloom_net::headers;
 use serde_json::json;
 
@@ -69,19 +69,17 @@ impl ErrorReply {
 impl From<Failure> for ErrorReply {
     fn from(failure: Failure) -> Self {
         let message = failure.to_string();
-        if !matches!(&failure, Failure::Prefill(PrefillFailure::Refused(reply)) if reply.status().is_client_error()) {
+        if !matches!(&failure, Failure::Prefill(LegFailure::Refused(reply)) if reply.status().is_client_error()) {
             tracing::warn!("{message}");
         }
         let status = match failure {
-            Failure::Prefill(PrefillFailure::Refused(reply)) => return Self::Relayed(reply),
-            Failure::Exhausted(_) => return Self::Exhausted(message),
-            Failure::Prefill(PrefillFailure::TimedOut) => return Self::TimedOut(message),
-            Failure::Prefill(PrefillFailure::Malformed(_)) => StatusCode::BAD_REQUEST,
-            Failure::Prefill(
-                PrefillFailure::Unreachable(_) | PrefillFailure::Broken(_) | PrefillFailure::Bootstrap(_),
-            )
-            | Failure::DecodeBroken(_) => StatusCode::BAD_GATEWAY,
-            Failure::DecodeUnreachable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::Prefill(LegFailure::Refused(reply)) => return Self::Relayed(reply),
+            Failure::Decode(SendError::Exhausted(_)) => return Self::Exhausted(message),
+            Failure::Prefill(LegFailure::TimedOut) => return Self::TimedOut(message),
+            Failure::Prefill(LegFailure::Malformed(_)) => StatusCode::BAD_REQUEST,
+            Failure::Prefill(LegFailure::Unreachable(_) | LegFailure::Broken(_) | LegFailure::Bootstrap(_))
+            | Failure::Decode(SendError::Failed(_)) => StatusCode::BAD_GATEWAY,
+            Failure::Decode(SendError::Unreachable(_)) => StatusCode::SERVICE_UNAVAILABLE,
             Failure::DecodeMalformed(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::Own(status, message)

@@ -13,7 +13,7 @@ use axum::routing::get;
 use bytes::Bytes;
 use http::{Method, Request};
 use kvloom_api::{ApiType, STAGE_HEADER, metrics_response};
-use kvloom_disagg::{Address, Call, Failure, Link, Prefiller, Protocol};
+use kvloom_disagg::{Address, Call, Failure, Link, Protocol};
 use kvloom_fleet::discovery::PoolWatch;
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK};
 use kvloom_net::intake::{Intake, Sender};
@@ -140,10 +140,7 @@ impl Sidecar {
             return Err(ErrorReply::OutsidePool);
         }
         let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
-        let prefiller = prefiller
-            .transpose()
-            .map_err(|_| ErrorReply::malformed_header(PREFILLERS))?
-            .map(|link| Prefiller::new(link));
+        let prefiller = prefiller.transpose().map_err(|_| ErrorReply::malformed_header(PREFILLERS))?;
         let encoders = self.encoders(&targets)?;
         if !encoders.is_empty() {
             let call = self.protocol.encode(Call::new(api, request)?, &encoders, prefiller.is_some()).await;
@@ -173,7 +170,7 @@ impl Sidecar {
     }
 
     async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, ErrorReply> {
-        Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::decode)?)
+        Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::Decode)?)
     }
 
     /// The rank that is to decode. Only a request to rank 0's port may name another.

@@ -97,7 +97,8 @@ async fn a_billing_line_is_dropped_from_a_system_text_in_every_api() {
             [text(1, "Be brief."), text(2, "Be brief."), text(1, "Go on.")].map(|text| shape.replace("TEXT", &text));
         check(path, &[(&first, &second, true), (&first, &other, false)]).await;
     }
-    let [first, second] = [1, 2].map(|number| format!(r#"{{"messages":[{{"role":"user","content":"{}"}}]}}"#, text(number, "hi")));
+    let [first, second] =
+        [1, 2].map(|number| format!(r#"{{"messages":[{{"role":"user","content":"{}"}}]}}"#, text(number, "hi")));
     let fleet = Fleet::new(1).await;
     fleet.worker_for(CHAT, &first).await;
     assert_eq!(fleet.router.post(CHAT, second).await.headers()["x-kvloom-miss"], "new");

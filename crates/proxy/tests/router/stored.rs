@@ -44,9 +44,14 @@ async fn a_response_that_the_router_never_saw_is_looked_for() {
 async fn each_key_is_a_tenant_whatever_its_client_says() {
     let api_keys = ["one", "two"].map(|key| key.parse().unwrap()).into();
     let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, ..GatewayConfig::default() }).await;
-    let requests = [("POST", RESPONSES, "one"), ("DELETE", "/v1/responses/a", "one"), ("GET", "/v1/responses/a/input_items", "two")];
+    let requests = [
+        ("POST", RESPONSES, "one"),
+        ("DELETE", "/v1/responses/a", "one"),
+        ("GET", "/v1/responses/a/input_items", "two"),
+    ];
     for (method, path, key) in requests {
-        let request = Request::builder().method(method).uri(path).header("x-api-key", key).header("x-kvloom-tenant", "forged");
+        let request =
+            Request::builder().method(method).uri(path).header("x-api-key", key).header("x-kvloom-tenant", "forged");
         assert_eq!(fleet.router.send(request.body(Body::from("{}")).unwrap()).await.status(), 200);
     }
     let received = fleet.workers[0].received.lock().unwrap();

@@ -123,7 +123,11 @@ impl Rig {
     /// Each connector behind each face.
     pub(crate) async fn all() -> Vec<(Connector, Self)> {
         let mut rigs = Vec::new();
-        for (connector, face) in Connector::ALL.into_iter().flat_map(|connector| FACES.map(|face| (connector, face))) {
+        for (connector, face) in <Connector as strum::VariantArray>::VARIANTS
+            .iter()
+            .copied()
+            .flat_map(|connector| FACES.map(|face| (connector, face)))
+        {
             rigs.push((connector, Self::new(face, using(connector)).await));
         }
         rigs

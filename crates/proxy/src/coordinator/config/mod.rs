@@ -5,9 +5,9 @@ mod values;
 
 use std::num::NonZeroUsize;
 
-pub use self::parse::ConfigError;
-pub use self::values::{KvConnector, Spelled, Timeout};
+pub use self::values::{KvConnector, Spelled};
 pub(super) use self::values::{mebibytes, unless_zero};
+use kvloom_config::Time;
 use kvloom_disagg::{Connector, EcConnector};
 use kvloom_net::BaseUrl;
 use serde::{Deserialize, Serialize};
@@ -26,11 +26,11 @@ pub struct Config {
 pub struct Server {
     /// Where to listen, as `[HOST]:PORT`.
     pub listen_addr: String,
-    pub read_timeout: Timeout,
-    pub write_timeout: Timeout,
+    pub read_timeout: Time,
+    pub write_timeout: Time,
     /// How long a client may leave a reply unread.
-    pub client_timeout: Timeout,
-    pub shutdown_timeout: Timeout,
+    pub client_timeout: Time,
+    pub shutdown_timeout: Time,
     /// The largest request body, in MiB.
     pub max_request_body_size: usize,
     /// The most MiB that all request bodies in flight, with their downloads, may take together.
@@ -44,10 +44,10 @@ impl Default for Server {
     fn default() -> Self {
         Self {
             listen_addr: ":8080".into(),
-            read_timeout: Timeout::seconds(30),
-            write_timeout: Timeout::seconds(120),
-            client_timeout: Timeout::seconds(600),
-            shutdown_timeout: Timeout::seconds(25),
+            read_timeout: Time::seconds(30),
+            write_timeout: Time::seconds(120),
+            client_timeout: Time::seconds(600),
+            shutdown_timeout: Time::seconds(25),
             max_request_body_size: 64,
             max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES >> 20,
             secure_serving: false,
@@ -76,12 +76,12 @@ pub struct Remote {
     #[serde(default = "values::number::<100>")]
     pub max_idle_conns_per_host: usize,
     #[serde(default = "values::seconds::<90>")]
-    pub idle_conn_timeout: Timeout,
+    pub idle_conn_timeout: Time,
     #[serde(default = "values::seconds::<60>")]
-    pub timeout: Timeout,
+    pub timeout: Time,
     /// The longest silence in a streamed reply.
     #[serde(default = "values::seconds::<600>")]
-    pub stall_timeout: Timeout,
+    pub stall_timeout: Time,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -123,7 +123,7 @@ pub enum Step {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default)]
 pub struct MediaParams {
-    pub download_timeout: Timeout,
+    pub download_timeout: Time,
     pub max_concurrent_downloads: NonZeroUsize,
     pub max_multimodal_entries: usize,
     /// The largest item to download, in MiB.
@@ -136,7 +136,7 @@ pub struct MediaParams {
 impl Default for MediaParams {
     fn default() -> Self {
         Self {
-            download_timeout: Timeout::seconds(10),
+            download_timeout: Time::seconds(10),
             max_concurrent_downloads: const { NonZeroUsize::new(10).unwrap() },
             max_multimodal_entries: 0,
             max_download_size: 10,
@@ -154,9 +154,9 @@ pub struct RenderParams {
     #[serde(default = "values::number::<100>")]
     pub max_idle_conns_per_host: usize,
     #[serde(default = "values::seconds::<90>")]
-    pub idle_conn_timeout: Timeout,
+    pub idle_conn_timeout: Time,
     #[serde(default = "values::seconds::<30>")]
-    pub timeout: Timeout,
+    pub timeout: Time,
     #[serde(default)]
     pub max_total_tokens: usize,
     #[serde(default)]

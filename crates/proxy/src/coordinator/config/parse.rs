@@ -1,5 +1,6 @@
 //! From a config file's text and the environment to a checked [`Config`].
 
+use kvloom_config::{Fault, drop_nulls};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -8,15 +9,6 @@ use super::{Config, LegParams, Pipeline, Remote, Server, Step};
 
 const DEFAULT_LOG_LEVEL: u8 = 2;
 const STEP_TYPES: &str = "replace-media-urls, render, conditional-decode, encode, prefill, decode";
-
-/// Names the fault and its place.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(String);
-
-fn fault(place: &str, cause: impl std::fmt::Display) -> ConfigError {
-    ConfigError(if place.is_empty() { cause.to_string() } else { format!("{place}: {cause}") })
-}
 
 #[derive(Deserialize)]
 struct File {
@@ -38,9 +30,9 @@ struct Listed {
 impl Config {
     /// `env` looks up a variable. Also returns the places of the keys that mean nothing here: llm-d ignores unknown
     /// keys, and its newer files have more.
-    pub fn parse(yaml: &str, env: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), ConfigError> {
+    pub fn parse(yaml: &str, env: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), Fault> {
         let tree = serde_saphyr::from_str::<Option<serde_json::Map<_, _>>>(yaml);
-        let mut tree = Value::from(tree.map_err(|error| fault("", error.without_snippet()))?.unwrap_or_default());
+        let mut tree = Value::from(tree.map_err(|error| Fault::new("", error.without_snippet()))?.unwrap_or_default());
         drop_nulls(&mut tree);
         override_from(&env, &mut tree)?;
         let listed = tree.get_mut("pipeline").and_then(Value::as_object_mut).and_then(|keys| keys.remove("steps"));
@@ -53,13 +45,13 @@ impl Config {
         config.check().map(|()| (config, reader.ignored))
     }
 
-    fn check(&self) -> Result<(), ConfigError> {
+    fn check(&self) -> Result<(), Fault> {
         if self.server.host_and_port().is_none() {
-            return Err(fault("server.listen_addr", "expected HOST:PORT or :PORT"));
+            return Err(Fault::new("server.listen_addr", "expected HOST:PORT or :PORT"));
         }
         let steps = &self.pipeline.steps;
         if steps.iter().position(|step| matches!(step, Step::Decode(_))).is_none_or(|at| at + 1 != steps.len()) {
-            return Err(fault("pipeline.steps", "there must be one decode step, and it must be the last"));
+            return Err(Fault::new("pipeline.steps", "there must be one decode step, and it must be the last"));
         }
         let unrendered = steps.iter().take_while(|step| !matches!(step, Step::Render(_)));
         let needs_tokens = |params: &LegParams| !params.use_openai_format.unwrap_or(self.pipeline.use_openai_format);
@@ -67,27 +59,15 @@ impl Config {
             if matches!(step, Step::Encode(params) | Step::Prefill(params) | Step::Decode(params) if needs_tokens(params))
             {
                 let cause = "with use_openai_format false, a render step must come before it";
-                return Err(fault(&format!("pipeline.steps[{index}]"), cause));
+                return Err(Fault::new(format!("pipeline.steps[{index}]"), cause));
             }
         }
         Ok(())
     }
 }
 
-/// A key with nothing after it, as a template leaves one, is an absent key.
-fn drop_nulls(tree: &mut Value) {
-    match tree {
-        Value::Object(keys) => {
-            keys.retain(|_, value| !value.is_null());
-            keys.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
-}
-
 /// Each setting outside the steps has a variable such as `COORDINATOR_SERVER_LISTEN_ADDR`.
-fn override_from(env: &impl Fn(&str) -> Option<String>, tree: &mut Value) -> Result<(), ConfigError> {
+fn override_from(env: &impl Fn(&str) -> Option<String>, tree: &mut Value) -> Result<(), Fault> {
     let given = |name: &str| env(name).filter(|text| !text.is_empty());
     // llm-d's own name for it. Kubernetes may have set it to a service's URL, which is no error.
     if let Some(port) = given("SGLANG_BOOTSTRAP_PORT").and_then(|text| text.parse::<u16>().ok()) {
@@ -109,10 +89,10 @@ fn override_from(env: &impl Fn(&str) -> Option<String>, tree: &mut Value) -> Res
                 (Value::Bool(_), "1" | "t" | "true") => true.into(),
                 (Value::Bool(_), "0" | "f" | "false") => false.into(),
                 (Value::Number(_), digits) => {
-                    digits.parse::<u64>().map_err(|_| fault(&name, "expected a number"))?.into()
+                    digits.parse::<u64>().map_err(|_| Fault::new(&name, "expected a number"))?.into()
                 }
-                (Value::Bool(_), _) => return Err(fault(&name, "expected true or false")),
-                _ => return Err(fault(&name, "it can be set only in the file")),
+                (Value::Bool(_), _) => return Err(Fault::new(&name, "expected true or false")),
+                _ => return Err(Fault::new(&name, "it can be set only in the file")),
             };
             put(tree, &path, value);
         }
@@ -136,14 +116,14 @@ struct Reader {
 
 impl Reader {
     /// `place` is where `value` stands in the file.
-    fn read<T: DeserializeOwned>(&mut self, place: &str, value: Value) -> Result<T, ConfigError> {
+    fn read<T: DeserializeOwned>(&mut self, place: &str, value: Value) -> Result<T, Fault> {
         let within = |path: String| format!("{place}.{path}").replace(".[", "[").trim_matches('.').to_owned();
         let mut note = |path: serde_ignored::Path| self.ignored.push(within(path.to_string()));
         let read = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note));
-        read.map_err(|error| fault(&within(error.path().to_string()), error.inner()))
+        read.map_err(|error| Fault::new(within(error.path().to_string()), error.inner()))
     }
 
-    fn step(&mut self, index: usize, Listed { kind, params }: Listed) -> Result<Step, ConfigError> {
+    fn step(&mut self, index: usize, Listed { kind, params }: Listed) -> Result<Step, Fault> {
         let (place, params) = (format!("pipeline.steps[{index}].params"), params.unwrap_or(json!({})));
         Ok(match kind.as_str() {
             "replace-media-urls" => Step::ReplaceMediaUrls(self.read(&place, params)?),
@@ -153,8 +133,8 @@ impl Reader {
             "prefill" => Step::Prefill(self.read(&place, params)?),
             "decode" => Step::Decode(self.read(&place, params)?),
             _ => {
-                return Err(fault(
-                    &format!("pipeline.steps[{index}].type"),
+                return Err(Fault::new(
+                    format!("pipeline.steps[{index}].type"),
                     format_args!("{kind:?} is none of {STEP_TYPES}"),
                 ));
             }

@@ -2,54 +2,11 @@
 
 use std::fmt::Display;
 use std::str::FromStr;
-use std::time::Duration;
 
+use kvloom_config::Time;
 use kvloom_disagg::Connector;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
-
-/// A time limit, written as `30s` or `1m30s`. Zero is no limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Timeout(Duration);
-
-impl Timeout {
-    pub(super) const fn seconds(seconds: u64) -> Self {
-        Self(Duration::from_secs(seconds))
-    }
-
-    pub fn get(self) -> Option<Duration> {
-        Some(self.0).filter(|duration| !duration.is_zero())
-    }
-
-    /// The limit, or `Duration::MAX` if there is none.
-    pub fn duration(self) -> Duration {
-        self.get().unwrap_or(Duration::MAX)
-    }
-
-    /// Runs `work` within the limit. `None` if the time ran out.
-    pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::time::timeout(self.duration(), work).await.ok()
-    }
-}
-
-impl<'de> Deserialize<'de> for Timeout {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let value = Value::deserialize(deserializer)?;
-        let duration = if value == 0 {
-            Some(Duration::ZERO)
-        } else {
-            value.as_str().and_then(|text| humantime::parse_duration(text).ok())
-        };
-        duration.map(Self).ok_or_else(|| D::Error::custom(format!("{value} is not a duration such as 30s or 1m30s")))
-    }
-}
-
-impl Serialize for Timeout {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&humantime::format_duration(self.0))
-    }
-}
 
 /// A value that is written as a flag would take it.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -76,7 +33,7 @@ impl<'de> Deserialize<'de> for KvConnector {
 impl Serialize for KvConnector {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let found = Self::NAMES.into_iter().zip(Self::CONNECTORS).find(|&(_, known)| known == self.0);
-        serializer.serialize_str(found.map_or(self.0.name(), |(name, _)| name))
+        found.map(|(name, _)| name).serialize(serializer)
     }
 }
 
@@ -92,8 +49,8 @@ pub(super) mod text {
     }
 }
 
-pub(super) fn seconds<const N: u64>() -> Timeout {
-    Timeout::seconds(N)
+pub(super) fn seconds<const N: u64>() -> Time {
+    Time::seconds(N)
 }
 
 pub(super) fn number<const N: usize>() -> usize {

@@ -2,34 +2,14 @@
 
 use bytes::Bytes;
 use kvloom_api::{ApiType, JsonObject};
+use kvloom_disagg::{can_start_anywhere, continued_chat};
 use kvloom_fleet::Member;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::transcript::{Transcript, Written};
 
 const PARAMS: &str = "sampling_params";
 const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
-
-/// Settings that depend on where the reply began. A grammar, for one, would start over inside its own output.
-const POSITIONAL: [&str; 17] = [
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structural_tag",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "grammar",
-    "presence_penalty",
-    "frequency_penalty",
-    "echo",
-    "suffix",
-    "use_beam_search",
-    "truncate_prompt_tokens",
-    "continue_final_message",
-];
 
 /// The servers that are known to heed `continue_final_message`, as they sign their models. Another might open a new
 /// turn.
@@ -77,7 +57,7 @@ impl Continuation {
             .get::<u64>("min_tokens")
             .inspect(|least| settings.set("min_tokens", least.saturating_sub(written.tokens)));
         let body = match api {
-            ApiType::Chat => with_message(settings, written)?,
+            ApiType::Chat => continued_chat(settings, &written.text)?,
             ApiType::Completions => match request.get::<String>("prompt") {
                 Some(prompt) => {
                     settings.set("prompt", prompt + &written.text);
@@ -99,27 +79,6 @@ impl Continuation {
         let continues = |model: &Value| model["owned_by"].as_str().is_some_and(|owner| CONTINUERS.contains(&owner));
         self.api != ApiType::Chat || member.models.borrow().iter().any(continues)
     }
-}
-
-fn can_start_anywhere(settings: &JsonObject) -> bool {
-    let is_off = |value: Value| value.is_null() || value == false || value.as_f64() == Some(0.0);
-    let format = settings.object("response_format").and_then(|format| format.get::<String>("type"));
-    POSITIONAL.iter().all(|name| settings.get(name).is_none_or(is_off))
-        && format.is_none_or(|format| format == "text")
-        && settings.get::<f64>("n").is_none_or(|n| n == 1.0)
-        && settings.get("add_generation_prompt") != Some(false)
-        && settings
-            .get::<Value>("tool_choice")
-            .is_none_or(|choice| choice.is_null() || choice == "auto" || choice == "none")
-}
-
-fn with_message(mut body: JsonObject, written: &Written) -> Option<JsonObject> {
-    let mut messages: Vec<JsonObject> = body.get("messages")?;
-    messages.push(JsonObject::of(json!({"role": "assistant", "content": written.text})));
-    body.set("messages", messages);
-    body.set("continue_final_message", true);
-    body.set("add_generation_prompt", false);
-    Some(body)
 }
 
 /// A span that ran to the end of the prompt would take in the reply.

@@ -26,13 +26,13 @@ fn the_environment_wins_over_the_file_and_that_over_llm_ds_defaults() {
     let expected = json!({
         "log_level": 4,
         "server": {
-            "listen_addr": "[::1]:2", "read_timeout": "1m 30s", "write_timeout": "2m", "shutdown_timeout": "25s",
+            "listen_addr": "[::1]:2", "read_timeout": "1m30s", "write_timeout": "2m", "shutdown_timeout": "25s",
             "client_timeout": "10m", "max_request_body_size": 64, "max_total_body_size": 512,
             "secure_serving": true, "cert_path": "",
         },
         "gateway": {
-            "address": "http://gateway:80", "max_idle_conns_per_host": 100, "idle_conn_timeout": "1m 30s",
-            "timeout": "1s 500ms", "stall_timeout": "10m",
+            "address": "http://gateway:80", "max_idle_conns_per_host": 100, "idle_conn_timeout": "1m30s",
+            "timeout": "1s500ms", "stall_timeout": "10m",
         },
         "pipeline": {
             "kv_connector": "kv-shared-storage", "ec_connector": "ec-nixl", "use_openai_format": true,
