@@ -23,16 +23,20 @@ pub struct Outline<'a> {
     skeleton: Cow<'a, [u8]>,
     /// For each emptied string, where it closes in the skeleton and how much had been cut by then.
     cuts: Vec<(usize, usize)>,
+    /// False if no string has `\u` or `\/`, the only escapes that one JSON writer uses where another does not.
+    pub may_have_optional_escapes: bool,
 }
 
 impl<'a> Outline<'a> {
     pub fn of(whole: &'a [u8]) -> Self {
-        let uncut = Self { whole, text: "", skeleton: Cow::Borrowed(whole), cuts: Vec::new() };
-        let Ok(text) = str::from_utf8(whole) else { return uncut };
+        let uncut =
+            Self { whole, text: "", skeleton: Cow::Borrowed(whole), cuts: Vec::new(), may_have_optional_escapes: true };
+        let Ok(text) = simdutf8::basic::from_utf8(whole) else { return uncut };
         let (mut skeleton, mut cuts, mut copied, mut position) = (Vec::new(), Vec::new(), 0, 0);
+        let mut may_have_optional_escapes = false;
         while let Some(quote) = memchr(b'"', &whole[position..]) {
             let start = position + quote + 1;
-            let Some(end) = string_end(whole, start) else { return uncut };
+            let Some(end) = string_end(whole, start, &mut may_have_optional_escapes) else { return uncut };
             if end - start >= LONG_STRING_BYTES {
                 skeleton.extend_from_slice(&whole[copied..start]);
                 cuts.push((skeleton.len(), end - skeleton.len()));
@@ -41,10 +45,10 @@ impl<'a> Outline<'a> {
             position = end + 1;
         }
         if cuts.is_empty() {
-            return uncut;
+            return Self { may_have_optional_escapes, ..uncut };
         }
         skeleton.extend_from_slice(&whole[copied..]);
-        Self { whole, text, skeleton: skeleton.into(), cuts }
+        Self { whole, text, skeleton: skeleton.into(), cuts, may_have_optional_escapes }
     }
 
     pub fn whole(&self) -> &'a [u8] {
@@ -75,14 +79,16 @@ impl<'a> Outline<'a> {
 }
 
 /// Where the string whose first byte is at `position` has its closing quote. `None` if it is not a valid one.
-fn string_end(json: &[u8], mut position: usize) -> Option<usize> {
+fn string_end(json: &[u8], mut position: usize, has_optional_escapes: &mut bool) -> Option<usize> {
     loop {
         while let Some(stretch) = json.get(position..)?.first_chunk().filter(|stretch| is_plain(stretch)) {
             position += STRETCH + usize::from(stretch[STRETCH - 1] == b'\\');
         }
         let stretch_end = position + STRETCH;
         while position < stretch_end {
-            position += match json.get(position..)? {
+            let rest = json.get(position..)?;
+            *has_optional_escapes |= matches!(rest, [b'\\', b'u' | b'/', ..]);
+            position += match rest {
                 [b'"', ..] => return Some(position),
                 [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
                 [b'\\', b'u', rest @ ..] if rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) => 6,

@@ -350,7 +350,8 @@ impl Reader<'_> {
     }
 
     fn plain_string(&mut self, json: &str) {
-        let unusual = OPTIONAL_ESCAPES.iter().any(|escape| escape.find(json.as_bytes()).is_some());
+        let unusual = self.outline.may_have_optional_escapes
+            && OPTIONAL_ESCAPES.iter().any(|escape| escape.find(json.as_bytes()).is_some());
         let respell = || serde_json::to_string(&serde_json::from_str::<String>(json).ok()?).ok();
         let usual = unusual.then(respell).flatten();
         let json = usual.as_deref().unwrap_or(json);

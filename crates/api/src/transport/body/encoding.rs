@@ -67,7 +67,7 @@ fn require_utf8(body: &[u8], headers: &HeaderMap) -> Result<(), ApiError> {
     if !matches!((marks.next(), marks.next()), (Some(b'{'), Some(b'"' | b'}'))) {
         return Ok(());
     }
-    let found = match str::from_utf8(body) {
+    let found = match simdutf8::compat::from_utf8(body) {
         _ if body.iter().take(4).any(|&byte| byte == 0) => "it looks like UTF-16 or UTF-32".to_owned(),
         Err(error) => format!("byte {} is not valid UTF-8", error.valid_up_to()),
         Ok(_) => return Ok(()),

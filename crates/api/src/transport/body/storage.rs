@@ -16,11 +16,12 @@ pub(super) enum Storage {
 }
 
 impl Storage {
-    /// Appends `piece`. The capacity grows by doubling, up to the body's `declared` length or else its `limit`.
+    /// Appends `piece`. The capacity grows eightfold towards the body's `declared` length, since each growth is a copy,
+    /// and without one it doubles towards the `limit`.
     pub(super) fn append(&mut self, piece: &[u8], declared: usize, limit: usize) -> io::Result<()> {
         let length = self.as_ref().len() + piece.len();
-        let most = if length <= declared { declared } else { limit };
-        let capacity = length.saturating_mul(2).min(most);
+        let (growth, most) = if length <= declared { (8, declared) } else { (2, limit) };
+        let capacity = length.saturating_mul(growth).min(most);
         match self {
             Self::Heap(bytes) if length.max(declared) <= HEAP_BYTES => {
                 if length > bytes.capacity() {
