@@ -75,9 +75,11 @@ impl Call {
     /// Whether the request refers to something that only the decode worker has stored, or is to store.
     pub(crate) fn needs_stored_state(&self) -> bool {
         match self.api {
-            ApiType::Responses => ["previous_response_id", "conversation", "background"]
-                .into_iter()
-                .any(|name| asks_for(&self.body, name)),
+            ApiType::Responses => {
+                let has_reference = |input: &Bytes| memchr::memmem::find(input, br#""item_reference""#).is_some();
+                let names = ["previous_response_id", "conversation", "background"];
+                names.iter().any(|name| asks_for(&self.body, name)) || self.body.raw("input").is_some_and(has_reference)
+            }
             ApiType::Chat | ApiType::Completions | ApiType::Messages | ApiType::Generate => false,
         }
     }

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::response::Response;
 use futures_util::StreamExt;
 use http::StatusCode;
-use kvloom_api::ApiError;
+use kvloom_api::{ApiError, ApiType};
 use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
 use kvloom_fleet::{Member, Route};
@@ -32,18 +32,18 @@ impl Gateway {
             let member = route.decode.member.clone();
             let failure = match self.attempt(client, route).await {
                 Ok(response) if response.extensions().get::<Shed>().is_some() => return response,
-                // The router may never have learned which worker stores the response, or may have forgotten.
-                Ok(response)
-                    if response.status() == StatusCode::NOT_FOUND && client.routing.previous_response.is_some() =>
-                {
-                    not_stored = Some(label(response, &member));
-                    None
-                }
                 // One worker's word is not the fleet's: those that have listed no models may yet serve this one.
                 Ok(response) if let Some(model) = refused_model(client, &response, &member) => {
                     let members = self.fleet.members().into_iter().map(|(member, _)| member);
                     avoid.extend(members.filter(|other| other.lists(model) == Some(false)).map(|other| other.id));
                     not_found = Some(label(response, &member));
+                    None
+                }
+                // The request may refer to a stored response whose worker the router never learned, or has forgotten.
+                Ok(response)
+                    if response.status() == StatusCode::NOT_FOUND && client.api == Some(ApiType::Responses) =>
+                {
+                    not_stored = Some(label(response, &member));
                     None
                 }
                 Ok(response) if !is_worth_retrying(response.status()) => return label(response, &member),

@@ -90,11 +90,13 @@ fn is_form(headers: &HeaderMap) -> bool {
 }
 
 /// Keeps the client's id if it is fit for a log line, and otherwise gives the request one.
-pub(crate) fn assign_id(headers: &mut HeaderMap) -> HeaderValue {
+pub(crate) fn assign_id(headers: &mut HeaderMap, api: Option<ApiType>) -> HeaderValue {
     let fit = |id: &&HeaderValue| {
         (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
     };
-    let fresh = || format!("{:032x}", fastrand::u128(..)).try_into().expect("hex digits are a header value");
+    // A response is stored under its id, so that must not be guessed from others.
+    let number = || if api == Some(ApiType::Responses) { uuid::Uuid::new_v4().as_u128() } else { fastrand::u128(..) };
+    let fresh = || format!("{:032x}", number()).try_into().expect("hex digits are a header value");
     let id = headers.get(REQUEST_ID).filter(fit).cloned().unwrap_or_else(fresh);
     headers.insert(REQUEST_ID, id.clone());
     id

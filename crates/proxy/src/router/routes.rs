@@ -57,9 +57,9 @@ impl Gateway {
             .route(pages::LIVE_PATH, get(live_figures))
             .route(pages::EXPLAIN_PATH, post(explain))
             .route("/metrics", get(async move || metrics_response(&registry)))
-            .fallback(async |uri: Uri| ApiError::unknown_route(uri.path()))
+            .fallback(async |uri: Uri| ApiType::detect(uri.path()).error_response(ApiError::unknown_route(uri.path())))
             .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-                ApiError::method_not_allowed(method.as_str(), uri.path())
+                ApiType::detect(uri.path()).error_response(ApiError::method_not_allowed(method.as_str(), uri.path()))
             });
         require_keys(app, &self.config.api_keys).merge(admin::routes(&self)).route("/", get(live_page)).with_state(self)
     }
@@ -70,13 +70,13 @@ fn forwarded_routes() -> axum::Router<Gateway> {
     let utilities = ApiType::ALL.into_iter().filter_map(ApiType::render_path).chain(UTILITY_PATHS);
     let mut app = axum::Router::new();
     for (path, api) in inference.into_iter().chain(utilities.map(|path| (path, None))) {
-        app = app.route(path, post(move |State(gateway), request| proxy(gateway, api, request)));
+        let envelope = ApiType::detect(path);
+        app = app.route(path, post(move |State(gateway), request| proxy(gateway, api, envelope, request)));
     }
     app.route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
         .route("/version", get(look_up))
         .route("/v1/responses/{id}", get(look_up).delete(look_up))
-        .route("/v1/responses/{id}/input_items", get(look_up))
         .route("/v1/responses/{id}/cancel", post(look_up))
 }
 
@@ -96,9 +96,9 @@ async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Res
     pages::explain(&gateway.fleet, &gateway.intake, request).await
 }
 
-/// The server drops this future when the client hangs up, which cancels the request to the worker.
-async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> Response {
-    let id = assign_id(request.headers_mut());
+/// Errors are written as `envelope` writes them. The server drops this future when the client hangs up, which cancels the request to the worker.
+async fn proxy(gateway: Gateway, api: Option<ApiType>, envelope: ApiType, mut request: Request) -> Response {
+    let id = assign_id(request.headers_mut(), api);
     let trace = request.headers().get("traceparent").cloned();
     let mut response = match ClientRequest::read(&gateway, api, request).await {
         Ok((mut client, restorer)) => {
@@ -111,7 +111,7 @@ async fn proxy(gateway: Gateway, api: Option<ApiType>, mut request: Request) -> 
     tracing::debug!(?id, ?trace, ?worker, status = response.status().as_u16(), "answered");
     gateway.fleet.metrics.answered(response.status());
     response.headers_mut().insert(REQUEST_ID, id);
-    response
+    envelope.in_own_envelope(response)
 }
 
 fn restore_model(mut response: Response, restorer: Option<Restorer>) -> Response {

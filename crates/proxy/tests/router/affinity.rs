@@ -123,7 +123,7 @@ async fn a_prompt_that_leaves_its_own_conversation_is_rewritten() {
         ("S, u1, a1, u2,", "none"),
     ];
     for (prompt, reason) in cases {
-        let fleet = Fleet::new(2).await;
+        let fleet = Fleet::new(1).await;
         for turn in ["S, u1,", "S, u1, a1, u2,"] {
             fleet.worker_for(CHAT, &conversation(turn)).await;
         }

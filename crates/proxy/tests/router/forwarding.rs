@@ -129,3 +129,13 @@ fn worker_urls_are_normalised_or_refused() {
         assert_eq!(given.parse::<BaseUrl>().ok().map(|url| url.to_string()).as_deref(), expected, "{given}");
     }
 }
+
+#[tokio::test]
+async fn the_routers_own_errors_under_messages_have_anthropics_types() {
+    let fleet = Fleet::new(1).await;
+    let cases = [("/v1/messages/count_tokens", "invalid_request_error"), ("/v1/messages/batches", "not_found_error")];
+    for (path, kind) in cases {
+        let error = json_of(fleet.router.post(path, "[").await).await;
+        assert_eq!([&error["type"], &error["error"]["type"]], ["error", kind], "{path}");
+    }
+}

@@ -15,7 +15,7 @@ fn follow_up(id: &str, turn: usize) -> String {
 #[tokio::test]
 async fn a_follow_up_goes_straight_to_the_worker_that_stores_the_response() {
     let replies = [
-        vec![r#"{"id": "resp_1", "output": [{"id": "msg_1"}]}"#],
+        vec![r#"{"id": "resp_1", "output": [{"id": "msg_1"}]}"#, "\n\ndata: [DONE]\n\n"],
         vec![r#"data: {"type":"response.created","response":{"id":"res"#, "p_1\"}}\n\n", "data: [DONE]\n\n"],
     ];
     for reply in replies {
@@ -36,6 +36,7 @@ async fn a_response_that_the_router_never_saw_is_looked_for() {
     let fleet = Fleet::new(4).await;
     fleet.workers[..3].iter().for_each(|worker| worker.lacks_model.store(true, Relaxed));
     assert_eq!(fleet.worker_for(RESPONSES, &follow_up("resp_old", 0)).await, 3);
+    assert_eq!(fleet.worker_for(RESPONSES, r#"{"input":[{"type":"item_reference","id":"msg_old_0"}]}"#).await, 3);
     fleet.workers[3].lacks_model.store(true, Relaxed);
     assert_eq!(fleet.router.post(RESPONSES, follow_up("resp_none", 0)).await.status(), 404);
 }
@@ -44,11 +45,8 @@ async fn a_response_that_the_router_never_saw_is_looked_for() {
 async fn each_key_is_a_tenant_whatever_its_client_says() {
     let api_keys = ["one", "two"].map(|key| key.parse().unwrap()).into();
     let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, ..GatewayConfig::default() }).await;
-    let requests = [
-        ("POST", RESPONSES, "one"),
-        ("DELETE", "/v1/responses/a", "one"),
-        ("GET", "/v1/responses/a/input_items", "two"),
-    ];
+    let requests =
+        [("POST", RESPONSES, "one"), ("DELETE", "/v1/responses/a", "one"), ("GET", "/v1/responses/a", "two")];
     for (method, path, key) in requests {
         let request =
             Request::builder().method(method).uri(path).header("x-api-key", key).header("x-kvloom-tenant", "forged");
