@@ -12,7 +12,9 @@ use redis::{AsyncConnectionConfig, Client, IntoConnectionInfo, RedisError, cmd, 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a read waits for an entry.
 const BLOCK_MILLISECONDS: u64 = 500;
-const ENTRIES_AT_ONCE: usize = 64;
+/// A read asks for about this many bytes, judging by the entries before it, so that it ends well within the timeout.
+const READ_BYTES: usize = 4 << 20;
+const MAX_ENTRIES_AT_ONCE: usize = 128;
 /// The stream outlives the last replica by this many seconds.
 const STREAM_LIFETIME: u64 = 3600;
 const MARK_LIFETIME: u64 = 10;
@@ -45,7 +47,8 @@ impl SharedState {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
         let redis = self.client.get_multiplexed_async_connection_with_config(&config).await?;
-        Ok(Connection { redis, stream: self.stream.clone(), mark: format!("{}:replica:{:x}", self.stream, replica.0) })
+        let mark = format!("{}:replica:{:x}", self.stream, replica.0);
+        Ok(Connection { redis, stream: self.stream.clone(), mark, entries_at_once: 1 })
     }
 }
 
@@ -81,6 +84,7 @@ pub(super) struct Connection {
     stream: String,
     /// A key of this replica's own. If it is gone, the store was emptied, even if a peer has made the stream anew.
     mark: String,
+    entries_at_once: usize,
 }
 
 impl Connection {
@@ -128,7 +132,7 @@ impl Connection {
     pub(super) async fn read(&mut self, position: &mut Position, waits: bool) -> Result<(Vec<Vec<u8>>, bool), Loss> {
         type Entries = Vec<(Position, Vec<Vec<u8>>)>;
         let mut command = cmd("XREAD");
-        command.arg(("COUNT", ENTRIES_AT_ONCE)).arg(waits.then_some(("BLOCK", BLOCK_MILLISECONDS)));
+        command.arg(("COUNT", self.entries_at_once)).arg(waits.then_some(("BLOCK", BLOCK_MILLISECONDS)));
         command.arg(("STREAMS", &self.stream, &*position));
         let streams: Option<Vec<(String, Entries)>> = command.query_async(&mut self.redis).await?;
         let entries = streams.into_iter().flatten().flat_map(|(_, entries)| entries).map(|(id, mut fields)| {
@@ -136,7 +140,9 @@ impl Connection {
             fields.pop().unwrap_or_default()
         });
         let entries = Vec::from_iter(entries);
-        let are_last = entries.len() < ENTRIES_AT_ONCE;
+        let are_last = entries.len() < self.entries_at_once;
+        let largest = entries.iter().map(Vec::len).fold(1, usize::max);
+        self.entries_at_once = (READ_BYTES / largest).clamp(1, MAX_ENTRIES_AT_ONCE.min(2 * self.entries_at_once));
         Ok((entries, are_last))
     }
 }

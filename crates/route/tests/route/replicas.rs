@@ -139,6 +139,22 @@ fn a_silent_peers_requests_hold_a_worker_once_and_briefly() {
 }
 
 #[test]
+fn a_peer_that_cannot_reach_a_worker_does_not_keep_others_from_it() {
+    let mut all = replicas::<2>(one_slot(), 2);
+    all[1].set_up(1, false);
+    all[1].start(&document(0, 100));
+    (1..50).for_each(|number| _ = all[1].submit(streamed(&document(number, 100))));
+    settle(&mut all);
+    let id = all[0].submit(streamed(&document(50, 5000)));
+    let placed = (1..=20).find_map(|step| {
+        all.iter_mut().for_each(|fleet| fleet.now = f64::from(step) / 100.0);
+        all.iter_mut().for_each(|fleet| fleet.scheduler.tick(fleet.now));
+        settle(&mut all).pop()
+    });
+    assert_eq!(placed, Some((0, id)));
+}
+
+#[test]
 fn a_dead_peers_load_expires_and_its_prefixes_stay() {
     let mut all = replicas::<2>(PolicyConfig::default(), 1);
     let prompt = document(1, 1000);

@@ -8,7 +8,7 @@ use hashbrown::HashSet;
 use super::update::{Change, LegNumber, PlacedLeg, ReplicaId, Update};
 use crate::cost::speed::Sample;
 use crate::endpoint::{Endpoint, InFlight};
-use crate::{Ending, Miss, Placement, PrefixMatch, RequestId, RoutingRequest, Scheduler, Seconds};
+use crate::{Ending, EndpointId, Miss, Placement, PrefixMatch, RequestId, RoutingRequest, Scheduler, Seconds};
 
 /// With more peers than this, the one that has been silent longest is forgotten.
 const MAX_PEERS: usize = 256;
@@ -21,6 +21,8 @@ pub(super) struct Peer {
     /// The ids under which its held legs wait in this scheduler's queue.
     pub held: BTreeMap<LegNumber, RequestId>,
     placed: BTreeMap<LegNumber, Box<InFlight>>,
+    /// For each endpoint, the reservations that it has left unused since it last placed a leg there.
+    pub unused: BTreeMap<EndpointId, u32>,
 }
 
 impl Scheduler {
@@ -100,6 +102,7 @@ impl Scheduler {
         self.release_peers(peer.held.remove(&number), true);
         peer.placed.remove(&number).into_iter().for_each(|flight| self.close_peers(now, flight, UNHEARD));
         let Some(&endpoint) = self.replicas.endpoints.get(&leg.endpoint) else { return };
+        peer.unused.remove(&endpoint);
         let (total, matched) = (leg.tokens.into(), leg.tokens.saturating_sub(leg.uncached).into());
         let prefix = PrefixMatch { matched, total, ..PrefixMatch::default() };
         let placement = Placement { leg: self.new_id(), endpoint, prefix, miss: Miss::default() };

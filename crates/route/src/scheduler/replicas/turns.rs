@@ -13,6 +13,8 @@ use crate::{EndpointId, RequestId, RoutingRequest, Scheduler, Seconds};
 
 /// How long an endpoint is left for a peer's leg. A peer that takes longer sees the fleet otherwise, or is cut off.
 const RESERVATION: Seconds = 0.05;
+/// A peer that leaves so many reservations of an endpoint unused cannot reach it, and gets no more until it uses it.
+const MAX_UNUSED: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PeersHeldLeg {
@@ -31,18 +33,23 @@ impl Scheduler {
     pub(crate) fn leave_room(&mut self, now: Seconds, id: RequestId, best: EndpointId) -> bool {
         let PeersHeldLeg { owner, reserved } = self.replicas.held[&id];
         let reservation = reserved.and_then(|endpoint| self.balancer.endpoints.find(endpoint)?.reserved);
-        match reservation.filter(|&(leg, _)| leg == id) {
-            Some((_, until)) if now < until => return false,
-            Some((_, until)) => {
-                let silent = self.replicas.peers.get_mut(&owner).filter(|peer| peer.heard <= until - RESERVATION);
-                let its_legs = silent.map(|peer| std::mem::take(&mut peer.held)).unwrap_or_default();
-                its_legs.into_values().chain([id]).for_each(|id| self.release_peers(Some(id), false));
+        let peer = self.replicas.peers.get_mut(&owner).expect("a peer's legs leave with it");
+        let mut passed_over = vec![id];
+        match reserved.zip(reservation.filter(|&(leg, _)| leg == id)) {
+            Some((_, (_, until))) if now < until => return false,
+            Some((endpoint, (_, until))) => {
+                *peer.unused.entry(endpoint).or_default() += 1;
+                let is_silent = peer.heard + RESERVATION <= until;
+                passed_over.extend(peer.held.extract_if(.., |_, _| is_silent).map(|(_, id)| id));
             }
+            None if peer.unused.get(&best).is_some_and(|&unused| unused >= MAX_UNUSED) => {}
             None => {
                 self.replicas.held.insert(id, PeersHeldLeg { owner, reserved: Some(best) });
                 self.balancer.endpoints.update(best, |endpoint| endpoint.reserved = Some((id, now + RESERVATION)));
+                return true;
             }
         }
+        passed_over.into_iter().for_each(|id| self.release_peers(Some(id), false));
         true
     }
 
