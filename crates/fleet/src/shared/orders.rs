@@ -1,11 +1,12 @@
 //! The operator's adds and drains. For each worker, the latest stands in every replica.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use kvloom_net::{BaseUrl, Upstream};
 use kvloom_route::Role;
+use parking_lot::MutexGuard;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 
@@ -96,7 +97,7 @@ impl Fleet {
     }
 
     pub(super) fn orders(&self) -> MutexGuard<'_, Orders> {
-        self.sharing.orders.lock().unwrap_or_else(PoisonError::into_inner)
+        self.sharing.orders.lock()
     }
 
     fn share_order(&self, worker: &str, action: Action) {

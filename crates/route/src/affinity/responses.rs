@@ -9,7 +9,7 @@ use crate::EndpointId;
 const MAX_RESPONSES: usize = 1 << 18;
 
 /// A hash of a stored response's id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct ResponseId(pub(crate) u128);
 
 impl ResponseId {
@@ -33,6 +33,19 @@ impl Holders {
         if self.0.len() > MAX_RESPONSES {
             self.0.pop_lru();
         }
+    }
+
+    /// Adds a response that another replica recaps, as older than all that are known.
+    pub(crate) fn adopt(&mut self, response: ResponseId, holder: EndpointId) {
+        if self.0.len() < MAX_RESPONSES && !self.0.contains(&response) {
+            self.0.put(response, holder);
+            self.0.demote(&response);
+        }
+    }
+
+    /// Newest first.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ResponseId, EndpointId)> {
+        self.0.iter().map(|(&response, &holder)| (response, holder))
     }
 
     pub(crate) fn get(&self, response: ResponseId) -> Option<EndpointId> {

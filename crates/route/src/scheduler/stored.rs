@@ -6,8 +6,9 @@ use crate::{EndpointId, RequestId, ResponseId, Role, RoutingRequest};
 impl Scheduler {
     /// The endpoint of this decode leg stores the response.
     pub fn stored(&mut self, leg: RequestId, response: ResponseId) {
-        if let Some(flight) = self.legs.get(&leg) {
-            self.responses.insert(response, flight.placement.endpoint);
+        if let Some(holder) = self.legs.get(&leg).map(|flight| flight.placement.endpoint) {
+            self.responses.insert(response, holder);
+            self.share_stored(response, holder);
         }
     }
 

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 use kvloom_route::{
     AffinityConfig, CacheSize, ConversationId, Ending, Load, Pod, Policy, PolicyConfig, Prompt, ReplicaId, RequestId,
-    Role, RoutingRequest, Seconds, Update,
+    ResponseId, Role, RoutingRequest, Seconds, Update,
 };
 
 use crate::{Fleet, chat, completion, streamed};
@@ -194,6 +194,26 @@ fn a_conversation_has_one_home_even_if_replicas_gave_it_two() {
     send(&mut newcomer, "third");
     hear(&mut newcomer, 0, &recap(&all[0]));
     assert_eq!([send(&mut newcomer, "other"), send(&mut newcomer, "split")], [0, home]);
+}
+
+#[test]
+fn a_follow_up_finds_its_stored_response_through_any_replica() {
+    let mut all = replicas::<2>(PolicyConfig::default(), 3);
+    let stored = [0, 1, 2].map(|number| {
+        let ((id, placement), response) = (all[0].start(&document(number, 100)), ResponseId::new(&[number as u8]));
+        all[0].scheduler.stored(id, response);
+        all[0].scheduler.finish(0.0, id, SERVED);
+        (response, placement.endpoint)
+    });
+    settle(&mut all);
+    let mut newcomer = replica(PolicyConfig::default(), 0..3);
+    hear(&mut newcomer, 0, &recap(&all[0]));
+    for fleet in [&mut all[1], &mut newcomer] {
+        for (response, holder) in stored.into_iter().rev() {
+            fleet.submit(RoutingRequest { previous_response: Some(response), ..streamed(&document(0, 100)) });
+            assert_eq!(fleet.verdicts()[0].1.unwrap().endpoint, holder);
+        }
+    }
 }
 
 #[test]

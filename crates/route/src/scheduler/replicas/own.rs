@@ -6,7 +6,7 @@ use super::update::{Change, HeldLeg, PlacedLeg, Update};
 use crate::cost::balancer::PendingLeg;
 use crate::endpoint::InFlight;
 use crate::index::packed::{PackedPrompt, narrow};
-use crate::{ConversationId, Ending, EndpointId, RequestId, Scheduler, Seconds};
+use crate::{ConversationId, Ending, EndpointId, RequestId, ResponseId, Scheduler, Seconds};
 
 /// While updates are not taken, the oldest are dropped beyond this size.
 const MAX_OUTBOX_BYTES: usize = 16 << 20;
@@ -57,6 +57,10 @@ impl Scheduler {
                 (PackedPrompt::new(&flight.request.prompt), home == Some(flight.placement.endpoint.0));
             Some(Change::Placed { leg: this.describe(flight)?, prompt, conversation, is_home })
         });
+    }
+
+    pub(crate) fn share_stored(&mut self, response: ResponseId, holder: EndpointId) {
+        self.publish(|this| Some(Change::Stored(response, this.balancer.endpoints.find(holder)?.key)));
     }
 
     pub(crate) fn share_prefill(&mut self, id: RequestId) {

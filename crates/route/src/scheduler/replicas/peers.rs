@@ -72,8 +72,12 @@ impl Scheduler {
                     self.balancer.homes.bind_session(now, session, endpoint.0);
                 }
             }
+            Change::Stored(response, key) => {
+                self.replicas.endpoints.get(&key).inspect(|&&holder| self.responses.insert(response, holder));
+            }
             Change::Endpoint { key, ref index, ref timings } => self.adopt_endpoint(key, index, timings),
             Change::Homes(ref homes) => self.adopt_homes(now, homes),
+            Change::Holders(ref holders) => self.adopt_holders(holders),
         }
     }
 

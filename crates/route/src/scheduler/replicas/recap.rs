@@ -4,9 +4,9 @@
 use super::update::{Change, EndpointKey, Update};
 use crate::cost::speed::{RELIABLE_SAMPLES, Sample};
 use crate::index::approximate::IndexRecap;
-use crate::{ConversationId, EndpointId, Scheduler, Seconds};
+use crate::{ConversationId, EndpointId, ResponseId, Scheduler, Seconds};
 
-/// The homes in one update.
+/// The homes, or holders, in one update.
 const HOMES_AT_ONCE: usize = 1 << 14;
 
 impl Scheduler {
@@ -17,12 +17,15 @@ impl Scheduler {
         Some(Update(Change::Endpoint { key: endpoint.key, index, timings }))
     }
 
-    /// The homes of all conversations and sessions.
+    /// The homes of all conversations and sessions, and the holders of all stored responses.
     pub fn recap_homes(&self, now: Seconds) -> Vec<Update> {
-        let homes = self.balancer.homes.bindings().filter_map(|(conversation, place, seen)| {
-            Some((conversation, self.balancer.endpoints.find(EndpointId(place))?.key, (now - seen) as u32))
-        });
-        Vec::from_iter(homes).chunks(HOMES_AT_ONCE).map(|homes| Update(Change::Homes(homes.to_vec()))).collect()
+        let key = |id| Some(self.balancer.endpoints.find(id)?.key);
+        let home = |(conversation, place, seen)| Some((conversation, key(EndpointId(place))?, (now - seen) as u32));
+        let homes = Vec::from_iter(self.balancer.homes.bindings().filter_map(home));
+        let holders = Vec::from_iter(self.responses.iter().filter_map(|(response, id)| Some((response, key(id)?))));
+        let homes = homes.chunks(HOMES_AT_ONCE).map(|homes| Change::Homes(homes.to_vec()));
+        let holders = holders.chunks(HOMES_AT_ONCE).map(|holders| Change::Holders(holders.to_vec()));
+        homes.chain(holders).map(Update).collect()
     }
 
     pub(super) fn adopt_endpoint(&mut self, key: EndpointKey, index: &IndexRecap, timings: &[Sample]) {
@@ -34,6 +37,12 @@ impl Scheduler {
             }
         });
         self.balancer.adopt(id, &index.runs);
+    }
+
+    pub(super) fn adopt_holders(&mut self, holders: &[(ResponseId, EndpointKey)]) {
+        for &(response, key) in holders {
+            self.replicas.endpoints.get(&key).inspect(|&&holder| self.responses.adopt(response, holder));
+        }
     }
 
     pub(super) fn adopt_homes(&mut self, now: Seconds, homes: &[(ConversationId, EndpointKey, u32)]) {

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::affinity::responses::ResponseId;
 use crate::cost::speed::Sample;
 use crate::index::approximate::IndexRecap;
 use crate::index::packed::PackedPrompt;
@@ -47,6 +48,7 @@ pub(super) enum Change {
         held: Vec<LegNumber>,
     },
     Bound(ConversationId, EndpointKey),
+    Stored(ResponseId, EndpointKey),
     /// A recap of what an endpoint holds, and of its latest timings.
     Endpoint {
         key: EndpointKey,
@@ -55,6 +57,8 @@ pub(super) enum Change {
     },
     /// A recap of the homes of conversations and sessions, oldest first, each with the seconds since it was bound.
     Homes(Vec<(ConversationId, EndpointKey, u32)>),
+    /// A recap of the holders of stored responses, newest first.
+    Holders(Vec<(ResponseId, EndpointKey)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -99,7 +103,9 @@ impl Update {
                 Change::RollCall { placed, held } => size_of_val(&placed[..]) + size_of_val(&held[..]),
                 Change::Endpoint { index, timings, .. } => index.bytes() + size_of_val(&timings[..]),
                 Change::Homes(homes) => size_of_val(&homes[..]),
-                Change::PrefillStarted(_) | Change::FirstToken(..) | Change::Ended { .. } | Change::Bound(..) => 0,
+                Change::Holders(holders) => size_of_val(&holders[..]),
+                Change::Bound(..) | Change::Stored(..) => 0,
+                Change::PrefillStarted(_) | Change::FirstToken(..) | Change::Ended { .. } => 0,
             }
     }
 }
