@@ -11,7 +11,7 @@ use crate::grammar::Compiler;
 use crate::reply::ReplyFormat;
 use crate::settings::{read_json, read_settings, read_text};
 use crate::template::{ChatTemplate, DEFAULT, TOOL_USE};
-use crate::{FileError, Forms, Guide, ModelFiles, PromptError, Reasoning, Sorter, Steering, Tokenizer};
+use crate::{CallSpelling, FileError, Forms, Guide, ModelFiles, PromptError, Reasoning, Sorter, Steering, Tokenizer};
 
 /// How one model reads and writes text. Workers of one process share it.
 pub struct PromptFormat {
@@ -91,6 +91,18 @@ impl PromptFormat {
             outcome => return outcome.map(|guide| (grammar, guide)),
         };
         self.compile(&grammar).map(|guide| (grammar, guide))
+    }
+
+    /// What holds a call that is not forced to the template's spelling, if the dialect needs and allows that.
+    pub fn compile_spelling(&self) -> Result<Option<CallSpelling>, PromptError> {
+        let Some((marker, grammar)) = self.reply.dialect.any_call(&self.tokenizer) else { return Ok(None) };
+        let mut guide = match self.compile(&grammar) {
+            // The fault is the model's, such as having no end token, and its calls can still be read.
+            Err(PromptError::Grammar(_)) => return Ok(None),
+            outcome => outcome?,
+        };
+        self.tokenizer.encode(marker, false)?.into_iter().for_each(|token| guide.accept(token));
+        Ok(guide.next_tokens().is_ok().then_some(CallSpelling { marker, guide }))
     }
 
     /// `function`, with as much of its schema as a grammar can hold a call to.

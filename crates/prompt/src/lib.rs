@@ -24,7 +24,7 @@ pub use files::{Checks, ModelFiles};
 pub use format::PromptFormat;
 pub use grammar::Guide;
 pub use hub::Hub;
-pub use reply::{Forms, Reasoning, Sorter, Steering};
+pub use reply::{CallSpelling, Forms, Reasoning, Sorter, Steering};
 pub use settings::read_json;
 pub use stop::{StopMatcher, StopStrings};
 pub use tokenizer::Tokenizer;

@@ -87,7 +87,7 @@ impl<T: Send + 'static> HasMedia for (kvloom_api::Request, T) {
     }
 
     fn has_grammar(&self) -> bool {
-        structure::is_asked(&self.0)
+        structure::needs_compiling(&self.0)
     }
 }
 

@@ -8,7 +8,12 @@ use kvloom_api::{ApiError, Request, Structure};
 use kvloom_engine::{Constraint, Progress};
 use kvloom_prompt::{Forms, PromptError, PromptFormat, Reasoning, Steering};
 
-pub(crate) fn is_asked(request: &Request) -> bool {
+/// Whether planning it may compile a grammar.
+pub(crate) fn needs_compiling(request: &Request) -> bool {
+    request.options.structure.is_some() || request.tools.is_some()
+}
+
+fn is_asked(request: &Request) -> bool {
     request.options.structure.is_some() || request.tools.as_ref().is_some_and(|tools| tools.required)
 }
 
@@ -34,13 +39,16 @@ impl Grammars {
                 request.options.structure = Some(Structure { grammar, param: "tools" });
             }
         }
+        if request.tools.is_some() && !is_asked(request) {
+            forms.spelling = prompts.compile_spelling().map_err(|error| refusal("tools", &error))?;
+        }
         let is_forced = request.tools.as_ref().is_some_and(|tools| tools.required);
         if let Some(Structure { grammar, param }) = request.options.structure.as_ref().filter(|_| !is_forced) {
             forms.answer = Some(prompts.compile(grammar).map_err(|error| refusal(param, &error))?);
         }
         // The end token is how a grammar ends.
         request.options.stop.ignore_eos &= !is_asked(request);
-        let param = request.options.structure.as_ref().map_or("", |structure| structure.param);
+        let param = request.options.structure.as_ref().map_or("tools", |structure| structure.param);
         Ok(Grammars { forms, param, fault: Fault::default() })
     }
 

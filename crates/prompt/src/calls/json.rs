@@ -1,7 +1,7 @@
 //! The notations whose arguments are a JSON object.
 
 use kvloom_api::{Function, Tools};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::rules::{Rules, quoted};
 use super::{Cursor, Notation, PartialCall, Stop, literal};
@@ -41,6 +41,12 @@ impl Notation for Object {
 
     fn rule(&self, rules: &mut Rules, function: &Function) -> String {
         format!(r#"{} {} "}}""#, quoted(&self.head(&function.name)), rules.json_arguments(function))
+    }
+
+    fn any_call(&self, rules: &mut Rules) -> Option<String> {
+        let (name, arguments) = (rules.json(json!({"type": "string"})), rules.json(json!({"type": "object"})));
+        let between = quoted(&format!(r#", "{}": "#, self.arguments_key));
+        Some(rules.define(&format!(r#"{} {name} {between} {arguments} "}}""#, quoted(r#"{"name": "#))))
     }
 }
 

@@ -59,6 +59,10 @@ trait Notation: Sync {
     fn write(&self, name: &str, arguments: &Value) -> String;
     /// A Lark expression for the calls of `function` whose arguments fit its schema.
     fn rule(&self, rules: &mut Rules, function: &Function) -> String;
+    /// A Lark expression for any call at all, if models are known to stray from this notation's spacing.
+    fn any_call(&self, _rules: &mut Rules) -> Option<String> {
+        None
+    }
     /// Its own markers, which may be special tokens.
     fn markers(&self) -> &'static str {
         ""
@@ -149,16 +153,32 @@ impl Dialect {
             calls.push(self.notation.rule(&mut rules, &function));
         }
         let call = rules.define(&calls.join("\n  | "));
-        let open = rules.markup(&[self.open, self.padding].concat());
-        let close = rules.markup(&[self.padding, self.close].concat());
+        let framed = self.framed(&rules, &call, tools.parallel);
         let start = match self.grouping {
-            Grouping::List if tools.parallel => format!(r#"{open} "[" {call} (", " {call})* "]" {close}"#),
-            Grouping::List => format!(r#"{open} "[" {call} "]" {close}"#),
-            Grouping::Each(between) if tools.parallel => {
-                format!("{open} {call} {close} ({} {open} {call} {close})*", rules.markup(between))
-            }
-            Grouping::One | Grouping::Each(_) => format!("{open} {call} {close}"),
+            Grouping::Each(between) if tools.parallel => format!("{framed} ({} {framed})*", rules.markup(between)),
+            _ => framed,
         };
         rules.finish(&start)
+    }
+
+    /// The marker with which the model starts a call of its own accord, and the grammar of all from there to the closing
+    /// marker. It fixes only the spelling. `None` unless a marker that is no ordinary word shows where a call starts.
+    pub(crate) fn any_call(&self, tokenizer: &Tokenizer) -> Option<(&'static str, Grammar)> {
+        let open = Some(self.open.trim()).filter(|open| open.starts_with(['<', '[']))?;
+        let mut rules = Rules::new(tokenizer);
+        let call = self.notation.any_call(&mut rules)?;
+        let start = self.framed(&rules, &call, true);
+        Some((open, rules.finish(&start).ok()?))
+    }
+
+    /// One pair of markers around `call`, or around a list of one or `several`.
+    fn framed(&self, rules: &Rules, call: &str, several: bool) -> String {
+        let open = rules.markup(&[self.open, self.padding].concat());
+        let close = rules.markup(&[self.padding, self.close].concat());
+        match self.grouping {
+            Grouping::List if several => format!(r#"{open} "[" {call} (", " {call})* "]" {close}"#),
+            Grouping::List => format!(r#"{open} "[" {call} "]" {close}"#),
+            Grouping::One | Grouping::Each(_) => format!("{open} {call} {close}"),
+        }
     }
 }

@@ -99,7 +99,7 @@ impl<'t> Rules<'t> {
         }
     }
 
-    fn json(&mut self, schema: Value) -> String {
+    pub(super) fn json(&mut self, schema: Value) -> String {
         // Tools' schemas are written as hints, so a keyword that cannot be enforced is no error.
         self.define(&format!("%json {}", with_layout(schema, true)))
     }

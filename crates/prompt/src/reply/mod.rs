@@ -16,7 +16,7 @@ use kvloom_api::{Output, Tools};
 use self::calls::Calls;
 use self::harmony::Harmony;
 use self::held::Held;
-pub use self::steering::{Forms, Steering};
+pub use self::steering::{CallSpelling, Forms, Steering};
 use self::tagged::Tagged;
 pub use self::thinking::Reasoning;
 use self::thinking::Thinking;

@@ -1,4 +1,5 @@
-//! Steers a reply token by token: through its reasoning, within a budget, and then into a grammar.
+//! Steers a reply token by token: through its reasoning, within a budget, and then into a grammar. A reply that has
+//! none is free, but for the spelling of the calls that it chooses to make.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use super::{Reasoning, ReplyFormat, harmony};
 use crate::grammar::Mask;
 use crate::{Guide, PromptError, Tokenizer};
 
-/// The bytes of reasoning that are kept, which is more than any marker has.
+/// The bytes of free text that are kept, which is more than any marker has.
 const TAIL_BYTES: usize = 64;
 
 /// What a reply may be once it has reasoned. With neither grammar it is free.
@@ -16,6 +17,14 @@ pub struct Forms {
     /// A structured output.
     pub answer: Option<Guide>,
     pub calls: Option<Guide>,
+    /// For a free reply that may call tools.
+    pub spelling: Option<CallSpelling>,
+}
+
+/// The grammar of any call, advanced past the `marker` that starts one.
+pub struct CallSpelling {
+    pub(crate) marker: &'static str,
+    pub(crate) guide: Guide,
 }
 
 /// What all the choices of one prompt have in common.
@@ -33,6 +42,7 @@ struct Course {
     budget: usize,
     /// The ways in which the reply can go on after its reasoning.
     answers: Vec<Branch>,
+    spelling: Option<CallSpelling>,
 }
 
 /// Some exact tokens, and what comes after them.
@@ -54,7 +64,12 @@ enum Stage {
     Reasoning(usize, Vec<u8>),
     /// Every branch that the tokens so far fit.
     Branches(Vec<Branch>),
-    Free,
+    /// With its last bytes.
+    Free(Vec<u8>),
+    /// A free reply has written a call's marker, which it may only be quoting.
+    Marker(Box<Guide>),
+    /// It has gone on into the call.
+    Call(Box<Guide>),
 }
 
 /// Where one reply stands.
@@ -87,7 +102,9 @@ impl ReplyFormat {
         let call_openings: Vec<_> = self.dialect.openings().filter(|_| self.dialect.ends_reasoning).collect();
         let mut banned = Vec::new();
         if answers.is_empty() {
-            budget.filter(|_| reasoning != Reasoning::Never)?;
+            if forms.spelling.is_none() && (budget.is_none() || reasoning == Reasoning::Never) {
+                return None;
+            }
             // A Harmony reply that was left free could open the reasoning channel again.
             let leads = if is_harmony { vec![header, " to"] } else { vec![""] };
             answers.extend(leads.into_iter().map(|lead| Branch { lead: encode(lead).into(), then: Then::Free }));
@@ -96,11 +113,24 @@ impl ReplyFormat {
             banned.extend(eos_ids.iter().copied().filter(|&id| tokenizer.token_id(close) != Some(id)).chain(openings));
         }
         let (tokenizer, budget) = (tokenizer.clone(), budget.unwrap_or(usize::MAX));
-        let course =
-            Course { tokenizer, open, close, before_close, after_close, call_openings, banned, budget, answers };
+        let spelling =
+            forms.spelling.as_ref().map(|spelling| CallSpelling { guide: spelling.guide.fork(), ..*spelling });
+        let course = Course {
+            tokenizer,
+            open,
+            close,
+            before_close,
+            after_close,
+            call_openings,
+            banned,
+            budget,
+            answers,
+            spelling,
+        };
         let stage = match reasoning {
             Reasoning::Begun => course.reasoning(0, Vec::new()),
             Reasoning::Perhaps if course.is_free() => Stage::Start(Vec::new()),
+            Reasoning::Never if course.is_free() => Stage::Free(Vec::new()),
             Reasoning::Perhaps | Reasoning::Never => {
                 let opening = Branch { lead: course.encode(open).into(), then: Then::Reasoning };
                 let opening = Some(opening).filter(|_| reasoning == Reasoning::Perhaps);
@@ -148,7 +178,7 @@ impl Course {
     fn reasoning(&self, spent: usize, mut tail: Vec<u8>) -> Stage {
         let has = |marker: &str| find(&tail, marker).is_some();
         if self.is_free() && (has(self.close) || self.call_openings.iter().any(|open| has(open))) {
-            return Stage::Free;
+            return self.free(tail);
         } else if has(self.close) {
             return self.answers_after(self.after_close);
         }
@@ -159,6 +189,13 @@ impl Course {
         }
         tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
         Stage::Reasoning(spent, tail)
+    }
+
+    /// The stage after free text that ends with `tail`.
+    fn free(&self, mut tail: Vec<u8>) -> Stage {
+        tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+        let opened = self.spelling.as_ref().filter(|spelling| tail.ends_with(spelling.marker.as_bytes()));
+        opened.map_or(Stage::Free(tail), |spelling| Stage::Marker(spelling.guide.fork().into()))
     }
 
     /// Models put one or two line ends between their reasoning and their answer, which a grammar must let through.
@@ -173,6 +210,11 @@ impl Course {
     }
 }
 
+/// Whether a token after a marker is white space or JSON, rather than prose.
+fn starts_call(token: &[u8]) -> bool {
+    matches!(token.trim_ascii_start().first(), None | Some(b'{' | b'['))
+}
+
 fn find(text: &[u8], marker: &str) -> Option<usize> {
     text.windows(marker.len()).position(|window| window == marker.as_bytes())
 }
@@ -184,7 +226,9 @@ impl Steering {
             Stage::Start(text) => Stage::Start(text.clone()),
             Stage::Reasoning(spent, tail) => Stage::Reasoning(*spent, tail.clone()),
             Stage::Branches(branches) => Stage::Branches(branches.iter().map(|branch| branch.after(&[])).collect()),
-            Stage::Free => Stage::Free,
+            Stage::Free(tail) => Stage::Free(tail.clone()),
+            Stage::Marker(guide) => Stage::Marker(guide.fork().into()),
+            Stage::Call(guide) => Stage::Call(guide.fork().into()),
         };
         Steering { course: self.course.clone(), stage }
     }
@@ -192,7 +236,9 @@ impl Steering {
     /// Rules out the tokens that cannot come next. Fails if a grammar takes too much work or memory.
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<(), PromptError> {
         match &mut self.stage {
-            Stage::Start(_) | Stage::Free => {}
+            Stage::Start(_) | Stage::Free(_) => {}
+            Stage::Marker(guide) => _ = guide.next_tokens()?,
+            Stage::Call(guide) => guide.restrict(logits)?,
             Stage::Reasoning(..) => {
                 for &token in &self.course.banned {
                     logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
@@ -228,6 +274,12 @@ impl Steering {
                 let only = fitting.next().filter(|_| fitting.next().is_none());
                 only.and_then(Branch::guide).map_or(drawn, |guide| guide.amend(drawn, logits))
             }
+            Stage::Marker(guide) if starts_call(self.course.tokenizer.token_bytes(drawn)) => {
+                let allowed = (0..).zip(logits).filter(|&(token, _)| guide.allows(token));
+                let likeliest = allowed.max_by(|a, b| a.1.total_cmp(b.1)).map_or(drawn, |(token, _)| token);
+                guide.amend(if guide.allows(drawn) { drawn } else { likeliest }, logits)
+            }
+            Stage::Call(guide) => guide.amend(drawn, logits),
             _ => drawn,
         }
     }
@@ -236,13 +288,13 @@ impl Steering {
     pub fn accept(&mut self, token: u32) {
         let course = &self.course;
         let extended = |text: Vec<u8>| [&text[..], course.tokenizer.token_bytes(token)].concat();
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Free) {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Free(Vec::new())) {
             Stage::Start(text) => {
                 let text = extended(text).trim_ascii_start().to_vec();
                 match text.strip_prefix(course.open.as_bytes()) {
                     Some(rest) => course.reasoning(0, rest.into()),
                     None if course.open.as_bytes().starts_with(&text) => Stage::Start(text),
-                    None => Stage::Free,
+                    None => course.free(text),
                 }
             }
             Stage::Reasoning(spent, tail) => course.reasoning(spent + 1, extended(tail)),
@@ -257,11 +309,16 @@ impl Steering {
                 let mut reached = branches.iter().filter(|branch| branch.lead.is_empty()).map(|branch| &branch.then);
                 match reached.rfind(|then| !matches!(then, Then::Grammar(_))) {
                     Some(Then::Reasoning) => course.reasoning(0, Vec::new()),
-                    Some(_) => Stage::Free,
+                    Some(_) => Stage::Free(Vec::new()),
                     None => Stage::Branches(branches),
                 }
             }
-            Stage::Free => Stage::Free,
+            Stage::Marker(mut guide) | Stage::Call(mut guide) if guide.allows(token) => {
+                guide.accept(token);
+                if guide.is_complete() { Stage::Free(Vec::new()) } else { Stage::Call(guide) }
+            }
+            Stage::Marker(_) | Stage::Call(_) => course.free(extended(Vec::new())),
+            Stage::Free(tail) => course.free(extended(tail)),
         };
     }
 

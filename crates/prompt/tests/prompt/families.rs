@@ -1,7 +1,8 @@
 //! Each family's way of writing reasoning and calls, on a vocabulary in which its markers are special tokens.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use kvloom_api::{Function, Output, Tools};
 use kvloom_prompt::{Detokenizer, PromptFormat, Reasoning};
@@ -26,10 +27,12 @@ static TOKENIZER: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// A model whose template has `signs`, lists tools and shows only the content of messages.
-pub(crate) fn family(signs: &str) -> PromptFormat {
-    with_template(&format!(
-        "{{# {signs} #}}{{{{ tools or '' }}}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
-    ))
+pub(crate) fn family(signs: &'static str) -> &'static PromptFormat {
+    // Loading one takes longer than most tests.
+    static LOADED: Mutex<BTreeMap<&str, &PromptFormat>> = Mutex::new(BTreeMap::new());
+    let template =
+        format!("{{# {signs} #}}{{{{ tools or '' }}}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
+    LOADED.lock().unwrap().entry(signs).or_insert_with(|| Box::leak(with_template(&template).into()))
 }
 
 pub(crate) fn with_template(template: &str) -> PromptFormat {
@@ -124,30 +127,27 @@ fn each_family_reads_writes_and_forces_the_same_calls() {
         let format = family(signs);
         let mut calls = vec![json!(["weather", serde_json::from_str::<Value>(JSON).unwrap()])];
         calls.extend(reply.contains("now").then(|| json!(["now", {}])));
-        assert_eq!(sort(&format, Reasoning::Never, &reply), json!(["", "", calls]), "{signs}");
-        assert_eq!(written(&format, &json!(calls)), reply);
+        assert_eq!(sort(format, Reasoning::Never, &reply), json!(["", "", calls]), "{signs}");
+        assert_eq!(written(format, &json!(calls)), reply);
 
         let grammar = format.calls_only(&tools()).unwrap();
-        assert!(fits(&format, &grammar, &reply), "{signs}");
+        assert!(fits(format, &grammar, &reply), "{signs}");
         for (good, bad) in [("3", "30"), ("days", "weeks"), ("rue", "ree"), ("zip", "zap"), ("weather", "wether")] {
-            assert!(!fits(&format, &grammar, &reply.replace(good, bad)), "{signs} allows {bad}");
+            assert!(!fits(format, &grammar, &reply.replace(good, bad)), "{signs} allows {bad}");
         }
-        assert!(!fits(&format, &grammar, &written(&format, &json!([["weather", {"days": 3}]]))), "{signs}");
-        assert!(
-            !fits(&format, &grammar, &written(&format, &json!([["weather", {"city": "", "unit": "K"}]]))),
-            "{signs}"
-        );
+        assert!(!fits(format, &grammar, &written(format, &json!([["weather", {"days": 3}]]))), "{signs}");
+        assert!(!fits(format, &grammar, &written(format, &json!([["weather", {"city": "", "unit": "K"}]]))), "{signs}");
 
         for _ in 0..8 {
             let pieces =
                 ["\"", "'", "\\", "\n", " ", "é", "<", "}", ")]", ", ", "1", "true", "\\n", "</tool_call>", "a"];
             let city: String = (0..rng.usize(..150)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
             let calls = json!([["weather", {"city": city, "days": rng.i8(..9)}]]);
-            let reply = written(&format, &calls);
-            assert_eq!(sort(&format, Reasoning::Never, &reply), json!(["", "", calls]), "{reply}");
+            let reply = written(format, &calls);
+            assert_eq!(sort(format, Reasoning::Never, &reply), json!(["", "", calls]), "{reply}");
         }
-        let quoting = written(&format, &json!([["weather", {"city": "a \"b\"\n<c>", "exact": false}]]));
-        assert!(fits(&format, &grammar, &quoting), "{quoting}");
+        let quoting = written(format, &json!([["weather", {"city": "a \"b\"\n<c>", "exact": false}]]));
+        assert!(fits(format, &grammar, &quoting), "{quoting}");
     }
 }
 
@@ -178,7 +178,7 @@ fn reasoning_and_text_are_kept_apart_from_calls() {
         ),
     ] {
         let format = family(signs);
-        assert_eq!(sort(&format, format.reasoning(prompt), reply), json!(["Hm.", "So.", calls]), "{reply}");
+        assert_eq!(sort(format, format.reasoning(prompt), reply), json!(["Hm.", "So.", calls]), "{reply}");
     }
 }
 
@@ -205,7 +205,7 @@ fn calls_are_read_in_the_spellings_that_models_stray_into() {
              <parameter=unit>None</parameter></function></tool_call>",
         ),
     ] {
-        assert_eq!(sort(&family(signs), Reasoning::Never, reply), json!(["", "", call]), "{reply}");
+        assert_eq!(sort(family(signs), Reasoning::Never, reply), json!(["", "", call]), "{reply}");
     }
 }
 
@@ -214,7 +214,7 @@ fn a_long_argument_is_sent_as_it_is_written() {
     let line = "a \"b\" <c>\n";
     for (signs, _) in samples() {
         let format = family(signs);
-        let reply = written(&format, &json!([["weather", {"city": line.repeat(300)}]]));
+        let reply = written(format, &json!([["weather", {"city": line.repeat(300)}]]));
         let reasoning = format.reasoning("<|start|>assistant");
         let (mut sorter, mut output) = (format.sorter(Some(&tools()), reasoning), Output::default());
         reply[..reply.len() / 2].split_inclusive(' ').for_each(|piece| sorter.push(piece, false, &mut output));
@@ -260,14 +260,14 @@ fn a_forced_call_is_spelled_as_the_template_will_spell_it() {
         ),
         ("[TOOL_CALLS] [{{ c.function | tojson }}]".into(), ("] [", "][")),
     ] {
-        let format = with_template(&format!(
+        let format = &with_template(&format!(
             "{{% for m in messages %}}{{% for c in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}"
         ));
         let calls = json!([["weather", {"city": "it's", "exact": true, "unit": null}]]);
-        let (reply, grammar) = (written(&format, &calls), format.calls_only(&tools()).unwrap());
-        assert!(fits(&format, &grammar, &reply), "{reply}");
-        assert!(!fits(&format, &grammar, &reply.replace(other.0, other.1)), "{reply}");
-        assert_eq!(sort(&format, Reasoning::Never, &reply), json!(["", "", calls]));
+        let (reply, grammar) = (written(format, &calls), format.calls_only(&tools()).unwrap());
+        assert!(fits(format, &grammar, &reply), "{reply}");
+        assert!(!fits(format, &grammar, &reply.replace(other.0, other.1)), "{reply}");
+        assert_eq!(sort(format, Reasoning::Never, &reply), json!(["", "", calls]));
     }
 }
 

@@ -47,8 +47,8 @@ fn a_schema_is_enforced_as_far_as_it_can_be() {
         };
         for (schema, good, bad) in &cases {
             let (grammar, _) = format.compile_calls(&tools(schema.clone())).unwrap();
-            assert!(fits(&format, &grammar, &written(&json!({"x": good}))), "{signs} {schema}");
-            assert!(!fits(&format, &grammar, &written(bad)), "{signs} {schema}");
+            assert!(fits(format, &grammar, &written(&json!({"x": good}))), "{signs} {schema}");
+            assert!(!fits(format, &grammar, &written(bad)), "{signs} {schema}");
         }
     }
 }

@@ -12,8 +12,7 @@ use crate::{SMOL, conversation, one_tool};
 const VOCABULARY: u32 = 49_200;
 const CALL: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
 
-static THINK: LazyLock<PromptFormat> = LazyLock::new(|| family("<tool_call> </think>"));
-static HARMONY: LazyLock<PromptFormat> = LazyLock::new(|| family("<|channel|>"));
+static THINK: LazyLock<&PromptFormat> = LazyLock::new(|| family("<tool_call> </think>"));
 
 /// The tokens that `steering` lets a greedy model write. `logits` is given those so far.
 fn generate(format: &PromptFormat, mut steering: Steering, mut logits: impl FnMut(&[u32]) -> Vec<f32>) -> Vec<u32> {
@@ -38,6 +37,7 @@ fn reply(format: &PromptFormat, prompt: &str, forms: &[&str], budget: Option<usi
     let forms = Forms {
         answer: forms.contains(&"answer").then(|| format.compile(&Grammar::Choice(vec!["yes".into()])).unwrap()),
         calls: forms.contains(&"calls").then(|| format.compile_calls(&no_arguments).unwrap().1),
+        spelling: forms.contains(&"spelling").then(|| format.compile_spelling().unwrap().unwrap()),
     };
     let steering = format.steering(&forms, format.reasoning_before_grammar(prompt, true), budget).unwrap();
     let wish = format.tokenizer().encode(wish, false).unwrap();
@@ -53,7 +53,7 @@ fn reply(format: &PromptFormat, prompt: &str, forms: &[&str], budget: Option<usi
 
 #[test]
 fn a_model_may_reason_before_its_grammar_or_not() {
-    let (think, ministral, harmony) = (&*THINK, &family("[ARGS] [/THINK]"), &*HARMONY);
+    let (think, ministral, harmony) = (*THINK, family("[ARGS] [/THINK]"), family("<|channel|>"));
     for (format, prompt, forms, wish) in [
         (think, "", &["answer"][..], "<think>\nNo, yes.\n</think>\n\nyes"),
         (think, "", &["answer"], "yes"),
@@ -91,8 +91,40 @@ fn a_budget_closes_the_reasoning_and_nothing_else() {
     assert_eq!(free("<think>\n", 0, "one"), "\n</think>");
     assert_eq!(free("<think>\n", 9, "one</think> two three four five six"), "one</think> two three four five six");
     assert_eq!(free("", 2, "one two three <think> a b c"), "one two three <think> a b c");
-    let harmony = reply(&HARMONY, "<|start|>assistant", &[], Some(1), "<|channel|>analysis<|message|>one two");
+    let harmony =
+        reply(family("<|channel|>"), "<|start|>assistant", &[], Some(1), "<|channel|>analysis<|message|>one two");
     assert!(harmony.starts_with("<|channel|>analysis<|message|>one<|end|><|start|>assistant"), "{harmony}");
+}
+
+#[test]
+fn an_unforced_call_is_held_to_the_templates_spelling_and_nothing_else_is() {
+    let call = |name: &str| {
+        format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"b\": [1, 2], \"a\": \"x\"}}}}\n</tool_call>")
+    };
+    let spaced = call("f").replace("[1, 2]", "[1,2 ]");
+    for wish in [
+        format!("So.\n{}\n{} Done.", call("f"), call("unknown")),
+        "Write <tool_call> and then {\"name\":1}.".into(),
+        format!("<think>{spaced}</think>Hm."),
+    ] {
+        assert_eq!(reply(&THINK, "", &["spelling"], None, &wish), wish);
+    }
+    let (tokenizer, forms) =
+        (THINK.tokenizer(), Forms { spelling: THINK.compile_spelling().unwrap(), ..Forms::default() });
+    for (start, stray) in [
+        ("<tool_call>", "{\""),
+        ("<think>Hm.</think><tool_call>\n{\"name\": \"f\", \"arguments\":", " \""),
+        (&format!("{}\n<tool_call>\n{{\"name\": \"f\", \"arguments\": {{", call("f")), "\n"),
+    ] {
+        let mut steering = THINK.steering(&forms, THINK.reasoning(""), None).unwrap();
+        for token in tokenizer.encode(start, false).unwrap() {
+            steering.restrict(&mut vec![0.0; VOCABULARY as usize]).unwrap();
+            steering.accept(token);
+        }
+        let (stray, mut logits) = (tokenizer.encode(stray, false).unwrap()[0], vec![0.0; VOCABULARY as usize]);
+        steering.restrict(&mut logits).unwrap();
+        assert!(logits[stray as usize] < 0.0 || steering.amend(stray, &logits) != stray, "{start}");
+    }
 }
 
 #[test]
@@ -115,7 +147,7 @@ fn effort_reaches_the_template_or_else_the_budget() {
 
 fn forced(format: &PromptFormat, parameters: Value) -> Steering {
     let tools = Tools { required: true, parallel: false, ..one_tool(parameters) };
-    let forms = Forms { calls: Some(format.compile_calls(&tools).unwrap().1), answer: None };
+    let forms = Forms { calls: Some(format.compile_calls(&tools).unwrap().1), ..Forms::default() };
     format.steering(&forms, format.reasoning(""), None).unwrap()
 }
 
@@ -133,8 +165,8 @@ fn a_forced_call_has_the_tokens_that_its_text_will_get_whatever_the_model_prefer
         let is_short = |token| tokenizer.token_bytes(token).is_ascii() && tokenizer.token_bytes(token).len() < 3;
         let bias: Vec<f32> = (0..VOCABULARY).map(|token| if is_short(token) { 1.0 } else { 0.0 }).collect();
         for _ in 0..3 {
-            let steering = forced(&format, parameters.clone());
-            let tokens = generate(&format, steering, |_| bias.iter().map(|bias| bias + rng.f32()).collect());
+            let steering = forced(format, parameters.clone());
+            let tokens = generate(format, steering, |_| bias.iter().map(|bias| bias + rng.f32()).collect());
             let text = tokenizer.decode(&tokens, false);
             assert_eq!(tokenizer.encode(&text, false).unwrap(), tokens, "{text}");
         }
