@@ -70,17 +70,28 @@ def smollm3(binary):
         yield server.url
 
 
-def test_a_turn_finds_the_last_prompt_and_reply_cached_with_no_pause(granite):
-    missed = []
-    for framework, task in itertools.product(frameworks.ALL, TASKS):
-        workspace = Workspace()
-        body = {"max_tokens": 400, "max_output_tokens": 400, "cache_salt": framework.__name__}
-        answer, turns = framework(granite, INSTRUCTIONS, task, workspace.tools, body)
-        print(framework.__name__, turns, workspace.results, repr(answer))
-        assert answer and workspace.results and "tool_call" not in answer, (framework.__name__, task)
-        missed += [before.prompt + before.reply - turn.cached for before, turn in itertools.pairwise(turns)]
-    print(f"{sum(tokens <= BLOCK for tokens in missed)} of {len(missed)} turns missed at most a block: {missed}")
-    assert sum(tokens <= BLOCK for tokens in missed) >= 0.95 * len(missed)
+@pytest.fixture(scope="module")
+def loops():
+    """The turns of each loop that has been completed."""
+    return []
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("framework", frameworks.ALL)
+def test_a_framework_completes_a_tool_loop(granite, loops, framework, task):
+    workspace = Workspace()
+    body = {"max_tokens": 400, "max_output_tokens": 400, "cache_salt": framework.__name__}
+    answer, turns = framework(granite, INSTRUCTIONS, task, workspace.tools, body)
+    print(turns, workspace.results, repr(answer))
+    loops.append(turns)
+    assert answer and workspace.results and "tool_call" not in answer
+
+
+def test_with_no_pause_those_loops_found_the_last_prompt_and_reply_cached(loops):
+    missed = [last.prompt + last.reply - turn.cached for turns in loops for last, turn in itertools.pairwise(turns)]
+    hits = sum(tokens <= BLOCK for tokens in missed)
+    print(f"{hits} of {len(missed)} turns missed at most a block: {missed}")
+    assert missed and hits >= 0.95 * len(missed)
 
 
 @pytest.mark.parametrize("framework", frameworks.ALL)

@@ -93,9 +93,9 @@ impl PromptFormat {
         self.compile(&grammar).map(|guide| (grammar, guide))
     }
 
-    /// What holds a call that is not forced to the template's spelling, if the dialect needs and allows that.
-    pub fn compile_spelling(&self) -> Result<Option<CallSpelling>, PromptError> {
-        let Some((marker, grammar)) = self.reply.dialect.any_call(&self.tokenizer) else { return Ok(None) };
+    /// What holds a call that is not forced to `tools` and the template's spelling, if the dialect needs and allows that.
+    pub fn compile_spelling(&self, tools: &Tools) -> Result<Option<CallSpelling>, PromptError> {
+        let Some((marker, grammar)) = self.reply.dialect.any_call(tools, &self.tokenizer) else { return Ok(None) };
         let mut guide = match self.compile(&grammar) {
             // The fault is the model's, such as having no end token, and its calls can still be read.
             Err(PromptError::Grammar(_)) => return Ok(None),

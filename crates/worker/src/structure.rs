@@ -39,8 +39,8 @@ impl Grammars {
                 request.options.structure = Some(Structure { grammar, param: "tools" });
             }
         }
-        if request.tools.is_some() && !is_asked(request) {
-            forms.spelling = prompts.compile_spelling().map_err(|error| refusal("tools", &error))?;
+        if let Some(tools) = request.tools.as_ref().filter(|_| !is_asked(request)) {
+            forms.spelling = prompts.compile_spelling(tools).map_err(|error| refusal("tools", &error))?;
         }
         let is_forced = request.tools.as_ref().is_some_and(|tools| tools.required);
         if let Some(Structure { grammar, param }) = request.options.structure.as_ref().filter(|_| !is_forced) {

@@ -43,10 +43,9 @@ impl Notation for Object {
         format!(r#"{} {} "}}""#, quoted(&self.head(&function.name)), rules.json_arguments(function))
     }
 
-    fn any_call(&self, rules: &mut Rules) -> Option<String> {
-        let (name, arguments) = (rules.json(json!({"type": "string"})), rules.json(json!({"type": "object"})));
-        let between = quoted(&format!(r#", "{}": "#, self.arguments_key));
-        Some(rules.define(&format!(r#"{} {name} {between} {arguments} "}}""#, quoted(r#"{"name": "#))))
+    fn any_call(&self, rules: &mut Rules, tools: &Tools) -> Option<String> {
+        let heads: Vec<_> = tools.functions.iter().map(|function| quoted(&self.head(&function.name))).collect();
+        Some(format!(r#"{} {} "}}""#, rules.define(&heads.join("\n  | ")), rules.json(json!({"type": "object"}))))
     }
 }
 

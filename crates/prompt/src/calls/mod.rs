@@ -59,8 +59,8 @@ trait Notation: Sync {
     fn write(&self, name: &str, arguments: &Value) -> String;
     /// A Lark expression for the calls of `function` whose arguments fit its schema.
     fn rule(&self, rules: &mut Rules, function: &Function) -> String;
-    /// A Lark expression for any call at all, if models are known to stray from this notation's spacing.
-    fn any_call(&self, _rules: &mut Rules) -> Option<String> {
+    /// A Lark expression for a call to one of `tools` with any arguments, if models are known to stray from this notation's spacing.
+    fn any_call(&self, _rules: &mut Rules, _tools: &Tools) -> Option<String> {
         None
     }
     /// Its own markers, which may be special tokens.
@@ -162,11 +162,11 @@ impl Dialect {
     }
 
     /// The marker with which the model starts a call of its own accord, and the grammar of all from there to the closing
-    /// marker. It fixes only the spelling. `None` unless a marker that is no ordinary word shows where a call starts.
-    pub(crate) fn any_call(&self, tokenizer: &Tokenizer) -> Option<(&'static str, Grammar)> {
+    /// marker. It leaves the arguments free. `None` unless a marker that is no ordinary word shows where a call starts.
+    pub(crate) fn any_call(&self, tools: &Tools, tokenizer: &Tokenizer) -> Option<(&'static str, Grammar)> {
         let open = Some(self.open.trim()).filter(|open| open.starts_with(['<', '[']))?;
         let mut rules = Rules::new(tokenizer);
-        let call = self.notation.any_call(&mut rules)?;
+        let call = self.notation.any_call(&mut rules, tools)?;
         let start = self.framed(&rules, &call, true);
         Some((open, rules.finish(&start).ok()?))
     }

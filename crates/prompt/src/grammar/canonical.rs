@@ -57,6 +57,17 @@ impl Canonical {
             let mut search = Search { canonical: self, tokens, visits: &mut visits, limit };
             search.after(matcher, token, Vec::new(), LOOK_AHEAD_CHOICES)
         };
+        let is_near = |logit: f32| logit >= logits[drawn as usize] - MOST_LOGIT_GAP;
+        let others = || (0..).zip(logits).filter(|&(token, _)| token != drawn && allowed.has(token));
+        // An escape such as `\u00fc` comes back as its character, so that is better written as itself.
+        if self.tokenizer.token_bytes(drawn).starts_with(br"\u") && !self.spell(&self.tail).ends_with(br"\") {
+            let is_unescaped = |token| self.tokenizer.token_bytes(token).first().is_some_and(|byte| !byte.is_ascii());
+            let unescaped = others().filter(|&(token, &logit)| is_near(logit) && is_unescaped(token));
+            if let Some((token, _)) = unescaped.max_by(|a, b| a.1.total_cmp(b.1)).filter(|&(token, _)| leads_on(token))
+            {
+                return Some(token);
+            }
+        }
         if leads_on(drawn) {
             return Some(drawn);
         }
@@ -67,10 +78,9 @@ impl Canonical {
             let other = self.tokenizer.token_bytes(token);
             is_miscut && (other.starts_with(text) || text.starts_with(other))
         };
-        let others = (0..).zip(logits).filter(|&(token, _)| token != drawn && allowed.has(token));
-        let mut others: Vec<_> = others
+        let mut others: Vec<_> = others()
             .map(|(token, &logit)| (is_recut(token), logit, token))
-            .filter(|&(is_recut, logit, _)| is_recut || logit >= logits[drawn as usize] - MOST_LOGIT_GAP)
+            .filter(|&(is_recut, logit, _)| is_recut || is_near(logit))
             .filter(|&(.., token)| !self.tokenizer.is_special(token))
             .collect();
         others.sort_by(|a, b| b.0.cmp(&a.0).then(b.1.total_cmp(&a.1)));

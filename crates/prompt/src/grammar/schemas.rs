@@ -36,6 +36,8 @@ pub(crate) fn with_layout(mut schema: Value, lenient: bool) -> Value {
     let layout = json!({
         "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
         "lenient": lenient, "coerce_one_of": lenient,
+        // Without this, a model that sets out to write `\u00fc` can only end it as a control character.
+        "json_allow_general_unicode_escapes": true,
     });
     if let Value::Object(schema) = &mut schema {
         schema.entry("x-guidance").or_insert(layout);

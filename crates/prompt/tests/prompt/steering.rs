@@ -37,7 +37,7 @@ fn reply(format: &PromptFormat, prompt: &str, forms: &[&str], budget: Option<usi
     let forms = Forms {
         answer: forms.contains(&"answer").then(|| format.compile(&Grammar::Choice(vec!["yes".into()])).unwrap()),
         calls: forms.contains(&"calls").then(|| format.compile_calls(&no_arguments).unwrap().1),
-        spelling: forms.contains(&"spelling").then(|| format.compile_spelling().unwrap().unwrap()),
+        spelling: forms.contains(&"spelling").then(|| format.compile_spelling(&no_arguments).unwrap().unwrap()),
     };
     let steering = format.steering(&forms, format.reasoning_before_grammar(prompt, true), budget).unwrap();
     let wish = format.tokenizer().encode(wish, false).unwrap();
@@ -103,16 +103,19 @@ fn an_unforced_call_is_held_to_the_templates_spelling_and_nothing_else_is() {
     };
     let spaced = call("f").replace("[1, 2]", "[1,2 ]");
     for wish in [
-        format!("So.\n{}\n{} Done.", call("f"), call("unknown")),
+        format!("So.\n{}\n{} Done.", call("f"), call("f").replace("\"x", "\"\\u00fc")),
         "Write <tool_call> and then {\"name\":1}.".into(),
         format!("<think>{spaced}</think>Hm."),
     ] {
         assert_eq!(reply(&THINK, "", &["spelling"], None, &wish), wish);
     }
-    let (tokenizer, forms) =
-        (THINK.tokenizer(), Forms { spelling: THINK.compile_spelling().unwrap(), ..Forms::default() });
+    let (tokenizer, forms) = (
+        THINK.tokenizer(),
+        Forms { spelling: THINK.compile_spelling(&one_tool(json!({}))).unwrap(), ..Forms::default() },
+    );
     for (start, stray) in [
         ("<tool_call>", "{\""),
+        ("<tool_call>\n{\"name\": \"", "unknown"),
         ("<think>Hm.</think><tool_call>\n{\"name\": \"f\", \"arguments\":", " \""),
         (&format!("{}\n<tool_call>\n{{\"name\": \"f\", \"arguments\": {{", call("f")), "\n"),
     ] {
