@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use kvloom_api::has_output;
-use reqwest::{RequestBuilder, Response};
+use reqwest::{RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 use sse_stream::{Sse, SseStream};
 
@@ -57,9 +57,24 @@ impl Client {
         let status = response.status();
         if !status.is_success() {
             let body = response.json::<Value>().await.unwrap_or_default();
-            bail!("the server answered {status}: {}", body["error"]["message"].as_str().unwrap_or("no reason given"));
+            bail!(Refusal { status, reason: body["error"]["message"].as_str().unwrap_or("no reason given").to_owned() });
         }
         Ok(response)
+    }
+}
+
+/// A reply whose status is no success.
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {status}: {reason}")]
+pub(crate) struct Refusal {
+    status: StatusCode,
+    reason: String,
+}
+
+impl Refusal {
+    /// Whether the same request may be served later.
+    pub(crate) fn is_busy(&self) -> bool {
+        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
     }
 }
 

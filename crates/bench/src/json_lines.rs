@@ -1,5 +1,6 @@
 //! Files of JSON records: one after another, or in an array.
 
+use std::cell::OnceCell;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -14,24 +15,29 @@ pub(crate) fn read<T: DeserializeOwned, U>(
     optional_keys: &[&str],
     convert: impl Fn(T) -> anyhow::Result<U>,
 ) -> anyhow::Result<Vec<U>> {
-    let read = || {
-        let file = std::fs::read_to_string(path)?;
-        let text = file.trim_start_matches('\u{feff}');
-        // Of a slice of `text`.
-        let line =
-            |part: &str| format!("line {}", text[..part.as_ptr().addr() - text.as_ptr().addr()].split('\n').count());
-        let (mut values, mut converted) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-        while let (previous_end, Some(value)) = (values.byte_offset(), values.next()) {
-            let value: &RawValue = value.with_context(|| line(text[previous_end..].trim_start()))?;
-            let records = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![value] };
-            for record in records.into_iter().map(RawValue::get) {
-                converted.push(parse(record, optional_keys).and_then(&convert).with_context(|| line(record))?);
-            }
-        }
-        ensure!(!converted.is_empty(), "it is empty");
-        Ok(converted)
-    };
+    let read = || parse_all(&std::fs::read_to_string(path)?, optional_keys, convert);
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Passes each record of a file's text through `convert`. An error names the line on which the record starts.
+pub(crate) fn parse_all<T: DeserializeOwned, U>(
+    text: &str,
+    optional_keys: &[&str],
+    convert: impl Fn(T) -> anyhow::Result<U>,
+) -> anyhow::Result<Vec<U>> {
+    let text = text.trim_start_matches('\u{feff}');
+    // Of a slice of `text`.
+    let line = |part: &str| format!("line {}", text[..part.as_ptr().addr() - text.as_ptr().addr()].split('\n').count());
+    let (mut values, mut converted) = (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
+    while let (previous_end, Some(value)) = (values.byte_offset(), values.next()) {
+        let value: &RawValue = value.with_context(|| line(text[previous_end..].trim_start()))?;
+        let records = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![value] };
+        for record in records.into_iter().map(RawValue::get) {
+            converted.push(parse(record, optional_keys).and_then(&convert).with_context(|| line(record))?);
+        }
+    }
+    ensure!(!converted.is_empty(), "it is empty");
+    Ok(converted)
 }
 
 /// An error names the key. A record may have keys of its own, such as an id, but none that is meant for one of
@@ -46,9 +52,12 @@ pub(crate) fn parse<T: DeserializeOwned>(record: &str, optional_keys: &[&str]) -
         let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
         if error.path().iter().next().is_none() { anyhow!("{cause}") } else { anyhow!("`{}`: {cause}", error.path()) }
     })?;
+    let (tree, parse_tree) = (OnceCell::new(), || serde_json::from_str::<Value>(record).unwrap_or_default());
     for key in &unknown {
-        if let Some(meant) = optional_keys.iter().find(|known| resembles(key, known))
-            && serde_json::from_str::<Value>(record)?.get(meant).is_none()
+        let (parent, name) = key.rsplit_once('.').unwrap_or(("", key));
+        let pointer = parent.split_terminator('.').flat_map(|step| ["/", step]).collect::<String>();
+        if let Some(meant) = optional_keys.iter().find(|known| resembles(name, known))
+            && tree.get_or_init(parse_tree).pointer(&pointer).is_none_or(|object| object.get(meant).is_none())
         {
             bail!("`{key}` looks like a misspelling of `{meant}`");
         }

@@ -1,6 +1,7 @@
 //! What became of a workload's requests, and the figures that sum that up.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use kvloom_route::{Seconds, Tokens};
 use serde::Serialize;
@@ -62,8 +63,12 @@ pub struct Run {
     pub(crate) failures: BTreeMap<String, u64>,
     /// How many each worker answered, as far as is known.
     pub(crate) by_worker: Vec<(String, u64)>,
-    /// From the first send to the last end.
+    /// From the first send to the last end, or the time for which agents were measured.
     pub(crate) duration: Seconds,
+    /// How long each request had waited that had no token when agents were stopped.
+    pub(crate) waiting: Vec<Seconds>,
+    /// How many agents finished no step. `None` for any other workload.
+    pub(crate) agents_unserved: Option<usize>,
 }
 
 /// A figure that no request has a value for is `None`.
@@ -83,6 +88,7 @@ pub struct Summary {
     pub ttft_p50_s: Option<Seconds>,
     pub ttft_p90_s: Option<Seconds>,
     pub ttft_p99_s: Option<Seconds>,
+    pub ttft_max_s: Option<Seconds>,
     pub tpot_mean_s: Option<Seconds>,
     pub tpot_p50_s: Option<Seconds>,
     pub tpot_p90_s: Option<Seconds>,
@@ -91,7 +97,12 @@ pub struct Summary {
     pub requests_per_s: f64,
     pub output_tokens_per_s: f64,
     pub goodput_per_s: f64,
-    /// The share of all requests, the failed ones too, that were good.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps_per_minute: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agents_unserved: Option<usize>,
+    /// The share of all requests, the failed ones too, that were good. One that is still waiting counts once it
+    /// is past the target.
     pub attainment: f64,
     /// How many requests each worker answered, as far as is known.
     pub requests_by_worker: BTreeMap<String, u64>,
@@ -103,9 +114,17 @@ impl Run {
         *self.failures.entry(if is_listed { cause } else { "other causes" }.to_owned()).or_default() += 1;
     }
 
+    /// Ends a run of agents. `waiting_since` has the time at which each request was due that has no token yet.
+    pub(crate) fn stop(&mut self, window: &Range<Seconds>, waiting_since: impl Iterator<Item = Seconds>, unserved: usize) {
+        self.waiting = waiting_since.map(|due| window.end - due).collect();
+        (self.duration, self.agents_unserved) = (window.end - window.start, Some(unserved));
+    }
+
     pub fn summary(&self, targets: Targets) -> Summary {
         let served = || self.served.iter();
-        let (ttft, tpot) = (Times::of(served().map(Served::ttft)), Times::of(served().filter_map(Served::tpot)));
+        let waits = || served().map(Served::ttft).chain(self.waiting.iter().copied());
+        let overdue = self.waiting.iter().filter(|&&wait| wait > targets.ttft_target_s).count();
+        let (ttft, tpot) = (Times::of(waits()), Times::of(served().filter_map(Served::tpot)));
         let is_good = |one: &&Served| {
             one.ttft() <= targets.ttft_target_s && one.tpot().is_none_or(|tpot| tpot <= targets.tpot_target_s)
         };
@@ -122,10 +141,11 @@ impl Run {
             prompt_tokens: total(served().map(|one| one.prompt)),
             output_tokens,
             hit_rate: hit_rate(served()),
-            ttft_mean_s: mean(served().map(Served::ttft)),
+            ttft_mean_s: mean(waits()),
             ttft_p50_s: ttft.quantile(0.5),
             ttft_p90_s: ttft.quantile(0.9),
             ttft_p99_s: ttft.quantile(0.99),
+            ttft_max_s: ttft.quantile(1.0),
             tpot_mean_s: mean(served().filter_map(Served::tpot)),
             tpot_p50_s: tpot.quantile(0.5),
             tpot_p90_s: tpot.quantile(0.9),
@@ -134,7 +154,9 @@ impl Run {
             requests_per_s: rate(self.served.len() as f64),
             output_tokens_per_s: rate(output_tokens as f64),
             goodput_per_s: rate(good),
-            attainment: good / requests as f64,
+            steps_per_minute: self.agents_unserved.map(|_| 60.0 * rate(self.served.len() as f64)),
+            agents_unserved: self.agents_unserved,
+            attainment: good / (requests + overdue as u64).max(1) as f64,
             requests_by_worker: self.by_worker.iter().cloned().collect(),
         }
     }

@@ -34,7 +34,7 @@ pub struct Sender {
 
 #[derive(Default)]
 pub(crate) struct Answer {
-    /// Of each event that has tokens. Invariant: not empty.
+    /// Of each event that has tokens. A whole reply has at least one.
     pub times: Vec<Instant>,
     /// Where the server gives no usage, these are the workload's count and the number of events.
     pub prompt: Tokens,
@@ -52,6 +52,20 @@ impl Sender {
         conversation: u64,
         output: u32,
     ) -> anyhow::Result<Answer> {
+        let mut answer = Answer::default();
+        self.ask_into(&mut answer, prompt, salt, conversation, output).await?;
+        Ok(answer)
+    }
+
+    /// Fills `answer` as the reply comes, so that a caller who gives up knows how far it got.
+    pub(super) async fn ask_into(
+        &self,
+        answer: &mut Answer,
+        prompt: &[Passage],
+        salt: u64,
+        conversation: u64,
+        output: u32,
+    ) -> anyhow::Result<()> {
         let (api, field, value) = match self.api {
             Api::Chat { spans } => (ApiType::Chat, "messages", Value::from(text::messages(prompt, salt, spans))),
             Api::Completions => (ApiType::Completions, "prompt", text::plain(prompt, salt).into()),
@@ -63,7 +77,7 @@ impl Sender {
         if self.ignore_eos {
             body["ignore_eos"] = true.into();
         }
-        let answer = Answer { prompt: prompt.iter().map(|one| Tokens::from(one.tokens)).sum(), ..Answer::default() };
+        answer.prompt = prompt.iter().map(|one| Tokens::from(one.tokens)).sum();
         let exchange =
             async move { answer.read(self.client.post_turn(api.path(), conversation ^ salt, &body).await?).await };
         timeout(self.timeout, exchange).await.ok().with_context(|| format!("no whole reply in {:?}", self.timeout))?
@@ -71,7 +85,7 @@ impl Sender {
 }
 
 impl Answer {
-    async fn read(mut self, response: reqwest::Response) -> anyhow::Result<Self> {
+    async fn read(&mut self, response: reqwest::Response) -> anyhow::Result<()> {
         let worker = response.headers().get(WORKER_HEADER);
         self.worker = worker.map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned());
         let (mut chunks, mut usage) = (Chunks::of(response), Value::Null);
@@ -85,6 +99,6 @@ impl Answer {
         self.prompt = usage["prompt_tokens"].as_u64().unwrap_or(self.prompt);
         self.output = usage["completion_tokens"].as_u64().unwrap_or(self.times.len() as u64);
         self.cached = usage["prompt_tokens_details"]["cached_tokens"].as_u64();
-        Ok(self)
+        Ok(())
     }
 }

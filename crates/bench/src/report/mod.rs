@@ -41,6 +41,13 @@ const FIGURES: [Figure; 16] = [
     ("duration", |run| Some(time(run.duration_s))),
 ];
 
+/// Further rows, for a run of agents.
+const AGENT_FIGURES: [Figure; 3] = [
+    ("steps a minute", |run| run.steps_per_minute.map(|steps| format!("{steps:.1}"))),
+    ("longest wait", |run| run.ttft_max_s.map(time)),
+    ("agents unserved", |run| run.agents_unserved.map(|count| count.to_string())),
+];
+
 impl Report {
     pub fn new(mut notes: Vec<String>, targets: Targets, runs: Vec<Run>, attempts: Vec<Attempt>) -> Self {
         let [first, each] = [targets.ttft_target_s, targets.tpot_target_s].map(time);
@@ -72,7 +79,8 @@ impl Report {
             let cells = self.summaries.iter().map(|run| cell(run).unwrap_or_else(|| "-".to_owned()));
             [label.to_owned()].into_iter().chain(cells).collect()
         };
-        [heading].into_iter().chain(FIGURES).map(row).collect()
+        let has_agents = self.summaries.iter().any(|run| run.agents_unserved.is_some());
+        [heading].into_iter().chain(FIGURES).chain(AGENT_FIGURES.into_iter().filter(|_| has_agents)).map(row).collect()
     }
 
     fn errors(&self) -> Vec<String> {

@@ -8,7 +8,7 @@ mod worker;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use indicatif::ProgressBar;
 use kvloom_route::{
     CacheSize, ConversationId, Decision, Ending, EndpointId, Outcome, Placement, Pod, Prompt, PromptKind, Rejection,
@@ -23,7 +23,7 @@ use self::worker::{BLOCK_TOKENS, News, Task, Worker};
 use crate::progress;
 use crate::run::{Run, Served, Shape};
 use crate::speeds::Speeds;
-use crate::workload::{Passage, Voice, Workload};
+use crate::workload::{Passage, RETRY_PAUSE, Session, Voice, Workload};
 
 /// The bytes that a token takes in a request's body.
 const TOKEN_BYTES: u64 = 4;
@@ -44,7 +44,9 @@ pub struct Fleet<'a> {
 
 enum Event {
     /// A session's turn is due.
-    Send(usize, usize),
+    Send(Session, usize),
+    /// A flight that was refused is submitted again.
+    Retry(usize),
     /// A flight's current leg reaches its worker.
     Arrive(usize),
     Step(usize),
@@ -53,8 +55,9 @@ enum Event {
 
 /// A request from its sending to its end.
 struct Flight {
-    session: usize,
+    session: Session,
     turn: usize,
+    request: Arc<RoutingRequest>,
     blocks: Vec<Block>,
     record: Served,
     /// The legs that have yet to end, the current one last. Empty until the request is placed.
@@ -79,6 +82,8 @@ struct Simulation<'a> {
     /// The flights that wait for a decision.
     asking: HashMap<RequestId, usize>,
     sessions_begun: usize,
+    /// The agents that have finished a step in the measured time.
+    agents_served: HashSet<u64>,
     run: Run,
     progress: ProgressBar,
 }
@@ -116,7 +121,8 @@ impl Fleet<'_> {
             flights: Slab::new(),
             asking: HashMap::new(),
             sessions_begun: 0,
-            progress: progress::bar(name.clone(), workload.requests()),
+            agents_served: HashSet::new(),
+            progress: progress::bar(name.clone(), workload.length()),
             run: Run {
                 name,
                 shape: Some(Shape { policy, workers, prefill_workers }),
@@ -132,31 +138,43 @@ impl Fleet<'_> {
 impl Simulation<'_> {
     fn play(&mut self) {
         (0..self.workload.concurrency.unwrap_or(1)).for_each(|_| self.begin_session());
-        while let Some((time, event)) = self.agenda.pop() {
+        let window = self.workload.agents.as_ref().map(|agents| &agents.window);
+        while let Some((time, event)) = self.agenda.pop().filter(|(time, _)| window.is_none_or(|open| *time < open.end)) {
             self.now = self.now.max(time);
             match event {
                 Event::Send(session, turn) => self.send(session, turn),
+                Event::Retry(flight) => self.submit(flight),
                 Event::Arrive(flight) => self.arrive(flight),
                 Event::Step(worker) => self.step(worker),
                 Event::Wake => self.poll(),
             }
         }
-        debug_assert!(self.flights.is_empty(), "a request was left waiting");
+        if let Some(window) = window {
+            let waiting = self.flights.iter().filter(|(_, flight)| flight.record.cached.is_none());
+            let unserved = self.workload.sessions.len() - self.agents_served.len();
+            self.run.stop(window, waiting.map(|(_, flight)| flight.record.due), unserved);
+        }
+        debug_assert!(window.is_some() || self.flights.is_empty(), "a request was left waiting");
     }
 
     fn begin_session(&mut self) {
         if let Some(session) = self.workload.sessions.get(self.sessions_begun) {
-            let start = if self.workload.concurrency.is_some() { self.now } else { session.start };
-            self.agenda.add(start, Event::Send(self.sessions_begun, 0));
+            let is_timed = self.workload.concurrency.is_none() || self.workload.agents.is_some();
+            self.schedule(if is_timed { session.start } else { self.now }, session.clone(), session.first_turn);
             self.sessions_begun += 1;
         }
     }
 
-    fn send(&mut self, session: usize, turn: usize) {
+    /// The turn is sent once its pause has passed since `time`.
+    fn schedule(&mut self, time: Seconds, session: Session, turn: usize) {
+        self.agenda.add(time + session.turns[turn].pause, Event::Send(session, turn));
+    }
+
+    fn send(&mut self, session: Session, turn: usize) {
         if turn == 0 && self.workload.concurrency.is_none() {
             self.begin_session();
         }
-        let (now, user) = (self.now, &self.workload.sessions[session]);
+        let (now, user) = (self.now, &session);
         let (asked, blocks) = (&user.turns[turn], chain(user.salt, &user.turns[turn].prompt, self.speeds));
         let conversation = user.conversation ^ user.salt;
         let session_header = self.config.runs_profiles().then(|| ("x-session-id".to_owned(), conversation.to_string()));
@@ -171,13 +189,16 @@ impl Simulation<'_> {
         });
         let (prompt, output) = (request.prompt.tokens(), Tokens::from(asked.output));
         if prompt + output > self.speeds.cache_tokens {
-            self.run.fail("the prompt and its reply do not fit a worker's cache");
-            return self.move_on(session, turn);
+            return self.fail(session, turn, "the prompt and its reply do not fit a worker's cache");
         }
-        self.scrape();
         let record = Served { due: now, first_token: now, last_token: now, prompt, cached: None, output };
-        let flight = self.flights.insert(Flight { session, turn, blocks, record, legs: Vec::new() });
-        self.asking.insert(self.scheduler.submit(now, request, &[]), flight);
+        let flight = self.flights.insert(Flight { session, turn, request, blocks, record, legs: Vec::new() });
+        self.submit(flight);
+    }
+
+    fn submit(&mut self, id: usize) {
+        self.scrape();
+        self.asking.insert(self.scheduler.submit(self.now, self.flights[id].request.clone(), &[]), id);
         self.poll();
     }
 
@@ -207,13 +228,15 @@ impl Simulation<'_> {
                 self.flights[id].legs = [decode].into_iter().chain(prefill).collect();
                 self.agenda.add(self.now + self.speeds.request_s, Event::Arrive(id));
             }
+            Err(Rejection::QueueFull { .. }) if self.workload.agents.is_some() => {
+                self.agenda.add(self.now + RETRY_PAUSE, Event::Retry(id));
+            }
             Err(rejection) => {
                 let Flight { session, turn, .. } = self.flights.remove(id);
                 match rejection {
-                    Rejection::QueueFull { .. } => self.run.fail("the router's queue was full"),
-                    other => self.run.fail(&other.to_string()),
+                    Rejection::QueueFull { .. } => self.fail(session, turn, "the router's queue was full"),
+                    other => self.fail(session, turn, &other.to_string()),
                 }
-                self.move_on(session, turn);
             }
         }
     }
@@ -263,19 +286,37 @@ impl Simulation<'_> {
         } else {
             let Flight { session, turn, record, .. } = self.flights.remove(id);
             self.scheduler.finish(self.now, ended.leg, served(output));
-            self.run.served.push(Served { last_token: self.now, ..record });
-            // A profile without a role filter may give a whole request to a prefill worker.
-            self.run.by_worker.get_mut(ended.endpoint.index()).into_iter().for_each(|(_, count)| *count += 1);
-            self.move_on(session, turn);
+            if self.is_measured() {
+                self.run.served.push(Served { last_token: self.now, ..record });
+                self.agents_served.extend(self.workload.agents.as_ref().map(|_| session.conversation));
+                // A profile without a role filter may give a whole request to a prefill worker.
+                self.run.by_worker.get_mut(ended.endpoint.index()).into_iter().for_each(|(_, count)| *count += 1);
+            }
+            self.move_on(self.now, session, turn);
         }
     }
 
-    /// A turn has ended, well or not.
-    fn move_on(&mut self, session: usize, turn: usize) {
-        self.progress.inc(1);
+    fn is_measured(&self) -> bool {
+        self.workload.agents.as_ref().is_none_or(|agents| agents.window.contains(&self.now))
+    }
+
+    fn fail(&mut self, session: Session, turn: usize, cause: &str) {
+        if self.is_measured() {
+            self.run.fail(cause);
+        }
+        self.move_on(self.now + self.workload.agents.as_ref().map_or(0.0, |_| RETRY_PAUSE), session, turn);
+    }
+
+    /// A turn has ended, well or not, and its user goes on at `time`.
+    fn move_on(&mut self, time: Seconds, session: Session, turn: usize) {
+        match self.workload.agents {
+            Some(_) => self.progress.set_position(self.now as u64),
+            None => self.progress.inc(1),
+        }
         self.run.duration = self.now;
-        match self.workload.sessions[session].turns.get(turn + 1) {
-            Some(next) => _ = self.agenda.add(self.now + next.pause, Event::Send(session, turn + 1)),
+        match &self.workload.agents {
+            _ if turn + 1 < session.turns.len() => self.schedule(time, session, turn + 1),
+            Some(agents) => self.schedule(time, agents.after(&session), 0),
             None if self.workload.concurrency.is_some() => self.begin_session(),
             None => {}
         }

@@ -1,5 +1,7 @@
 //! Requests and their times, without text, so that the load generator and the simulator can be given the same ones.
 
+mod agents;
+mod recordings;
 mod synthetic;
 mod trace;
 
@@ -9,12 +11,17 @@ use anyhow::ensure;
 use fastrand::Rng;
 use kvloom_route::Seconds;
 
+pub use self::agents::AgentOptions;
+pub(crate) use self::agents::{Agents, RETRY_PAUSE};
+pub use self::recordings::holds_sessions;
 pub use self::synthetic::{Kind, Synthetic};
 pub use self::trace::TraceOptions;
 
 /// The most requests in a workload, and tokens in a prompt or a reply.
 pub const MAX_REQUESTS: usize = 20_000_000;
 pub const MAX_TOKENS: u32 = 1 << 24;
+/// Bounds the memory of a workload, at 16 bytes each.
+const MAX_PASSAGES: usize = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Voice {
@@ -59,22 +66,34 @@ pub(crate) struct Turn {
 pub(crate) struct Session {
     pub start: Seconds,
     pub salt: u64,
-    /// Sessions that are turns of one conversation have the same.
+    /// Sessions that are turns of one conversation have the same. In an agent's sessions, it is the agent's number.
     pub conversation: u64,
+    /// The turns before this one are not sent.
+    pub first_turn: usize,
     pub turns: Arc<[Turn]>,
 }
 
 #[derive(Debug)]
 pub struct Workload {
-    /// In order of their starts, which are at or after 0.
+    /// In order of their starts, which are at or after 0. With `agents`, the first session of each agent.
     pub(crate) sessions: Vec<Session>,
-    /// In a closed loop, this many sessions run at a time, and their starts are ignored.
+    /// In a closed loop, this many sessions run at a time, and only agents heed their starts.
     pub(crate) concurrency: Option<usize>,
+    pub(crate) agents: Option<Arc<Agents>>,
 }
 
 impl Workload {
     pub fn requests(&self) -> usize {
         self.sessions.iter().map(|session| session.turns.len()).sum()
+    }
+
+    pub fn concurrency(&self) -> Option<usize> {
+        self.concurrency
+    }
+
+    /// The length of a progress bar: the seconds for which agents run, or else the requests.
+    pub(crate) fn length(&self) -> usize {
+        self.agents.as_ref().map_or_else(|| self.requests(), |agents| agents.window.end as usize)
     }
 
     pub fn in_closed_loop(self, concurrency: Option<usize>) -> Self {

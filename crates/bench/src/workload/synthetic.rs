@@ -4,10 +4,7 @@ use anyhow::ensure;
 use fastrand::Rng;
 use kvloom_route::Seconds;
 
-use super::{MAX_TOKENS, Passage, Session, Turn, Voice, Workload};
-
-/// Bounds the memory of a workload, at 16 bytes each.
-const MAX_PASSAGES: usize = 1 << 28;
+use super::{MAX_PASSAGES, MAX_TOKENS, Passage, Session, Turn, Voice, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -88,10 +85,10 @@ impl Synthetic {
         for first in (0..self.requests).step_by(turns) {
             let opening = self.opening(&mut rng, shared);
             let own = self.converse(&mut rng, opening, turns.min(self.requests - first));
-            sessions.push(Session { start, salt: 0, conversation: first as u64, turns: own.into() });
+            sessions.push(Session { start, salt: 0, conversation: first as u64, first_turn: 0, turns: own.into() });
             start += exponential(&mut rng, turns as f64 / self.rate);
         }
-        Ok(Workload { sessions, concurrency: None })
+        Ok(Workload { sessions, concurrency: None, agents: None })
     }
 
     /// Different shared texts. Of documents, the low numbers are the popular ones.

@@ -62,10 +62,11 @@ impl Workload {
                 salt: 0,
                 // A trace names no conversations. Its first block is often a system prompt, so the second tells them apart.
                 conversation: turn.prompt.get(1).unwrap_or(&turn.prompt[0]).id,
+                first_turn: 0,
                 turns: [turn].into(),
             }
         };
-        Ok(Self { sessions: rows.into_iter().map(session).collect(), concurrency: None })
+        Ok(Self { sessions: rows.into_iter().map(session).collect(), concurrency: None, agents: None })
     }
 }
 

@@ -22,7 +22,8 @@ pub(crate) struct Command {
     url: BaseUrl,
     #[command(flatten)]
     client: ClientFlags,
-    /// Play a trace in Mooncake's format, in place of a made-up workload
+    /// Play a trace in Mooncake's format, or recorded agent sessions (a .json file, a folder, a .tar or a .tar.xz), in
+    /// place of a made-up workload
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Run no workload: measure one idle worker, and write its speeds for `kvloom simulate --calibration`

@@ -21,7 +21,8 @@ const MAX_WORKERS: u64 = 100_000;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
-    /// A trace in Mooncake's format [default: a made-up workload]
+    /// A trace in Mooncake's format, or recorded agent sessions: a .json file, a folder, a .tar or a .tar.xz
+    /// [default: a made-up workload]
     trace: Option<PathBuf>,
     /// Workers that answer requests. A list compares sizes
     #[arg(long, visible_alias = "decode", value_name = "N", value_delimiter = ',', default_value = "8")]

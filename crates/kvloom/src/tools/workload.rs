@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use kvloom_bench::workload::{Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload};
+use anyhow::ensure;
+use kvloom_bench::workload::{AgentOptions, Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload, holds_sessions};
 
 use crate::cli::values::{named, number, whole};
 
@@ -15,8 +16,10 @@ pub(crate) struct WorkloadFlags {
     /// How many requests to send [default: 64, or the whole trace]
     #[arg(long, value_name = "N", value_parser = whole::<usize>(COUNT))]
     requests: Option<usize>,
-    /// A closed loop: this many users, each of whom sends when the last reply has ended
-    #[arg(long, value_name = "USERS", value_parser = whole::<usize>(COUNT), conflicts_with_all = ["rate", "speedup"])]
+    /// A closed loop: this many users, each of whom sends when the last reply has ended [default with agent
+    /// sessions: one for each]
+    #[arg(long, visible_aliases = ["agents", "users"], value_name = "USERS", conflicts_with = "rate")]
+    #[arg(value_parser = whole::<usize>(COUNT))]
     concurrency: Option<usize>,
     /// Send this many times the traffic, from users who share no text
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(COUNT))]
@@ -25,6 +28,8 @@ pub(crate) struct WorkloadFlags {
     synthetic: SyntheticFlags,
     #[command(flatten)]
     trace: TraceFlags,
+    #[command(flatten)]
+    agents: AgentFlags,
 }
 
 #[derive(clap::Args)]
@@ -73,7 +78,7 @@ struct SyntheticFlags {
 #[command(next_help_heading = "With a trace")]
 #[group(requires = "trace")]
 struct TraceFlags {
-    /// Play the trace this many times as fast
+    /// Play the trace this many times as fast, or make the pauses of agent sessions this many times as short
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number(0.001..=1e9))]
     speedup: f64,
     /// Make prompts and replies this many times as short, for a small server
@@ -85,11 +90,31 @@ struct TraceFlags {
     trace_block_tokens: u32,
 }
 
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "With agent sessions")]
+#[group(requires = "trace")]
+struct AgentFlags {
+    /// The time at the start of a run that is left out of its figures [default: 400]
+    #[arg(long, value_name = "SECONDS", value_parser = number(0.0..=86_400.0))]
+    warmup: Option<f64>,
+    /// The time for which agents are measured, after the warm-up [default: 1200]
+    #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=86_400.0))]
+    duration: Option<f64>,
+    /// Recorded pauses between a reply and the next request are cut to this [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = number(0.0..=86_400.0))]
+    max_pause: Option<f64>,
+}
+
 impl WorkloadFlags {
     /// With a line that describes it. The command must have an argument called `trace`.
     pub(crate) fn build(&self, trace: Option<&Path>, seed: u64) -> anyhow::Result<(Workload, String)> {
+        if let Some(path) = trace.filter(|path| holds_sessions(path)) {
+            return self.build_agents(path, seed);
+        }
         let Self { requests, concurrency, copies, ref synthetic, .. } = *self;
         let TraceFlags { speedup, shrink, trace_block_tokens: block_tokens } = self.trace;
+        ensure!(self.agents == AgentFlags::default(), "--warmup, --duration and --max-pause need agent sessions");
+        ensure!(concurrency.is_none() || speedup == 1.0, "--concurrency cannot be used with --speedup on a trace");
         let (workload, source, pace) = match trace {
             Some(path) => (
                 Workload::read_trace(path, TraceOptions { block_tokens, speedup, shrink, requests })?,
@@ -106,6 +131,24 @@ impl WorkloadFlags {
         let pace = concurrency.map_or(pace, |users| format!("{users} at a time"));
         let line = format!("Workload: {source}, {} requests, {pace}", workload.requests());
         Ok((workload, line))
+    }
+
+    fn build_agents(&self, path: &Path, seed: u64) -> anyhow::Result<(Workload, String)> {
+        ensure!(self.requests.is_none(), "agent sessions run for --duration, and not for a number of --requests");
+        let usual = AgentOptions::default();
+        let options = AgentOptions {
+            agents: self.concurrency,
+            copies: self.copies,
+            warmup: self.agents.warmup.unwrap_or(usual.warmup),
+            duration: self.agents.duration.unwrap_or(usual.duration),
+            max_pause: self.agents.max_pause.unwrap_or(usual.max_pause),
+            speedup: self.trace.speedup,
+            shrink: self.trace.shrink,
+        };
+        let workload = Workload::read_sessions(path, options, seed)?;
+        let (source, agents) = (path.file_name().unwrap_or_default().display(), workload.concurrency().unwrap_or(0));
+        let AgentOptions { warmup, duration, .. } = options;
+        Ok((workload, format!("Workload: {source}, {agents} agents, for {duration} s after {warmup} s of warm-up")))
     }
 }
 
