@@ -132,6 +132,7 @@ impl Ranks {
             prefix: PrefixMatch { matched, evicted: 0, ..guess },
             load: *load,
             capacity: tokens,
+            is_barred: false,
             wait: load.queued_prefill as f64,
             per_token: None,
             cost: 0.0,

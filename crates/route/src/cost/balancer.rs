@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cost::price::Candidate;
 use crate::cost::speed::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
+use crate::cost::warmth::{Reuse, is_cold};
 use crate::endpoint::Endpoint;
 use crate::endpoint::set::EndpointSet;
 use crate::index::directory::Directory;
@@ -76,6 +77,7 @@ pub(crate) struct Balancer {
     /// old conversations do not decide where new ones go.
     turns: [usize; 3],
     last_request: RequestId,
+    pub reuse: Reuse,
     /// The homes of conversations and of llm-d's sessions. Its places are the endpoints' numbers.
     pub homes: AffinityTable,
 }
@@ -100,6 +102,16 @@ impl Choice {
         &self.candidates[self.winner]
     }
 
+    /// The time that the prompt's prefill would take on the winner.
+    pub(crate) fn work(&self) -> Seconds {
+        self.per_token * self.winner().prefix.work() as f64
+    }
+
+    /// Whether the prompt is warm on any candidate.
+    pub(crate) fn is_warm(&self) -> bool {
+        self.candidates.iter().any(|candidate| !is_cold(candidate.prefix, candidate.capacity))
+    }
+
     pub(crate) fn placement(&self, leg: RequestId) -> Placement {
         let Candidate { id, prefix, .. } = *self.winner();
         let miss = Miss::predict(prefix, self.candidates.iter().map(|candidate| candidate.prefix));
@@ -118,9 +130,9 @@ impl Choice {
     /// cost more than all else, so there the choice stands for half of the wait. So does that of a conversation's
     /// home, which no other endpoint's room will change.
     pub(crate) fn tentative(&self, now: Seconds) -> TentativePlacement {
-        let Candidate { id, prefix, wait, .. } = *self.winner();
+        let Candidate { id, wait, .. } = *self.winner();
         let stands_until = if self.sampled > 0 || self.pick.is_some() { now + wait / 2.0 } else { now };
-        TentativePlacement { endpoint: id, work: self.per_token * prefix.work() as f64, stands_until }
+        TentativePlacement { endpoint: id, work: self.work(), stands_until }
     }
 }
 
@@ -128,7 +140,15 @@ impl Balancer {
     pub(crate) fn new(config: PolicyConfig) -> Self {
         let homes = AffinityTable::new(config.affinity.unwrap_or(SESSIONS_ONLY), config.max_in_flight);
         let (endpoints, directories) = (EndpointSet::new(config), Default::default());
-        Self { config, endpoints, directories, turns: [0; 3], last_request: RequestId(0), homes }
+        Self {
+            config,
+            endpoints,
+            directories,
+            turns: [0; 3],
+            last_request: RequestId(0),
+            reuse: Reuse::default(),
+            homes,
+        }
     }
 
     /// The model that an endpoint must list. If all list the same, any may take an unlisted one: it knows its own
@@ -232,7 +252,10 @@ impl Balancer {
         let pick = self.conversation(leg).and_then(|id| self.homes.choose(id, &seats()));
         let winner = match pick {
             Some(pick) => candidates.iter().position(|candidate| candidate.id.0 == pick.seat.place),
-            None => (0..candidates.len()).min_by(|&a, &b| candidates[a].cost.total_cmp(&candidates[b].cost)),
+            None => (0..candidates.len()).min_by(|&a, &b| {
+                let (a, b) = (&candidates[a], &candidates[b]);
+                a.is_barred.cmp(&b.is_barred).then(a.cost.total_cmp(&b.cost))
+            }),
         };
         let winner = winner.ok_or(Rejection::NoEndpoint)?;
         let lacks_enough = candidates[winner].prefix.uncached() >= self.config.min_split_tokens;
@@ -254,16 +277,36 @@ impl Balancer {
         let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
         let all_full = !eligible.clone().any(has_slot);
         let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
-        candidates.extend(eligible.filter(|endpoint| all_full || has_slot(endpoint)).map(|endpoint| Candidate {
-            id: endpoint.id,
-            prefix: endpoint.prefix_match(now, &leg.request, &mut fork),
-            load: endpoint.load(),
-            capacity: endpoint.index.capacity(),
-            wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
-            per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
-            cost: 0.0,
+        candidates.extend(eligible.filter(|endpoint| all_full || has_slot(endpoint)).map(|endpoint| {
+            let (prefix, capacity) = (endpoint.prefix_match(now, &leg.request, &mut fork), endpoint.index.capacity());
+            Candidate {
+                id: endpoint.id,
+                prefix,
+                load: endpoint.load(),
+                capacity,
+                is_barred: is_cold(prefix, capacity) && self.is_crowded(endpoint),
+                wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
+                per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
+                cost: 0.0,
+            }
         }));
         candidates
+    }
+
+    /// Whether an endpoint's cache has no room to spare for a cold prompt.
+    pub(crate) fn is_crowded(&self, endpoint: &Endpoint) -> bool {
+        self.reuse.is_crowded(endpoint.occupancy())
+    }
+
+    /// Prices a leg that has just come, and learns from it how much of the traffic continues conversations.
+    pub(crate) fn choose_on_arrival(&mut self, now: Seconds, leg: &PendingLeg) -> Result<Choice, Rejection> {
+        let choice = self.choose(now, leg, &HeldWork::new())?;
+        if self.config.policy.binds_late() && leg.role != Role::Encode {
+            let matches = choice.candidates.iter().map(|candidate| candidate.prefix);
+            let longest = matches.max_by_key(|one| (one.matched + one.evicted, one.matched));
+            self.reuse.observe(longest.unwrap_or_default(), choice.is_warm());
+        }
+        Ok(choice)
     }
 
     /// The conversation whose home decides a leg.

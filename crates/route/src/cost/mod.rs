@@ -6,3 +6,4 @@ mod fit;
 pub(crate) mod policy;
 pub(crate) mod price;
 pub(crate) mod speed;
+pub(crate) mod warmth;

@@ -28,6 +28,8 @@ pub(crate) struct Candidate {
     pub prefix: PrefixMatch,
     pub load: Load,
     pub capacity: Tokens,
+    /// Whether the request is cold on it, and its cache has no room to spare.
+    pub is_barred: bool,
     /// The wait for its unfinished prefill, and for the held requests that will go there first.
     pub wait: Seconds,
     /// Its time for a token of prefill, if it has been timed often enough, and lately.

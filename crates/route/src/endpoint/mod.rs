@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use crate::cost::backlog::Backlog;
 use crate::cost::speed::{MEMORY, Sample, SpeedModel};
+use crate::cost::warmth::ReplyPace;
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
 use crate::index::recency::Fork;
@@ -129,6 +130,7 @@ pub(crate) struct Endpoint {
     pub last_request: RequestId,
     requests: u64,
     context: Tokens,
+    pace: ReplyPace,
 }
 
 impl Endpoint {
@@ -153,6 +155,7 @@ impl Endpoint {
             last_request: RequestId(0),
             requests: 0,
             context: 0,
+            pace: ReplyPace::default(),
         }
     }
 
@@ -182,6 +185,11 @@ impl Endpoint {
     /// Until when it has enough prefill to stay busy.
     pub(crate) fn fed_until(&self) -> Seconds {
         self.backlog.busy_until - self.speed.enough()
+    }
+
+    /// The share of its cache that running prompts fill, times the slowdown of their replies.
+    pub(crate) fn occupancy(&self) -> f64 {
+        self.context as f64 / self.index.capacity().max(1) as f64 * self.pace.slowdown()
     }
 
     pub(crate) fn load(&self) -> Load {
@@ -283,6 +291,9 @@ impl Endpoint {
                 self.breaker.succeeded();
             }
             self.index.computed(&flight.receipt);
+            if let Some((first_token, usage)) = flight.answered.zip(usage) {
+                self.pace.observe(now - first_token, usage.output.saturating_sub(1));
+            }
             // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
             let usage = usage.filter(|_| !flight.split && flight.role != Role::Encode)?;
             return self.learn(now, flight, usage);

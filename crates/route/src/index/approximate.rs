@@ -16,6 +16,11 @@ const MIN_SLACK: Tokens = 64;
 const RATIO_WINDOW: f64 = 100_000.0;
 /// A worker whose count of a prompt is further than this factor from the estimate is counting something else.
 const MAX_RATIO: f64 = 8.0;
+/// A worker keeps running requests in its cache, and so evicts others sooner than the index does. Each miss that shows
+/// this takes a share of a reported size out of use, down to a least share, and each hit gives a little back.
+const UNUSED_PER_MISS: f64 = 0.015;
+const USED_PER_HIT: f64 = 0.002;
+const LEAST_USABLE: f64 = 0.5;
 /// A token this deep in a prompt costs twice the first, because it attends to all before it. For dense models of 7 to
 /// 70 billion parameters, that is at 25,000 to 55,000.
 const DOUBLING_DEPTH: f64 = 40_000.0;
@@ -98,6 +103,8 @@ pub struct PrefixIndex {
     reported: Option<CacheSize>,
     /// The worker's tokens for each estimated one.
     ratio: f64,
+    /// The share of a reported size that is taken to hold the latest prompts.
+    usable: f64,
     /// Prompts before this are taken to be computed.
     computed: Serial,
 }
@@ -120,7 +127,7 @@ impl Default for PrefixIndex {
     fn default() -> Self {
         let mut recency = <Recency>::default();
         recency.resize(DEFAULT_CAPACITY);
-        Self { recency, reported: None, ratio: 1.0, computed: FIRST_SERIAL }
+        Self { recency, reported: None, ratio: 1.0, usable: 1.0, computed: FIRST_SERIAL }
     }
 }
 
@@ -188,7 +195,7 @@ impl PrefixIndex {
     }
 
     pub(crate) fn capacity(&self) -> Tokens {
-        self.recency.capacity()
+        self.reported.map_or(self.recency.capacity(), |size| (size.tokens as f64 / self.ratio) as Tokens)
     }
 
     pub(crate) fn recap(&self) -> IndexRecap {
@@ -242,6 +249,7 @@ impl PrefixIndex {
             self.outlasted(receipt);
             Some(cached)
         } else {
+            self.usable = (self.usable + USED_PER_HIT).min(1.0);
             Some(cached.max(resumable))
         }
     }
@@ -256,6 +264,7 @@ impl PrefixIndex {
             let depth = self.recency.tokens_in(receipt.held.run..=receipt.serial);
             self.recency.resize(depth.max(MIN_CAPACITY).clamp(self.capacity() / 2, self.capacity()));
         }
+        self.usable = (self.usable - UNUSED_PER_MISS).max(LEAST_USABLE);
         self.recency.evict_through(receipt.held.run);
     }
 
@@ -269,7 +278,7 @@ impl PrefixIndex {
 
     fn follow_reported_size(&mut self) {
         if let Some(size) = self.reported {
-            self.recency.resize((size.tokens as f64 / self.ratio) as Tokens);
+            self.recency.resize((self.usable * size.tokens as f64 / self.ratio) as Tokens);
         }
     }
 }

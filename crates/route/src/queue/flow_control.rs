@@ -8,6 +8,7 @@ use std::sync::Arc;
 use lru::LruCache;
 
 use super::flow_config::{Band, Fairness, FlowControl, Limits, Order, ProgramAware};
+use super::order::Charge;
 use super::{ADMISSION, Flows, Place, Queue, Wait};
 use crate::profiles::cycle::{position, range};
 use crate::{RequestId, RoutingRequest, Seconds};
@@ -72,7 +73,7 @@ impl FlowController {
             Order::Arrival => now,
             Order::Objective => now + request.first_token_target.unwrap_or(Seconds::INFINITY),
         };
-        queue.push(id, Wait::Admission { request, since: now }, due, 0);
+        queue.push(id, Wait::Admission { request, since: now }, due, Charge::default());
         self.cycles_due += 1;
         true
     }

@@ -1,11 +1,11 @@
 //! The one queue, in which a request waits for admission by flow control, and then for an endpoint with room.
 //!
-//! For each of the two it has a band for each priority, and a band has a flow for each tenant. Legs that wait for an
-//! endpoint go by priority; tenants of one priority take turns by tokens; and a tenant's cheapest leg goes first,
-//! unless another has waited long enough. `flow_control` has the order of admission.
+//! For each of the two it has a band for each priority, and a band has a flow for each tenant. `flow_control` has the
+//! order of admission, and `order` that of the legs that wait for an endpoint.
 
 pub(crate) mod flow_config;
 pub(crate) mod flow_control;
+pub(crate) mod order;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,13 +13,9 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::cost::balancer::PendingLeg;
+use self::order::Charge;
+use crate::cost::balancer::{Choice, PendingLeg};
 use crate::{QueueSize, RequestId, Role, RoutingRequest, Seconds, Tokens};
-
-/// The seconds of prefill that a request is forgiven for each second that it has waited.
-const AGING: f64 = 0.1;
-/// What a request costs its tenant beside its uncached tokens, so that cached prompts are not free.
-const REQUEST_TOKENS: Tokens = 64;
 
 /// What a request waits for.
 #[derive(Debug)]
@@ -33,6 +29,8 @@ pub(crate) enum Wait {
         leg: PendingLeg,
         parent: RequestId,
         work: Seconds,
+        since: Seconds,
+        head_start: Seconds,
     },
 }
 
@@ -60,13 +58,18 @@ const ENDPOINT: usize = 1;
 /// A request's rank within its flow, in microseconds. The lowest goes first.
 type Place = (i64, RequestId);
 
+fn place(rank: Seconds, id: RequestId) -> Place {
+    ((rank * 1e6) as i64, id)
+}
+
 /// The requests of one tenant at one priority. Invariant: not empty.
 #[derive(Debug, Default)]
 struct Flow {
     /// The tokens that it has been served, counted from its band's clock when it began to wait.
     served: Tokens,
-    /// Each request, with the tokens that its tenant is charged for it.
-    waiting: BTreeMap<Place, Tokens>,
+    /// Its cold legs, or its requests that wait for admission.
+    waiting: BTreeMap<Place, Charge>,
+    warm: BTreeMap<Place, Charge>,
     /// Its requests, oldest first.
     arrivals: BTreeSet<RequestId>,
     bytes: u64,
@@ -76,8 +79,12 @@ struct Flow {
 #[derive(Debug, Default)]
 struct Flows {
     by_tenant: BTreeMap<String, Flow>,
-    /// The most tokens that one of them has been served.
+    /// The most tokens that one of them has been served, without the lead of warm legs.
     clock: Tokens,
+    /// The tokens of warm legs that have passed cold ones, and for which no cold leg has had its share.
+    passed: Tokens,
+    /// The cold legs that go before all others.
+    overdue: BTreeSet<RequestId>,
     /// The requests of all of them, oldest first.
     arrivals: BTreeSet<RequestId>,
     bytes: u64,
@@ -93,6 +100,8 @@ pub(crate) struct Queue {
     work: Seconds,
     /// How many legs are held for each role.
     held: [usize; 3],
+    /// Whether cold legs go in order of arrival, and not the cheapest first.
+    by_arrival: bool,
 }
 
 impl Queue {
@@ -113,27 +122,31 @@ impl Queue {
         self.held[role as usize] > 0
     }
 
-    /// Holds a leg until an endpoint has room. All legs age alike, so their order never changes.
+    /// Holds a leg until an endpoint has room. It has waited `since` that moment.
     pub(crate) fn hold(
         &mut self,
-        now: Seconds,
+        since: Seconds,
+        head_start: Seconds,
         id: RequestId,
         parent: RequestId,
         leg: PendingLeg,
-        uncached: Tokens,
-        work: Seconds,
+        choice: &Choice,
     ) {
+        let work = choice.work();
         self.work += work;
         self.held[leg.role as usize] += 1;
-        self.push(id, Wait::Endpoint { leg, parent, work }, work + AGING * now, uncached + REQUEST_TOKENS);
+        let (wait, charge) = (Wait::Endpoint { leg, parent, work, since, head_start }, Charge::of(choice));
+        let rank = self.rank(&wait, charge.is_warm);
+        self.push(id, wait, rank, charge);
     }
 
-    fn push(&mut self, id: RequestId, wait: Wait, rank: Seconds, tokens: Tokens) {
-        let ((stage, request), place) = (wait.parts(), ((rank * 1e6) as i64, id));
+    fn push(&mut self, id: RequestId, wait: Wait, rank: Seconds, charge: Charge) {
+        let ((stage, request), place) = (wait.parts(), place(rank, id));
         let flows = self.bands[stage].entry(Reverse(request.priority)).or_default();
         let new_flow = || Flow { served: flows.clock, ..Flow::default() };
         let flow = flows.by_tenant.entry(wait.flow().clone()).or_insert_with(new_flow);
-        flow.waiting.insert(place, tokens);
+        let lane = if charge.is_warm { &mut flow.warm } else { &mut flow.waiting };
+        lane.insert(place, charge);
         flow.arrivals.insert(id);
         flows.arrivals.insert(id);
         for bytes in [&mut flow.bytes, &mut flows.bytes, &mut self.sizes[stage].bytes] {
@@ -143,32 +156,16 @@ impl Queue {
         self.waiting.insert(id, (wait, place));
     }
 
-    /// The held legs in the order of service, each with its own id and its request's. Fairness is self-clocked fair
-    /// queueing: the flow whose next leg would leave it least served goes first.
-    pub(crate) fn legs(&self) -> impl Iterator<Item = (RequestId, RequestId, &PendingLeg)> {
-        let flows = self.bands[ENDPOINT].values().flat_map(|flows| {
-            let mut flows: Vec<_> = flows.by_tenant.values().collect();
-            flows.sort_by_cached_key(|flow| {
-                flow.waiting.first_key_value().map(|(&place, tokens)| (flow.served + tokens, place))
-            });
-            flows
-        });
-        flows.flat_map(|flow| flow.waiting.keys()).filter_map(|&(_, id)| match &self.waiting[&id].0 {
-            Wait::Endpoint { leg, parent, .. } => Some((id, *parent, leg)),
-            Wait::Admission { .. } => None,
-        })
-    }
-
     /// Takes a request out. If it `is_served`, its tenant is charged for it.
     pub(crate) fn remove(&mut self, id: RequestId, is_served: bool) -> Option<Wait> {
         let (wait, place) = self.waiting.remove(&id)?;
         let (stage, request) = wait.parts();
         let flows = self.bands[stage].get_mut(&Reverse(request.priority))?;
         let flow = flows.by_tenant.get_mut(wait.flow())?;
-        let tokens = flow.waiting.remove(&place)?;
+        let charge = flow.warm.remove(&place).or_else(|| flow.waiting.remove(&place))?;
         if is_served {
-            flow.served += tokens;
-            flows.clock = flows.clock.max(flow.served);
+            flow.served += charge.tokens;
+            flows.clock = flows.clock.max(flow.served.saturating_sub(charge.lead));
         }
         flow.arrivals.remove(&id);
         flows.arrivals.remove(&id);
@@ -176,26 +173,18 @@ impl Queue {
             *bytes -= request.bytes;
         }
         self.sizes[stage].requests -= 1;
+        if flow.arrivals.is_empty() {
+            flows.by_tenant.remove(wait.flow());
+        }
         if flows.arrivals.is_empty() {
             self.bands[stage].remove(&Reverse(request.priority));
-        } else if flow.waiting.is_empty() {
-            flows.by_tenant.remove(wait.flow());
+        } else if !flows.overdue.remove(&id) && is_served {
+            flows.share_with_cold(charge);
         }
         if let Wait::Endpoint { leg, work, .. } = &wait {
             self.work -= work;
             self.held[leg.role as usize] -= 1;
         }
         Some(wait)
-    }
-
-    /// If the held legs are over `limit`, the one to shed: the newest of the largest flow of the lowest priority.
-    pub(crate) fn excess(&self, limit: QueueSize) -> Option<RequestId> {
-        let too_many = self.sizes[ENDPOINT].requests > limit.requests;
-        if !too_many && self.sizes[ENDPOINT].bytes <= limit.bytes {
-            return None;
-        }
-        let size = |flow: &Flow| if too_many { flow.waiting.len() as u64 } else { flow.bytes };
-        let flows = self.bands[ENDPOINT].last_key_value()?.1.by_tenant.values();
-        flows.map(|flow| (size(flow), flow.arrivals.last().copied())).max()?.1
     }
 }

@@ -6,7 +6,15 @@ use std::sync::Arc;
 use super::Scheduler;
 use crate::cost::balancer::{Choice, HeldWork, PendingLeg};
 use crate::queue::Wait;
+use crate::queue::order::{self, Held, Turn};
 use crate::{Ending, Explanation, PolicyConfig, Prompt, Rejection, RequestId, Role, RoutingRequest, Seconds};
+
+/// What becomes of a held leg that has been priced again.
+enum Step {
+    Release(RequestId, Choice),
+    /// It was warm, and has been evicted while it waited.
+    Requeue(RequestId, Choice),
+}
 
 impl Scheduler {
     /// Looks for an endpoint for the first leg that a request still lacks. If it lacks none, the request is decided.
@@ -29,39 +37,35 @@ impl Scheduler {
         let leg = PendingLeg::new(request, role, &entry.avoid);
         let leg_id = if role == Role::Decode { id } else { self.new_id() };
         self.balancer.endpoints.expire(now);
-        match self.balancer.choose(now, &leg, &HeldWork::new()) {
+        match self.balancer.choose_on_arrival(now, &leg) {
             Err(rejection) => self.refuse_leg(now, id, role, rejection),
-            Ok(choice) if !self.queue.holds_legs() && self.has_room(now, &choice) || self.overtakes(&leg, &choice) => {
-                self.start_leg(now, leg_id, id, &leg, &choice)
-            }
+            Ok(choice) if self.starts_at_once(now, &leg, &choice) => self.start_leg(now, leg_id, id, &leg, &choice),
             Ok(choice) => {
-                self.share_held(leg_id, &leg, choice.winner().id);
-                self.hold_leg(now, leg_id, id, leg, &choice);
+                let head_start = order::head_start(&choice, self.queue_time(), &self.balancer.reuse);
+                self.share_held(leg_id, &leg, choice.winner().id, head_start);
+                self.queue.hold(now, head_start, leg_id, id, leg, &choice);
+                self.queue.follow(self.balancer.reuse.reserve());
                 self.requests.entry(id).and_modify(|entry| entry.queued_as = leg_id);
             }
         }
     }
 
-    /// Queues a leg of the request `parent`, which may be a peer's.
-    pub(super) fn hold_leg(
-        &mut self,
-        now: Seconds,
-        id: RequestId,
-        parent: RequestId,
-        leg: PendingLeg,
-        choice: &Choice,
-    ) {
-        let prefix = choice.winner().prefix;
-        self.queue.hold(now, id, parent, leg, prefix.uncached(), choice.per_token * prefix.work() as f64);
-    }
-
-    /// Releases or sheds one held leg. Returns whether there was one to release or shed.
+    /// Releases, requeues or sheds one held leg. Returns whether there was one.
     pub(super) fn step_held_legs(&mut self, now: Seconds) -> bool {
         if !self.queue.holds_legs() {
             return false;
         }
         self.balancer.endpoints.expire(now);
-        let mut next = self.next_release(now).or_else(|| self.next_overtaker(now));
+        let mut next = match self.next_step(now) {
+            Some(Step::Release(id, choice)) => Some((id, choice)),
+            Some(Step::Requeue(id, choice)) => {
+                if let Some(Wait::Endpoint { leg, parent, since, .. }) = self.queue.remove(id, false) {
+                    self.queue.hold(since, 0.0, id, parent, leg, &choice);
+                }
+                return true;
+            }
+            None => self.next_overtaker(now),
+        };
         if let Some((id, choice)) = next.take_if(|(id, _)| self.is_peers(*id))
             && self.leave_room(now, id, choice.winner().id)
         {
@@ -83,9 +87,8 @@ impl Scheduler {
 
     /// Refuses the held legs that no endpoint is left for.
     pub(super) fn refuse_stranded(&mut self, now: Seconds) {
-        let stranded = |(id, parent, leg): (_, _, &PendingLeg)| {
-            Some((id, parent, leg.role, self.balancer.eligible(now, leg).err()?))
-        };
+        let stranded =
+            |Held { id, parent, leg, .. }| Some((id, parent, leg.role, self.balancer.eligible(now, leg).err()?));
         for (id, parent, role, rejection) in self.queue.legs().filter_map(stranded).collect::<Vec<_>>() {
             self.queue.remove(id, false);
             self.refuse_leg(now, parent, role, rejection);
@@ -108,21 +111,39 @@ impl Scheduler {
     }
 
     /// The first held leg whose best endpoint has room. Those before it count as queued at theirs, so a request
-    /// turns to an idle endpoint once the line for a busy one is too long.
-    fn next_release(&self, now: Seconds) -> Option<(RequestId, Choice)> {
+    /// turns to an idle endpoint once the line for a busy one is too long. A crowded endpoint takes no cold leg, and
+    /// then none that comes after one either, or priorities and tenants' turns would not hold.
+    fn next_step(&self, now: Seconds) -> Option<Step> {
         let endpoints = &self.balancer.endpoints;
         let has_room =
             Role::ALL.map(|role| self.queue.awaits(role) && endpoints.with_room(now, role, 0).next().is_some());
         if !has_room.contains(&true) {
             return None;
         }
-        let mut held = HeldWork::new();
-        for (id, _, leg) in self.queue.legs().filter(|(_, _, leg)| has_room[leg.role as usize]) {
+        let is_crowded = |id| endpoints.find(id).is_some_and(|endpoint| self.balancer.is_crowded(endpoint));
+        let takes_cold = Role::ALL
+            .map(|role| has_room[role as usize] && endpoints.with_room(now, role, 0).any(|one| !is_crowded(one.id)));
+        let (mut held, mut passed_cold) = (HeldWork::new(), [false; 3]);
+        for Held { id, leg, turn, .. } in self.queue.legs().filter(|held| has_room[held.leg.role as usize]) {
+            let role = leg.role as usize;
+            let is_after_cold = passed_cold[role];
+            passed_cold[role] |= turn == Turn::Cold;
+            if passed_cold[role] && !takes_cold[role] {
+                continue;
+            }
+            let is_kept_out = |choice: &Choice| match turn {
+                Turn::Overdue => false,
+                Turn::Warm | Turn::Cold => choice.winner().is_barred || is_after_cold && is_crowded(choice.winner().id),
+            };
             let tentative = match leg.tentative.get() {
                 Some(last) if now < last.stands_until && endpoints.is_fed(now, last.endpoint) => last,
                 _ if !self.balancer.has_room_for(now, leg) => continue,
                 _ => match self.balancer.choose(now, leg, &held).ok()? {
-                    choice if self.has_room(now, &choice) => return Some((id, choice)),
+                    choice if turn == Turn::Warm && !choice.is_warm() => return Some(Step::Requeue(id, choice)),
+                    choice if self.is_passed_over(id, choice.winner().id) => continue,
+                    choice if self.has_room(now, &choice) && !is_kept_out(&choice) => {
+                        return Some(Step::Release(id, choice));
+                    }
                     choice => choice.tentative(now),
                 },
             };
@@ -135,7 +156,7 @@ impl Scheduler {
     /// The head of the queue, if it may overtake the backlog of its best endpoint.
     fn next_overtaker(&self, now: Seconds) -> Option<(RequestId, Choice)> {
         self.balancer.endpoints.iter().find(|endpoint| endpoint.interleaves)?;
-        let (id, _, leg) = self.queue.legs().next()?;
+        let Held { id, leg, .. } = self.queue.legs().next()?;
         let choice = self.balancer.choose(now, leg, &HeldWork::new()).ok()?;
         self.overtakes(leg, &choice).then_some((id, choice))
     }
@@ -143,11 +164,21 @@ impl Scheduler {
     /// The leg to shed, and how long the held prefill would take the fleet. One prompt alone may be of any length.
     fn excess(&self) -> Option<(RequestId, Seconds)> {
         let PolicyConfig { queue_limit: mut limit, max_queue_time, .. } = self.config.policy;
-        let queue_time = self.queue.work() / self.balancer.endpoints.len() as f64;
+        let queue_time = self.queue_time();
         if max_queue_time.is_some_and(|most| queue_time > most) {
             limit.requests = limit.requests.min(1);
         }
         Some((self.queue.excess(limit)?, queue_time))
+    }
+
+    /// How long the held prefill will take the fleet.
+    fn queue_time(&self) -> Seconds {
+        self.queue.work() / self.balancer.endpoints.len() as f64
+    }
+
+    fn starts_at_once(&self, now: Seconds, leg: &PendingLeg, choice: &Choice) -> bool {
+        !self.queue.holds_legs() && self.has_room(now, choice) && !choice.winner().is_barred
+            || self.overtakes(leg, choice)
     }
 
     fn has_room(&self, now: Seconds, choice: &Choice) -> bool {
@@ -159,6 +190,7 @@ impl Scheduler {
         self.balancer.endpoints.find(choice.winner().id).is_some_and(|endpoint| {
             let is_able = endpoint.interleaves && endpoint.has_slot(self.config.policy.max_in_flight);
             is_able
+                && !choice.winner().is_barred
                 && endpoint.backlog.requests() > 0
                 && endpoint.backlog.yields_to(leg.request.priority, choice.winner().prefix.work())
         })

@@ -3,6 +3,7 @@ mod homes;
 mod index;
 mod learning;
 mod legs;
+mod overload;
 mod placement;
 mod precise;
 mod properties;

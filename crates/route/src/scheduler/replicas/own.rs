@@ -30,7 +30,7 @@ impl Scheduler {
 
     /// `best` is the endpoint that the leg waits for. A leg that only some endpoints may take is not shared, since the
     /// peers would leave it room on others.
-    pub(crate) fn share_held(&mut self, id: RequestId, leg: &PendingLeg, best: EndpointId) {
+    pub(crate) fn share_held(&mut self, id: RequestId, leg: &PendingLeg, best: EndpointId, head_start: Seconds) {
         let request = &leg.request;
         if leg.avoid.is_empty() && request.subset.is_none() && request.rank.is_none() {
             self.publish(|this| {
@@ -44,6 +44,8 @@ impl Scheduler {
                     tenant_hash: leg.tenant.clone(),
                     priority: request.priority,
                     streamed: request.streamed,
+                    head_start,
+                    reserve: this.balancer.reuse.reserve(),
                 }))
             });
         }
@@ -81,7 +83,7 @@ impl Scheduler {
     pub(super) fn share_roll_call(&mut self) {
         self.publish(|this| {
             let placed = this.legs.values().filter_map(|flight| this.describe(flight)).collect();
-            let held = this.queue.legs().filter(|&(id, ..)| !this.is_peers(id)).map(|(id, ..)| id.0).collect();
+            let held = this.queue.legs().filter(|held| !this.is_peers(held.id)).map(|held| held.id.0).collect();
             Some(Change::RollCall { placed, held })
         });
     }

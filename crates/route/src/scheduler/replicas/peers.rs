@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
+use super::turns::Unused;
 use super::update::{Change, LegNumber, PlacedLeg, ReplicaId, Update};
 use crate::cost::speed::Sample;
 use crate::endpoint::{Endpoint, InFlight};
@@ -21,8 +22,7 @@ pub(super) struct Peer {
     /// The ids under which its held legs wait in this scheduler's queue.
     pub held: BTreeMap<LegNumber, RequestId>,
     placed: BTreeMap<LegNumber, Box<InFlight>>,
-    /// For each endpoint, the reservations that it has left unused since it last placed a leg there.
-    pub unused: BTreeMap<EndpointId, u32>,
+    pub unused: BTreeMap<EndpointId, Unused>,
 }
 
 impl Scheduler {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::update::{HeldLeg, ReplicaId};
-use crate::cost::balancer::{HeldWork, PendingLeg};
+use crate::cost::balancer::PendingLeg;
 use crate::{EndpointId, RequestId, RoutingRequest, Scheduler, Seconds};
 
 /// How long an endpoint is left for a peer's leg. A peer that takes longer sees the fleet otherwise, or is cut off.
@@ -23,6 +23,14 @@ pub(super) struct PeersHeldLeg {
     reserved: Option<EndpointId>,
 }
 
+/// The reservations of one endpoint that a peer has left unused since it last placed a leg there.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Unused {
+    count: u32,
+    /// The endpoint's last request when the latest ran out. The peer gets no other until the endpoint has a new one.
+    last_request: Option<RequestId>,
+}
+
 impl Scheduler {
     /// Whether a held leg is another replica's.
     pub(crate) fn is_peers(&self, id: RequestId) -> bool {
@@ -33,29 +41,38 @@ impl Scheduler {
     pub(crate) fn leave_room(&mut self, now: Seconds, id: RequestId, best: EndpointId) -> bool {
         let PeersHeldLeg { owner, reserved } = self.replicas.held[&id];
         let reservation = reserved.and_then(|endpoint| self.balancer.endpoints.find(endpoint)?.reserved);
-        let peer = self.replicas.peers.get_mut(&owner).expect("a peer's legs leave with it");
-        let mut passed_over = vec![id];
         match reserved.zip(reservation.filter(|&(leg, _)| leg == id)) {
             Some((_, (_, until))) if now < until => return false,
-            Some((endpoint, (_, until))) => {
-                *peer.unused.entry(endpoint).or_default() += 1;
-                let is_silent = peer.heard + RESERVATION <= until;
-                passed_over.extend(peer.held.extract_if(.., |_, _| is_silent).map(|(_, id)| id));
+            Some((endpoint, _)) => {
+                let last_request = self.balancer.endpoints.update(endpoint, |endpoint| {
+                    endpoint.reserved = None;
+                    endpoint.last_request
+                });
+                let peer = self.replicas.peers.get_mut(&owner).expect("a peer's legs leave with it");
+                let unused = peer.unused.entry(endpoint).or_default();
+                *unused = Unused { count: unused.count + 1, last_request };
             }
-            None if peer.unused.get(&best).is_some_and(|&unused| unused >= MAX_UNUSED) => {}
+            None if self.is_passed_over(id, best) => return false,
             None => {
                 self.replicas.held.insert(id, PeersHeldLeg { owner, reserved: Some(best) });
                 self.balancer.endpoints.update(best, |endpoint| endpoint.reserved = Some((id, now + RESERVATION)));
-                return true;
             }
         }
-        passed_over.into_iter().for_each(|id| self.release_peers(Some(id), false));
         true
+    }
+
+    /// Whether a held leg is that of a peer which has lost its turn at an endpoint. It keeps its place in the queue.
+    pub(crate) fn is_passed_over(&self, id: RequestId, endpoint: EndpointId) -> bool {
+        let peer = self.replicas.held.get(&id).and_then(|leg| self.replicas.peers.get(&leg.owner));
+        peer.and_then(|peer| peer.unused.get(&endpoint)).is_some_and(|unused| {
+            unused.count >= MAX_UNUSED
+                || unused.last_request == self.balancer.endpoints.find(endpoint).map(|one| one.last_request)
+        })
     }
 
     /// How many of the legs in the queue are the peers'.
     pub(crate) fn peers_queued(&self) -> usize {
-        if self.replicas.held.is_empty() { 0 } else { self.queue.legs().filter(|&(id, ..)| self.is_peers(id)).count() }
+        if self.replicas.held.is_empty() { 0 } else { self.queue.legs().filter(|held| self.is_peers(held.id)).count() }
     }
 
     /// Queues a peer's leg, unless no endpoint here could take it.
@@ -70,9 +87,11 @@ impl Scheduler {
             ..RoutingRequest::default()
         };
         let leg = PendingLeg { tenant: held.tenant_hash.clone(), ..PendingLeg::new(Arc::new(request), held.role, &[]) };
-        let (choice, id) = (self.balancer.choose(now, &leg, &HeldWork::new()).ok()?, self.new_id());
+        let (choice, id) = (self.balancer.choose_on_arrival(now, &leg).ok()?, self.new_id());
         self.replicas.held.insert(id, PeersHeldLeg { owner, reserved: None });
-        self.hold_leg(now, id, id, leg, &choice);
+        self.balancer.reuse.adopt(held.reserve);
+        self.queue.hold(now, held.head_start, id, id, leg, &choice);
+        self.queue.follow(self.balancer.reuse.reserve());
         Some(id)
     }
 

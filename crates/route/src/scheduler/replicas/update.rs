@@ -8,7 +8,7 @@ use crate::affinity::responses::ResponseId;
 use crate::cost::speed::Sample;
 use crate::index::approximate::IndexRecap;
 use crate::index::packed::PackedPrompt;
-use crate::{ConversationId, Ending, Role};
+use crate::{ConversationId, Ending, Role, Seconds};
 
 /// Names one run of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,6 +73,10 @@ pub(super) struct HeldLeg {
     pub tenant_hash: String,
     pub priority: i64,
     pub streamed: bool,
+    /// Its head start in the queue, and its replica's reserve for conversations. The peers take both as they are, so
+    /// that all agree on which leg is next.
+    pub head_start: Seconds,
+    pub reserve: f64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
