@@ -57,7 +57,10 @@ impl Client {
         let status = response.status();
         if !status.is_success() {
             let body = response.json::<Value>().await.unwrap_or_default();
-            bail!(Refusal { status, reason: body["error"]["message"].as_str().unwrap_or("no reason given").to_owned() });
+            bail!(Refusal {
+                status,
+                reason: body["error"]["message"].as_str().unwrap_or("no reason given").to_owned()
+            });
         }
         Ok(response)
     }

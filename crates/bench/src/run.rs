@@ -115,7 +115,12 @@ impl Run {
     }
 
     /// Ends a run of agents. `waiting_since` has the time at which each request was due that has no token yet.
-    pub(crate) fn stop(&mut self, window: &Range<Seconds>, waiting_since: impl Iterator<Item = Seconds>, unserved: usize) {
+    pub(crate) fn stop(
+        &mut self,
+        window: &Range<Seconds>,
+        waiting_since: impl Iterator<Item = Seconds>,
+        unserved: usize,
+    ) {
         self.waiting = waiting_since.map(|due| window.end - due).collect();
         (self.duration, self.agents_unserved) = (window.end - window.start, Some(unserved));
     }

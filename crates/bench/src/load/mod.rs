@@ -33,7 +33,8 @@ struct Load {
 
 /// Only runs with one seed share any text. It is an error if no request is answered.
 pub async fn run(sender: &Sender, workload: &Workload, seed: Option<u64>) -> anyhow::Result<Run> {
-    let progress = progress::bar(if workload.agents.is_some() { "seconds" } else { "requests" }.into(), workload.length());
+    let progress =
+        progress::bar(if workload.agents.is_some() { "seconds" } else { "requests" }.into(), workload.length());
     let salt = seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed).u64(..);
     let load = Arc::new(Load { sender: sender.clone(), salt, epoch: Instant::now(), progress });
     let mut run = Run { name: sender.model.clone(), ..Run::default() };
@@ -62,7 +63,11 @@ pub async fn run(sender: &Sender, workload: &Workload, seed: Option<u64>) -> any
             Err(error) => run.fail(&format!("{error:#}")),
         }
     }
-    let commonest = run.failures.iter().max_by_key(|&(_, count)| count).map_or("none ended in the measured time", |(cause, _)| cause);
+    let commonest = run
+        .failures
+        .iter()
+        .max_by_key(|&(_, count)| count)
+        .map_or("none ended in the measured time", |(cause, _)| cause);
     ensure!(!run.served.is_empty(), "no request was answered: {commonest}");
     Ok(Run { by_worker: by_worker.into_iter().collect(), ..run })
 }

@@ -3,23 +3,25 @@
 
 mod agenda;
 mod cache;
+mod replica;
 mod worker;
 
 use std::sync::Arc;
 
 use fastrand::Rng;
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 use indicatif::ProgressBar;
 use kvloom_route::{
-    CacheSize, ConversationId, Decision, Ending, EndpointId, Outcome, Placement, Pod, Prompt, PromptKind, Rejection,
-    RequestId, Role, RoutingRequest, Scheduler, SchedulerConfig, Seconds, Tokens, Usage,
+    ConversationId, Decision, Ending, Outcome, Placement, Prompt, PromptKind, Rejection, ReplicaId, RoutingRequest,
+    SchedulerConfig, Seconds, Tokens, Update, Usage,
 };
 use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::agenda::{Agenda, Slot};
 use self::cache::Block;
-use self::worker::{BLOCK_TOKENS, News, Task, Worker};
+use self::replica::Replica;
+use self::worker::{News, Task, Worker};
 use crate::progress;
 use crate::run::{Run, Served, Shape};
 use crate::speeds::Speeds;
@@ -40,6 +42,22 @@ pub struct Fleet<'a> {
     pub ranks: usize,
     /// The speeds and the cache of each rank.
     pub speeds: &'a Speeds,
+    pub routers: Routers,
+}
+
+/// The replicas of the router. Each request goes to one of them at random.
+#[derive(Clone, Copy, Debug)]
+pub struct Routers {
+    /// There is at least one.
+    pub replicas: usize,
+    /// How long one replica's updates take to reach the others. `None` if they share nothing.
+    pub share_delay: Option<Seconds>,
+}
+
+impl Default for Routers {
+    fn default() -> Self {
+        Self { replicas: 1, share_delay: None }
+    }
 }
 
 enum Event {
@@ -50,7 +68,10 @@ enum Event {
     /// A flight's current leg reaches its worker.
     Arrive(usize),
     Step(usize),
-    Wake,
+    /// A replica's scheduler may have a request to release.
+    Wake(usize),
+    /// A replica's updates reach the others.
+    Share(usize, Vec<Update>),
 }
 
 /// A request from its sending to its end.
@@ -58,6 +79,7 @@ struct Flight {
     session: Session,
     turn: usize,
     request: Arc<RoutingRequest>,
+    replica: usize,
     blocks: Vec<Block>,
     record: Served,
     /// The legs that have yet to end, the current one last. Empty until the request is placed.
@@ -70,17 +92,13 @@ struct Simulation<'a> {
     now: Seconds,
     agenda: Agenda<Event>,
     rng: Rng,
-    scheduler: Scheduler,
+    replicas: Vec<Replica>,
+    share_delay: Option<Seconds>,
     config: &'a SchedulerConfig,
-    /// The endpoint of each worker.
-    endpoints: Vec<EndpointId>,
     next_scrape: Seconds,
-    scheduler_alarm: Option<Slot>,
     /// By endpoint, each with its alarm.
     workers: Vec<(Worker<'a>, Option<Slot>)>,
     flights: Slab<Flight>,
-    /// The flights that wait for a decision.
-    asking: HashMap<RequestId, usize>,
     sessions_begun: usize,
     /// The agents that have finished a step in the measured time.
     agents_served: HashSet<u64>,
@@ -91,17 +109,8 @@ struct Simulation<'a> {
 impl Fleet<'_> {
     /// The same arguments give the same run.
     pub fn simulate(&self, workload: &Workload, seed: u64) -> Run {
-        let Self { workers, prefill_workers, ranks, speeds, .. } = *self;
-        let (mut scheduler, policy) = (Scheduler::new(self.scheduler.clone(), seed), self.scheduler.name());
-        let add = |number| {
-            let (name, role) =
-                (format!("worker-{number}"), if number < workers * ranks { Role::Decode } else { Role::Prefill });
-            let id = scheduler.add(Pod::new(name.clone(), name, role.labels()));
-            scheduler.set_cache_size(id, CacheSize::new(speeds.cache_tokens, BLOCK_TOKENS));
-            scheduler.set_up(0.0, id, true);
-            id
-        };
-        let endpoints = (0..(workers + prefill_workers) * ranks).map(add).collect();
+        let Self { workers, prefill_workers, ranks, speeds, routers, .. } = *self;
+        let (policy, share_delay) = (self.scheduler.name(), routers.share_delay.filter(|_| routers.replicas > 1));
         let name = match prefill_workers {
             0 => format!("{policy} on {workers}"),
             _ => format!("{policy} on {prefill_workers}P+{workers}D"),
@@ -112,14 +121,14 @@ impl Fleet<'_> {
             now: 0.0,
             agenda: Agenda::new(),
             rng: Rng::with_seed(seed),
-            scheduler,
+            replicas: (0..routers.replicas)
+                .map(|number| Replica::new(self, number, seed, share_delay.is_some()))
+                .collect(),
+            share_delay,
             config: self.scheduler,
-            endpoints,
             next_scrape: 0.0,
-            scheduler_alarm: None,
             workers: (0..(workers + prefill_workers) * ranks).map(|_| (Worker::new(speeds), None)).collect(),
             flights: Slab::new(),
-            asking: HashMap::new(),
             sessions_begun: 0,
             agents_served: HashSet::new(),
             progress: progress::bar(name.clone(), workload.length()),
@@ -139,14 +148,16 @@ impl Simulation<'_> {
     fn play(&mut self) {
         (0..self.workload.concurrency.unwrap_or(1)).for_each(|_| self.begin_session());
         let window = self.workload.agents.as_ref().map(|agents| &agents.window);
-        while let Some((time, event)) = self.agenda.pop().filter(|(time, _)| window.is_none_or(|open| *time < open.end)) {
+        while let Some((time, event)) = self.agenda.pop().filter(|(time, _)| window.is_none_or(|open| *time < open.end))
+        {
             self.now = self.now.max(time);
             match event {
                 Event::Send(session, turn) => self.send(session, turn),
                 Event::Retry(flight) => self.submit(flight),
                 Event::Arrive(flight) => self.arrive(flight),
                 Event::Step(worker) => self.step(worker),
-                Event::Wake => self.poll(),
+                Event::Wake(replica) => self.poll(replica),
+                Event::Share(from, updates) => self.share(from, &updates),
             }
         }
         if let Some(window) = window {
@@ -192,34 +203,49 @@ impl Simulation<'_> {
             return self.fail(session, turn, "the prompt and its reply do not fit a worker's cache");
         }
         let record = Served { due: now, first_token: now, last_token: now, prompt, cached: None, output };
-        let flight = self.flights.insert(Flight { session, turn, request, blocks, record, legs: Vec::new() });
+        let flight =
+            self.flights.insert(Flight { session, turn, request, replica: 0, blocks, record, legs: Vec::new() });
         self.submit(flight);
     }
 
     fn submit(&mut self, id: usize) {
         self.scrape();
-        self.asking.insert(self.scheduler.submit(self.now, self.flights[id].request.clone(), &[]), id);
-        self.poll();
+        let number = if self.replicas.len() > 1 { self.rng.usize(..self.replicas.len()) } else { 0 };
+        let (flight, replica) = (&mut self.flights[id], &mut self.replicas[number]);
+        flight.replica = number;
+        replica.asking.insert(replica.scheduler.submit(self.now, flight.request.clone(), &[]), id);
+        self.poll(number);
     }
 
     /// Only a config has a saturation detector, and only a config's plugins read the workers' metrics.
     fn scrape(&mut self) {
         if self.config.detector.is_some() && self.now >= self.next_scrape {
             self.next_scrape = self.now + SCRAPE_INTERVAL;
-            for (&id, (worker, _)) in self.endpoints.iter().zip(&self.workers) {
-                let pod = self.scheduler.pod_mut(id).expect("no worker leaves");
-                (pod.readings, pod.read_at) = (worker.readings(), self.now);
+            for replica in &mut self.replicas {
+                replica.read(self.now, self.workers.iter().map(|(worker, _)| worker.readings()));
             }
         }
     }
 
-    fn poll(&mut self) {
+    fn poll(&mut self, number: usize) {
         self.scrape();
-        while let Some((request, outcome)) = self.scheduler.poll(self.now) {
-            let flight = self.asking.remove(&request).expect("no request is sheddable, so each has one outcome");
+        while let Some((flight, outcome)) = self.replicas[number].poll(self.now) {
             self.hear(flight, outcome);
         }
-        self.agenda.reset(&mut self.scheduler_alarm, self.scheduler.next_wake(self.now), Event::Wake);
+        let Replica { scheduler, alarm, .. } = &mut self.replicas[number];
+        self.agenda.reset(alarm, scheduler.next_wake(self.now), Event::Wake(number));
+        if let Some((delay, updates)) = self.share_delay.map(|delay| (delay, scheduler.take_updates()))
+            && !updates.is_empty()
+        {
+            self.agenda.add(self.now + delay, Event::Share(number, updates));
+        }
+    }
+
+    fn share(&mut self, from: usize, updates: &[Update]) {
+        for number in (0..self.replicas.len()).filter(|&number| number != from) {
+            self.replicas[number].scheduler.apply_updates(self.now, ReplicaId(from as u64), updates);
+            self.poll(number);
+        }
     }
 
     fn hear(&mut self, id: usize, outcome: Outcome) {
@@ -262,30 +288,31 @@ impl Simulation<'_> {
         for one in news {
             match one {
                 News::FirstToken { flight, cached } => {
-                    let Flight { record, legs, .. } = &mut self.flights[flight];
+                    let Flight { record, legs, replica, .. } = &mut self.flights[flight];
                     // Of a split request, the prefill worker's count stands.
                     (record.first_token, record.cached) = (self.now, record.cached.or(Some(cached)));
-                    self.scheduler.first_token(self.now, legs[legs.len() - 1].leg);
+                    self.replicas[*replica].scheduler.first_token(self.now, legs[legs.len() - 1].leg);
                 }
                 News::Finished { flight } => self.finish_leg(flight),
             }
         }
-        self.poll();
+        (0..self.replicas.len()).for_each(|replica| self.poll(replica));
     }
 
     fn finish_leg(&mut self, id: usize) {
-        let Flight { blocks, record, legs, .. } = &mut self.flights[id];
+        let Flight { blocks, record, legs, replica, .. } = &mut self.flights[id];
+        let scheduler = &mut self.replicas[*replica].scheduler;
         let Served { prompt, cached, output, .. } = *record;
         let served = |output| Ending::Served(Some(Usage { prompt, cached, output }));
         let ended = legs.pop().expect("it was running");
         if let Some(decode) = legs.last() {
-            self.scheduler.finish(self.now, ended.leg, served(1));
+            scheduler.finish(self.now, ended.leg, served(1));
             let missing = prompt - self.workers[decode.endpoint.index()].0.cache.matched(blocks);
             let delay = self.speeds.request_s + self.speeds.transfer_token_s * missing as f64;
             self.agenda.add(self.now + delay, Event::Arrive(id));
         } else {
             let Flight { session, turn, record, .. } = self.flights.remove(id);
-            self.scheduler.finish(self.now, ended.leg, served(output));
+            scheduler.finish(self.now, ended.leg, served(output));
             if self.is_measured() {
                 self.run.served.push(Served { last_token: self.now, ..record });
                 self.agents_served.extend(self.workload.agents.as_ref().map(|_| session.conversation));

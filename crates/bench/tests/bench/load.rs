@@ -9,9 +9,10 @@ use axum::routing::post;
 use futures_util::{StreamExt, stream};
 use kvloom_bench::Client;
 use kvloom_bench::load::{self, Api, Sender};
-use kvloom_bench::workload::{Kind, Synthetic};
+use kvloom_bench::workload::{AgentOptions, Kind, Synthetic};
 use serde_json::Value;
 
+use crate::agents::{replay, session, step};
 use crate::*;
 
 const REPLY: &str = r#"data: {"choices":[{"delta":{"role":"assistant"}}]}
@@ -74,6 +75,30 @@ async fn turns_extend_their_conversation_and_only_a_seed_repeats_the_text() {
     assert!(messages(3) == messages(7) && messages(3) != messages(11));
     let spans: Vec<_> = messages(12)[0]["content"].as_array().unwrap().iter().map(|part| &part["span"]).collect();
     assert_eq!(spans, [true, true, true, false]);
+}
+
+#[tokio::test]
+async fn an_agent_adds_messages_to_its_session_and_then_starts_one_in_new_text() {
+    let (sender, bodies) = server(|_| (StatusCode::OK, REPLY)).await;
+    let options = AgentOptions { warmup: 0.0, duration: 2.0, ..AgentOptions::default() };
+    let workload = replay(&session([step(0..2, 5, 0.02), step(0..5, 7, 0.02)]), options).unwrap();
+    let run = load::run(&sender, &workload, None).await.unwrap().summary(TARGETS);
+    assert_eq!((run.errors, run.agents_unserved, run.steps_per_minute), (0, Some(0), Some(30.0 * run.requests as f64)));
+    let bodies = bodies.lock().unwrap();
+    let first = bodies.iter().position(|body| body["max_tokens"] == 5).unwrap();
+    let messages = |number: usize| bodies[first + number]["messages"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(messages(1).iter().map(|message| &message["role"])), ["user", "assistant", "user"]);
+    assert!(messages(1).starts_with(messages(0)) && messages(2).len() == 1 && messages(2) != messages(0));
+}
+
+#[tokio::test]
+async fn an_agent_that_is_refused_keeps_waiting() {
+    let (sender, _) =
+        server(|number| (if number == 0 { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK }, REPLY)).await;
+    let options = AgentOptions { agents: Some(2), warmup: 0.0, duration: 2.0, ..AgentOptions::default() };
+    let workload = replay(&session([step(0..2, 5, 0.5)]), options).unwrap();
+    let run = load::run(&sender, &workload, None).await.unwrap().summary(TARGETS);
+    assert_eq!((run.errors, run.agents_unserved, run.ttft_max_s), (0, Some(1), Some(1.5)));
 }
 
 /// The first token of one request to a server that sends `opening`, then a token once `pause` has passed.

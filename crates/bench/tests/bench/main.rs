@@ -1,10 +1,11 @@
+mod agents;
 mod load;
 mod policies;
 mod simulation;
 mod traces;
 
 use kvloom_bench::run::{Summary, Targets};
-use kvloom_bench::simulation::Fleet;
+use kvloom_bench::simulation::{Fleet, Routers};
 use kvloom_bench::speeds::Speeds;
 use kvloom_bench::workload::{TraceOptions, Workload};
 use kvloom_route::{PolicyConfig, SchedulerConfig};
@@ -33,7 +34,7 @@ fn speeds() -> Speeds {
 
 fn fleet(workers: usize, speeds: &Speeds) -> Fleet<'_> {
     static COST: std::sync::LazyLock<SchedulerConfig> = std::sync::LazyLock::new(SchedulerConfig::default);
-    Fleet { scheduler: &COST, workers, prefill_workers: 0, ranks: 1, speeds }
+    Fleet { scheduler: &COST, workers, prefill_workers: 0, ranks: 1, speeds, routers: Routers::default() }
 }
 
 fn simulate(fleet: Fleet, workload: &Workload) -> Summary {

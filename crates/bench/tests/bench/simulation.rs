@@ -57,7 +57,9 @@ fn any_fleet_ends_every_request_and_repeats_its_run() {
         };
         let speeds = Speeds { cache_tokens: rng.u64(800..8000), ..speeds() };
         let (workers, prefill_workers, ranks) = ([1, 3, 70][rng.usize(..3)], rng.usize(..3), rng.usize(1..3));
-        let fleet = Fleet { scheduler: &policy.into(), workers, prefill_workers, ranks, speeds: &speeds };
+        let routers =
+            Routers { replicas: [1, 1, 3][rng.usize(..3)], share_delay: rng.bool().then(|| rng.f64() / 10.0) };
+        let fleet = Fleet { scheduler: &policy.into(), workers, prefill_workers, ranks, speeds: &speeds, routers };
         assert_eq!(simulate(fleet, &workload).requests, 120, "seed {seed}");
         assert_eq!(fleet.simulate(&workload, seed), fleet.simulate(&workload, seed), "seed {seed}");
     }

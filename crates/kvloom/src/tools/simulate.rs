@@ -6,7 +6,7 @@ use anyhow::ensure;
 use kvloom_api::scrape::MAX_CACHE_TOKENS;
 use kvloom_bench::planning::{Goal, Plan};
 use kvloom_bench::report::Report;
-use kvloom_bench::simulation::Fleet;
+use kvloom_bench::simulation::{Fleet, Routers};
 use kvloom_bench::speeds::{Preset, Speeds};
 use kvloom_route::{Policy, SchedulerConfig, UnknownPolicy};
 
@@ -18,6 +18,7 @@ use crate::worker::ranks::RankFlags;
 
 /// Workers, and ranks in all.
 const MAX_WORKERS: u64 = 100_000;
+const MAX_REPLICAS: u64 = 64;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -44,6 +45,15 @@ pub(crate) struct Command {
     /// What a worker's KV cache holds [default: as the preset or the calibration has it]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<u64>(1..=MAX_CACHE_TOKENS))]
     cache_tokens: Option<u64>,
+    /// Replicas of the router. Each request goes to one of them at random
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(1..=MAX_REPLICAS))]
+    replicas: usize,
+    /// The time that one replica's updates take to reach the others through the shared state
+    #[arg(long, value_name = "SECONDS", default_value_t = 0.001, value_parser = number(0.0..=60.0))]
+    share_delay: f64,
+    /// The replicas share nothing, like routers that run without --shared-state
+    #[arg(long, conflicts_with = "share_delay")]
+    no_shared_state: bool,
     /// The same seed gives the same result
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -88,6 +98,10 @@ impl Command {
 
         let worker = format!("Simulated workers: {}; {} tokens of cache each", speeds.source, speeds.cache_tokens);
         let (mut notes, targets) = (vec![worker, description], self.report.targets());
+        if self.replicas > 1 {
+            let shared = if self.no_shared_state { "nothing" } else { "their state" };
+            notes.push(format!("Routers: {} replicas, which share {shared}", self.replicas));
+        }
         let Plan { runs, attempts } = if self.plan {
             let goal = Goal { targets, attainment: self.attainment, max_workers: self.max_workers };
             let plan = goal.plan(&fleets, &workload, self.seed)?;
@@ -113,15 +127,21 @@ impl Command {
 
     fn fleets<'a>(&self, schedulers: &'a [SchedulerConfig], speeds: &'a Speeds) -> anyhow::Result<Vec<Fleet<'a>>> {
         let (mut fleets, ranks) = (Vec::new(), self.ranks.data_parallel_size);
+        let routers =
+            Routers { replicas: self.replicas, share_delay: (!self.no_shared_state).then_some(self.share_delay) };
         for &workers in &self.workers {
             let most = if self.plan { self.max_workers } else { workers + self.prefill };
-            ensure!((most * ranks) as u64 <= MAX_WORKERS, "a simulated fleet has at most {MAX_WORKERS} ranks in all");
+            ensure!(
+                (most * ranks * self.replicas) as u64 <= MAX_WORKERS,
+                "a simulated fleet has at most {MAX_WORKERS} ranks in all, counted once for each replica"
+            );
             fleets.extend(schedulers.iter().map(|scheduler| Fleet {
                 scheduler,
                 workers,
                 prefill_workers: self.prefill,
                 ranks,
                 speeds,
+                routers,
             }));
         }
         Ok(fleets)

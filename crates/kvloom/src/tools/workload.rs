@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::ensure;
-use kvloom_bench::workload::{AgentOptions, Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload, holds_sessions};
+use kvloom_bench::workload::{
+    AgentOptions, Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload, holds_sessions,
+};
 
 use crate::cli::values::{named, number, whole};
 

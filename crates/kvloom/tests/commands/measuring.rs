@@ -44,6 +44,21 @@ fn simulate_compares_sizes_and_policies_and_plans() {
 }
 
 #[test]
+fn simulate_replays_agent_sessions_through_replicas() {
+    let folder = tempfile::tempdir().unwrap();
+    let step = |blocks: u64| serde_json::json!({"in": 64 * blocks, "out": 9, "hash_ids": Vec::from_iter(0..blocks), "think_time": 2});
+    let (file, steps) = (folder.path().join("session.json"), Vec::from_iter((100..110).map(step)));
+    std::fs::write(&file, serde_json::json!({"block_size": 64, "requests": steps}).to_string()).unwrap();
+    let command = format!("simulate {} --agents 6 --warmup 10 --duration 60", file.display());
+    let hit_rate = |flags| report(&format!("{command} --workers 4 --replicas {flags}"))["hit_rate"].as_f64().unwrap();
+    assert!(hit_rate("4") > 0.85 && hit_rate("4 --no-shared-state") < 0.8);
+    assert_eq!(report(&format!("{command} --plan"))["workers"], 1);
+    assert!(run(&command).contains("steps a minute"));
+    let refusal = kvloom(&["simulate", file.to_str().unwrap(), "--requests", "5"]).output().unwrap();
+    assert!(failure(refusal).contains("--duration"));
+}
+
+#[test]
 fn every_example_in_the_help_parses_and_shells_get_completions() {
     let help = run("--help");
     let commands = help.split("Commands:\n").nth(1).unwrap().lines().map_while(|line| line.split_whitespace().next());
