@@ -27,7 +27,13 @@ from dynamo.llm import KvEventPublisher, ModelInput, ModelRuntimeConfig, ModelTy
 from dynamo.runtime import DistributedRuntime
 
 BLOCK_TOKENS = 16
-WORDS = ["<unk>", "<eos>", "job-", *string.digits, *map("".join, itertools.product(string.ascii_lowercase + " ", repeat=4))]
+WORDS = [
+    "<unk>",
+    "<eos>",
+    "job-",
+    *string.digits,
+    *map("".join, itertools.product(string.ascii_lowercase + " ", repeat=4)),
+]
 
 
 def write_model(folder: Path) -> None:
@@ -123,7 +129,9 @@ def main() -> None:
     write_model(args.dir / "model")
     command = [sys.executable, "-m", "dynamo.frontend", "--discovery-backend", "file", "--router-mode", "kv"]
     command += ["--http-host", "127.0.0.1", "--http-port", args.port]
-    with subprocess.Popen([*command, "--router-min-initial-workers", str(len(args.workers)), *frontend_flags]) as frontend:
+    with subprocess.Popen(
+        [*command, "--router-min-initial-workers", str(len(args.workers)), *frontend_flags]
+    ) as frontend:
         try:
             asyncio.run(serve_all(args.workers, args.dir / "model"))
         finally:

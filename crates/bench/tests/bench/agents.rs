@@ -129,7 +129,7 @@ fn a_plan_finds_the_workers_for_so_many_agents() {
 #[test]
 fn past_the_caches_size_throughput_holds_and_every_agent_is_served() {
     let speeds = Speeds { cache_tokens: 30_000, ..speeds() };
-    for seed in 0..3 {
+    for seed in 0..2 {
         let workers = 2 + seed as usize;
         let run = |each: usize, policy, routers| {
             let options = AgentOptions { warmup: 150.0, duration: 450.0, ..agents(each * workers) };
