@@ -1,8 +1,8 @@
 //! The task that joins a replica to the store, and joins it again after each loss.
 
 use std::convert::Infallible;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -20,6 +20,10 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// News is written at once, unless writes have lately come more often than this. Then it gathers into batches.
 const WRITE_INTERVAL: Duration = Duration::from_millis(2);
 const WRITE_BURST: u32 = 16;
+/// With more updates than this in a tick, from all replicas, each read and write is followed by a pause. A round trip
+/// costs far more CPU than an update does.
+const BUSY_UPDATES: usize = 500;
+const BUSY_PAUSE: Duration = Duration::from_millis(8);
 /// A checkpoint is due once the entries since the last are this large, and twice as large as that was.
 const CHECKPOINT_BYTES: usize = 16 << 20;
 /// What an entry counts for beside its own bytes.
@@ -34,12 +38,23 @@ pub(super) struct Link {
     /// The size of the last checkpoint, and of the other entries since its start.
     checkpoint_bytes: AtomicUsize,
     later_bytes: AtomicUsize,
+    /// The updates written and applied since the last tick.
+    updates: AtomicUsize,
+    is_busy: AtomicBool,
 }
 
 impl Link {
     pub(super) fn new(fleet: Weak<Fleet>, store: SharedState) -> Self {
-        let (checkpoint_bytes, later_bytes) = Default::default();
-        Self { fleet, store, id: ReplicaId(uuid::Uuid::new_v4().as_u64_pair().1), checkpoint_bytes, later_bytes }
+        let (checkpoint_bytes, later_bytes, updates, is_busy) = Default::default();
+        Self {
+            fleet,
+            store,
+            id: ReplicaId(uuid::Uuid::new_v4().as_u64_pair().1),
+            checkpoint_bytes,
+            later_bytes,
+            updates,
+            is_busy,
+        }
     }
 
     /// Ends with the fleet. `tried` is dropped when the first attempt has caught up or failed.
@@ -83,7 +98,9 @@ impl Link {
         *tried = None;
         let read = async {
             loop {
-                self.read(&mut reader, position, true, &mut Vec::new()).await?;
+                if self.read(&mut reader, position, true, &mut Vec::new()).await? {
+                    self.pause_if_busy().await?;
+                }
             }
         };
         tokio::select! {
@@ -111,6 +128,7 @@ impl Link {
                 Some((_, _, None)) => {}
                 Some((author, _, Some(Body { orders, updates }))) => {
                     first_checks.extend(orders.into_iter().filter_map(|order| fleet.follow_order(order)));
+                    self.updates.fetch_add(updates.len(), Relaxed);
                     for updates in updates.chunks(UPDATES_AT_ONCE) {
                         fleet.update(|scheduler, now| scheduler.apply_updates(now, author, updates));
                     }
@@ -139,6 +157,7 @@ impl Link {
             if Instant::now() >= next_tick {
                 next_tick = Instant::now() + Duration::from_secs_f64(Scheduler::TICK);
                 fleet.update(Scheduler::tick);
+                self.is_busy.store(self.updates.swap(0, Relaxed) > BUSY_UPDATES, Relaxed);
                 writer.renew().await?;
                 let due = patience * CHECKPOINT_BYTES.max(2 * self.checkpoint_bytes.load(Relaxed)) as f64;
                 // Trimming waits for a tick, by when the peers have read what precedes the checkpoint.
@@ -149,6 +168,7 @@ impl Link {
                 }
             }
             if self.write_news(writer).await? {
+                self.pause_if_busy().await?;
                 let now = Instant::now();
                 paced_until = paced_until.max(now) + WRITE_INTERVAL;
                 if paced_until > now + WRITE_BURST * WRITE_INTERVAL {
@@ -158,10 +178,19 @@ impl Link {
         }
     }
 
+    /// There is no pause while requests are held, since a free worker then waits for news of whose turn it is.
+    async fn pause_if_busy(&self) -> Result<(), Loss> {
+        if self.is_busy.load(Relaxed) && !self.fleet()?.peek(|scheduler, _| scheduler.holds_legs()) {
+            sleep(BUSY_PAUSE).await;
+        }
+        Ok(())
+    }
+
     /// Returns whether there was any.
     async fn write_news(&self, writer: &mut Connection) -> Result<bool, Loss> {
         let fleet = self.fleet()?;
         let (orders, updates) = (fleet.orders().take_news(), fleet.peek(|scheduler, _| scheduler.take_updates()));
+        self.updates.fetch_add(updates.len(), Relaxed);
         let has_news = !orders.is_empty() || !updates.is_empty();
         if has_news {
             writer.append(&entry::encode(self.id, Kind::News, &Body { orders, updates })).await?;

@@ -56,6 +56,11 @@ impl Scheduler {
         self.forget_peers_heard_before(now, Seconds::INFINITY);
     }
 
+    /// Whether any replica's legs wait for an endpoint.
+    pub fn holds_legs(&self) -> bool {
+        self.queue.holds_legs()
+    }
+
     /// How many other replicas are known to be alive.
     pub fn peers(&self) -> usize {
         self.replicas.peers.len()
