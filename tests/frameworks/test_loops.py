@@ -24,7 +24,6 @@ TASKS = [
     "Read the file city.txt, and then get the weather in the city that it names.",
     'Write a JSON config with a "host" and a "port" to config.json.',
     "What is the weather in Zürich and in Kraków?",
-    "Write a shell script that counts the lines of every .log file to count.sh.",
 ]
 
 

@@ -26,6 +26,8 @@ const MOST_VISITS: usize = 512;
 const FIRST_TRIES: [u8; 4] = *b"1a \n";
 /// A token that spells other text is taken only if its logit is within this of the drawn one's: 1/50 as likely.
 const MOST_LOGIT_GAP: f32 = 4.0;
+/// The same for a character outside ASCII in place of an escape, which already says that such a character comes next.
+const MOST_ESCAPE_GAP: f32 = 10.0;
 
 #[derive(Clone)]
 pub(super) struct Canonical {
@@ -57,12 +59,12 @@ impl Canonical {
             let mut search = Search { canonical: self, tokens, visits: &mut visits, limit };
             search.after(matcher, token, Vec::new(), LOOK_AHEAD_CHOICES)
         };
-        let is_near = |logit: f32| logit >= logits[drawn as usize] - MOST_LOGIT_GAP;
+        let is_near = |logit: f32, gap: f32| logit >= logits[drawn as usize] - gap;
         let others = || (0..).zip(logits).filter(|&(token, _)| token != drawn && allowed.has(token));
         // An escape such as `\u00fc` comes back as its character, so that is better written as itself.
         if self.tokenizer.token_bytes(drawn).starts_with(br"\u") && !self.spell(&self.tail).ends_with(br"\") {
             let is_unescaped = |token| self.tokenizer.token_bytes(token).first().is_some_and(|byte| !byte.is_ascii());
-            let unescaped = others().filter(|&(token, &logit)| is_near(logit) && is_unescaped(token));
+            let unescaped = others().filter(|&(token, &logit)| is_near(logit, MOST_ESCAPE_GAP) && is_unescaped(token));
             if let Some((token, _)) = unescaped.max_by(|a, b| a.1.total_cmp(b.1)).filter(|&(token, _)| leads_on(token))
             {
                 return Some(token);
@@ -80,7 +82,7 @@ impl Canonical {
         };
         let mut others: Vec<_> = others()
             .map(|(token, &logit)| (is_recut(token), logit, token))
-            .filter(|&(is_recut, logit, _)| is_recut || is_near(logit))
+            .filter(|&(is_recut, logit, _)| is_recut || is_near(logit, MOST_LOGIT_GAP))
             .filter(|&(.., token)| !self.tokenizer.is_special(token))
             .collect();
         others.sort_by(|a, b| b.0.cmp(&a.0).then(b.1.total_cmp(&a.1)));

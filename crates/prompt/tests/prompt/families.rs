@@ -15,12 +15,16 @@ const SPECIAL: &str = "<|tool_call|> <|/tool_call|> [TOOL_CALLS] [ARGS] [THINK] 
     <|channel> <channel|> <|tool_response> <|tool_call_start|> <|tool_call_end|> <|start|> <|channel|> <|message|> \
     <|constrain|> <|end|> <|call|> <|return|> <|other|>";
 
+/// An ordinary token, which larger vocabularies have.
+const ESCAPE: &str = r"\u";
+
 static TOKENIZER: LazyLock<String> = LazyLock::new(|| {
     let mut tokenizer: Value = serde_json::from_str(&fs::read_to_string(&FILES.tokenizer).unwrap()).unwrap();
     let (first, added) = (tokenizer["model"]["vocab"].as_object().unwrap().len(), &mut tokenizer["added_tokens"]);
-    for (id, content) in (first..).zip(SPECIAL.split(' ')) {
+    for (id, content) in (first..).zip(SPECIAL.split(' ').chain([ESCAPE])) {
         let mut token = added[0].clone();
         (token["id"], token["content"]) = (id.into(), content.into());
+        token["special"] = (content != ESCAPE).into();
         added.as_array_mut().unwrap().push(token);
     }
     tokenizer.to_string()

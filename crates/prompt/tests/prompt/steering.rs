@@ -103,7 +103,7 @@ fn an_unforced_call_is_held_to_the_templates_spelling_and_nothing_else_is() {
     };
     let spaced = call("f").replace("[1, 2]", "[1,2 ]");
     for wish in [
-        format!("So.\n{}\n{} Done.", call("f"), call("f").replace("\"x", "\"\\u00fc")),
+        format!("So.\n{}\n{} Done.", call("f"), call("f")),
         "Write <tool_call> and then {\"name\":1}.".into(),
         format!("<think>{spaced}</think>Hm."),
     ] {
@@ -186,4 +186,23 @@ fn text_that_the_model_is_sure_of_is_kept_at_the_cost_of_the_cache() {
         (0..VOCABULARY).map(|token| if token == wish[tokens.len()] { 9.0 } else { 0.0 }).collect()
     });
     assert_eq!(tokens, wish[..wish.len() - 1]);
+}
+
+#[test]
+fn a_character_is_written_as_itself_unless_the_model_insists_on_its_escape() {
+    let tokenizer = THINK.tokenizer();
+    let call = |x: &str| {
+        format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"x\": \"Z{x}\"}}}}\n</tool_call><|im_end|>")
+    };
+    let [escaped, plain] = [r"\u00fc", "ü"].map(|x| tokenizer.encode(&call(x), false).unwrap());
+    for (gap, expected) in [(8.0, &plain), (12.0, &escaped)] {
+        let tokens = generate(&THINK, forced(&THINK, json!({"properties": {"x": {"type": "string"}}})), |tokens| {
+            let mut logits = vec![-20.0; VOCABULARY as usize];
+            for (wish, logit) in [(&plain, -gap), (&escaped, 0.0)] {
+                wish.strip_prefix(tokens).into_iter().for_each(|rest| logits[rest[0] as usize] = logit);
+            }
+            logits
+        });
+        assert_eq!(tokens, expected[..expected.len() - 1]);
+    }
 }
