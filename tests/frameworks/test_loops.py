@@ -106,8 +106,9 @@ def test_after_stripped_reasoning_and_a_pause_only_the_new_message_is_computed(s
         return total(fetch(f"{smollm3}/metrics").text, "kvloom_tokens_computed_ahead_total")
 
     workspace, before = Workspace(pause), computed_ahead()
-    body = {"thinking_token_budget": 40, "max_tokens": 200, "max_output_tokens": 200, "cache_salt": framework.__name__}
-    answer, turns = framework(smollm3, INSTRUCTIONS, TASKS[2], workspace.tools[2:], body)
+    body = {"thinking_token_budget": 24, "max_tokens": 200, "max_output_tokens": 200, "cache_salt": framework.__name__}
+    task = "Save this line to poem.txt, and then say only Done: The loom weaves linen by day and wool at night."
+    answer, turns = framework(smollm3, INSTRUCTIONS, task, workspace.tools[2:], body)
     print(turns, workspace.results, repr(answer))
     assert answer and len(workspace.results) == len(turns) - 1 > 0 and computed_ahead() > before
     for turn, result in zip(turns[1:], workspace.results, strict=True):
