@@ -115,7 +115,6 @@ impl WorkloadFlags {
         }
         let Self { requests, concurrency, copies, ref synthetic, .. } = *self;
         let TraceFlags { speedup, shrink, trace_block_tokens: block_tokens } = self.trace;
-        ensure!(self.agents == AgentFlags::default(), "--warmup, --duration and --max-pause need agent sessions");
         ensure!(concurrency.is_none() || speedup == 1.0, "--concurrency cannot be used with --speedup on a trace");
         let (workload, source, pace) = match trace {
             Some(path) => (
@@ -129,6 +128,8 @@ impl WorkloadFlags {
                 format!("at {} a second", synthetic.rate * copies as f64),
             ),
         };
+        // Only now, so that a session's file with a syntax error is refused for that.
+        ensure!(self.agents == AgentFlags::default(), "--warmup, --duration and --max-pause need agent sessions");
         let workload = workload.copied(copies, seed)?.in_closed_loop(concurrency);
         let pace = concurrency.map_or(pace, |users| format!("{users} at a time"));
         let line = format!("Workload: {source}, {} requests, {pace}", workload.requests());

@@ -266,7 +266,8 @@ impl Balancer {
         Ok(Choice { winner, candidates, per_token, split, pick, sampled: 0 })
     }
 
-    /// Describes the eligible endpoints that have a free slot, or all of them if none has.
+    /// Describes the eligible endpoints that have a free slot, or all of them if none has. While conversations are being
+    /// lost, a prompt may also wait for a slot where it is warm.
     fn candidates<'a>(
         &self,
         now: Seconds,
@@ -276,10 +277,11 @@ impl Balancer {
     ) -> Vec<Candidate> {
         let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
         let all_full = !eligible.clone().any(has_slot);
+        let is_free = |endpoint: &Endpoint| all_full || has_slot(endpoint);
         let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
-        candidates.extend(eligible.filter(|endpoint| all_full || has_slot(endpoint)).map(|endpoint| {
+        candidates.extend(eligible.filter(|one| is_free(one) || self.reuse.is_losing()).filter_map(|endpoint| {
             let (prefix, capacity) = (endpoint.prefix_match(now, &leg.request, &mut fork), endpoint.index.capacity());
-            Candidate {
+            (is_free(endpoint) || !is_cold(prefix, capacity)).then(|| Candidate {
                 id: endpoint.id,
                 prefix,
                 load: endpoint.load(),
@@ -288,7 +290,7 @@ impl Balancer {
                 wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
                 per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
                 cost: 0.0,
-            }
+            })
         }));
         candidates
     }

@@ -20,6 +20,8 @@ const SLIGHT: Tokens = 256;
 const RUNNING_SHARE: f64 = 0.45;
 /// Once this share of prompt tokens comes back evicted, the whole reserve is kept.
 const NOTABLE_LOSS: f64 = 0.05;
+/// Conversations count as being lost once the reserve is above the second, until it is below the first.
+const LOSING: (f64, f64) = (0.4, 0.5);
 /// About how many prompts, and how many replies of one endpoint, the shares and the slowdown are averaged over.
 const PROMPT_MEMORY: f64 = 128.0;
 const REPLY_MEMORY: f64 = 32.0;
@@ -47,6 +49,7 @@ pub(crate) struct Reuse {
     returning: f64,
     evicted: f64,
     reserve: f64,
+    is_losing: bool,
 }
 
 impl Reuse {
@@ -62,14 +65,20 @@ impl Reuse {
         add(&mut self.returning, own + prefix.evicted);
         add(&mut self.evicted, prefix.evicted);
         let share = |tokens: f64| tokens / self.tokens.max(1.0);
-        self.reserve = share(self.returning).powi(2) * (share(self.evicted) / NOTABLE_LOSS).min(1.0);
+        self.set_reserve(share(self.returning).powi(2) * (share(self.evicted) / NOTABLE_LOSS).min(1.0));
     }
 
-    /// Takes another replica's reserve, until the next prompt comes.
-    pub(crate) fn adopt(&mut self, reserve: f64) {
+    /// Stands until the next prompt comes. It may be another replica's.
+    pub(crate) fn set_reserve(&mut self, reserve: f64) {
         if (0.0..=1.0).contains(&reserve) {
             self.reserve = reserve;
+            self.is_losing = reserve > if self.is_losing { LOSING.0 } else { LOSING.1 };
         }
+    }
+
+    /// Whether most prompts continue conversations, and the caches cannot keep them all.
+    pub(crate) fn is_losing(&self) -> bool {
+        self.is_losing
     }
 
     /// From 0, if caches lose nothing that is wanted again, to 1, if every prompt comes back and many too late.

@@ -16,8 +16,6 @@ const DEFERRAL: f64 = 10.0;
 const SHORT_SHARE: f64 = 1.0 / 6.0;
 /// Their head start, as a multiple of the time that the held prefill will take the fleet, which is less than its wait.
 const HEAD_START: f64 = 2.0;
-/// Cold legs go by arrival once the reserve for conversations is above the second, until it is below the first.
-const BY_ARRIVAL: (f64, f64) = (0.4, 0.5);
 /// What a request costs its tenant beside its uncached tokens, so that cached prompts are not free.
 const REQUEST_TOKENS: Tokens = 64;
 /// Warm legs may take this many tokens for each that the waiting cold legs get.
@@ -110,10 +108,10 @@ impl Queue {
         }
     }
 
-    /// Orders the cold legs as the reserve for conversations calls for. The cheapest go first, unless conversations are
+    /// Orders the cold legs as the traffic calls for. The cheapest go first, unless conversations are
     /// being lost. Those must all get back in, and the longest would wait many times as long as the rest.
-    pub(crate) fn follow(&mut self, reserve: f64) {
-        let by_arrival = reserve > if self.by_arrival { BY_ARRIVAL.0 } else { BY_ARRIVAL.1 };
+    pub(crate) fn follow(&mut self, reuse: &Reuse) {
+        let by_arrival = reuse.is_losing();
         if std::mem::replace(&mut self.by_arrival, by_arrival) == by_arrival {
             return;
         }

@@ -44,7 +44,7 @@ impl Scheduler {
                 let head_start = order::head_start(&choice, self.queue_time(), &self.balancer.reuse);
                 self.share_held(leg_id, &leg, choice.winner().id, head_start);
                 self.queue.hold(now, head_start, leg_id, id, leg, &choice);
-                self.queue.follow(self.balancer.reuse.reserve());
+                self.queue.follow(&self.balancer.reuse);
                 self.requests.entry(id).and_modify(|entry| entry.queued_as = leg_id);
             }
         }

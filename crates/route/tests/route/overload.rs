@@ -170,3 +170,21 @@ fn lost_conversations_return_in_order_of_arrival_after_the_shortest() {
     });
     assert_eq!([(); 5].map(|()| worker.advance()[0]), [4, 0, 1, 2, 3].map(|number| ids[number]));
 }
+
+#[test]
+fn a_warm_turn_waits_for_a_slot_on_its_own_worker_while_conversations_are_being_lost() {
+    for is_losing in [false, true] {
+        let mut fleet = Fleet::with(PolicyConfig { max_in_flight: Some(1), ..PolicyConfig::default() }, 2);
+        for id in fleet.ids.clone() {
+            fleet.scheduler.set_cache_size(id, CacheSize::new(CACHE_BLOCKS * BLOCK, 1));
+        }
+        let conversations = if is_losing { 40 } else { 4 };
+        (0..600).for_each(|number| _ = fleet.run(&turn(1000 + number % conversations, 100).prompt));
+        let (running, home) = fleet.start(&turn(0, 100).prompt);
+        fleet.submit(turn(0, 101));
+        assert_eq!(fleet.verdicts().is_empty(), is_losing);
+        fleet.scheduler.finish(fleet.now, running, Ending::Served(None));
+        let later = Vec::from_iter(fleet.verdicts().into_iter().map(|(_, placement)| placement.unwrap().endpoint));
+        assert_eq!(later, Vec::from_iter(is_losing.then_some(home.endpoint)));
+    }
+}

@@ -89,9 +89,9 @@ impl Scheduler {
         let leg = PendingLeg { tenant: held.tenant_hash.clone(), ..PendingLeg::new(Arc::new(request), held.role, &[]) };
         let (choice, id) = (self.balancer.choose_on_arrival(now, &leg).ok()?, self.new_id());
         self.replicas.held.insert(id, PeersHeldLeg { owner, reserved: None });
-        self.balancer.reuse.adopt(held.reserve);
+        self.balancer.reuse.set_reserve(held.reserve);
         self.queue.hold(now, held.head_start, id, id, leg, &choice);
-        self.queue.follow(self.balancer.reuse.reserve());
+        self.queue.follow(&self.balancer.reuse);
         Some(id)
     }
 
