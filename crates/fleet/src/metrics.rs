@@ -14,6 +14,8 @@ pub struct Metrics {
     pub(crate) responses: CountersBy<u16>,
     pub(crate) misses: CountersBy<&'static str>,
     pub(crate) missed_tokens: CountersBy<&'static str>,
+    /// The counters of `misses` and of `missed_tokens` for each reason, so that a request looks none up.
+    by_reason: [[Counter; 2]; MissReason::ALL.len()],
     pub(crate) broken_streams: CountersBy<&'static str>,
     pub shed: Counter,
     pub untokenized: Counter,
@@ -27,7 +29,10 @@ impl Default for Metrics {
     fn default() -> Self {
         let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
         let (responses, misses, missed_tokens, broken_streams, shed, untokenized) = Default::default();
-        let metrics = Self {
+        let counter =
+            |family: &CountersBy<_>, reason: MissReason| family.get_or_create_owned(&[("reason", reason.name())]);
+        Self {
+            by_reason: MissReason::ALL.map(|reason| [counter(&misses, reason), counter(&missed_tokens, reason)]),
             responses,
             misses,
             missed_tokens,
@@ -37,12 +42,7 @@ impl Default for Metrics {
             queue_time: seconds(),
             first_token_time: seconds(),
             cycle_time: Histogram::new(exponential_buckets(0.000_01, 2.0, 15)),
-        };
-        for labels in MissReason::ALL.map(|reason| [("reason", reason.name())]) {
-            metrics.misses.get_or_create(&labels).inc_by(0);
-            metrics.missed_tokens.get_or_create(&labels).inc_by(0);
         }
-        metrics
     }
 }
 
@@ -56,9 +56,10 @@ impl Metrics {
     }
 
     pub fn missed(&self, miss: Miss) {
-        miss.reason().inspect(|reason| _ = self.misses.get_or_create(&[("reason", reason.name())]).inc());
-        for reason in MissReason::ALL.into_iter().filter(|&reason| miss.tokens(reason) > 0) {
-            self.missed_tokens.get_or_create(&[("reason", reason.name())]).inc_by(miss.tokens(reason));
+        let main_reason = miss.reason();
+        for (reason, [requests, tokens]) in MissReason::ALL.into_iter().zip(&self.by_reason) {
+            requests.inc_by((main_reason == Some(reason)).into());
+            tokens.inc_by(miss.tokens(reason));
         }
     }
 }

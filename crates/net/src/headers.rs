@@ -30,16 +30,18 @@ static HOP_BY_HOP: [HeaderName; 9] = [
 
 /// The value of the first of `names` that has one.
 pub fn control<'a>(headers: &'a HeaderMap, names: [&str; 2]) -> Option<&'a str> {
-    let values = names.into_iter().filter_map(|name| str::from_utf8(headers.get(name)?.as_bytes()).ok());
+    // A request has few headers, and comparing their names costs less than parsing and hashing one.
+    let named = |name| headers.iter().find(|(own, _)| own.as_str() == name).map(|(_, value)| value);
+    let values = names.into_iter().filter_map(|name| str::from_utf8(named(name)?.as_bytes()).ok());
     values.map(str::trim).find(|value| !value.is_empty())
 }
 
 /// Removes the headers that describe one connection rather than the message (RFC 9110, section 7.6.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let lists = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed: Vec<HeaderName> =
-        lists.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok()).collect();
-    for name in HOP_BY_HOP.iter().chain(&listed) {
+    let listed = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|&name| name != "keep-alive");
+    let present = headers.keys().filter(|name| HOP_BY_HOP.contains(name)).cloned();
+    for name in Vec::from_iter(present.chain(listed.filter_map(|name| name.parse().ok()))) {
         headers.remove(name);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
@@ -11,9 +12,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use kvloom_api::{BodyTimeout, LocalAddress};
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
@@ -106,19 +107,19 @@ pub async fn accept<F: Future<Output = ()> + Send>(
 }
 
 /// hyper has one timeout for an idle connection and for slow headers. A proxy before us expects the first to be long.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Phase {
-    Headers,
+    Headers(Instant),
     Serving,
-    Idle,
+    Idle(Instant),
 }
 
 /// The reply's body owns this, so the phase lasts until its last byte.
-struct Serving(watch::Sender<Phase>);
+struct Serving(Arc<Mutex<Phase>>);
 
 impl Drop for Serving {
     fn drop(&mut self) {
-        self.0.send_replace(Phase::Idle);
+        *self.0.lock() = Phase::Idle(Instant::now());
     }
 }
 
@@ -129,13 +130,14 @@ async fn connection(
     app: axum::Router,
     timeouts: Timeouts,
 ) {
-    let (phase, phases) = watch::channel(Phase::Headers);
-    let reader_phase = phase.clone();
+    let phase = Arc::new(Mutex::new(Phase::Headers(Instant::now())));
+    let (reader_phase, watched_phase) = (phase.clone(), phase.clone());
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(timeouts.client).filter(|&limit| limit != Duration::MAX));
     let stream = InspectReader::new(Box::pin(stream), move |read| {
-        if !read.is_empty() && *reader_phase.borrow() == Phase::Idle {
-            reader_phase.send_replace(Phase::Headers);
+        let mut phase = reader_phase.lock();
+        if !read.is_empty() && matches!(*phase, Phase::Idle(_)) {
+            *phase = Phase::Headers(Instant::now());
         }
     });
     let service = service_fn(move |mut request: http::Request<_>| {
@@ -143,7 +145,7 @@ async fn connection(
             request.extensions_mut().insert(local);
         }
         request.extensions_mut().insert(BodyTimeout(timeouts.client));
-        phase.send_replace(Phase::Serving);
+        *phase.lock() = Phase::Serving;
         let (serving, reply) = (Serving(phase.clone()), app.clone().oneshot(request));
         let hold = move |error| {
             let _held = &serving;
@@ -153,20 +155,22 @@ async fn connection(
     });
     tokio::select! {
         _ = watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)) => {}
-        () = overdue(phases, timeouts) => {}
+        () = overdue(&watched_phase, timeouts) => {}
     }
 }
 
-/// Resolves when a phase has lasted too long.
-async fn overdue(mut phases: watch::Receiver<Phase>, timeouts: Timeouts) {
+/// Resolves when a phase has lasted too long. It looks often enough to see each phase before its limit, so a request
+/// sets no timer.
+async fn overdue(phase: &Mutex<Phase>, Timeouts { header_read, idle, .. }: Timeouts) {
     loop {
-        let limit = match *phases.borrow_and_update() {
-            Phase::Headers => timeouts.header_read,
+        let left = match *phase.lock() {
+            Phase::Headers(since) => header_read.saturating_sub(since.elapsed()),
             Phase::Serving => Duration::MAX,
-            Phase::Idle => timeouts.idle,
+            Phase::Idle(since) => idle.saturating_sub(since.elapsed()),
         };
-        if !matches!(timeout(limit, phases.changed()).await, Ok(Ok(()))) {
+        if left.is_zero() {
             return;
         }
+        sleep(left.min(header_read).min(idle)).await;
     }
 }

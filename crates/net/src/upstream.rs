@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -156,7 +157,8 @@ impl Upstream {
             request.headers_mut().insert(RANK_HEADER, rank.into());
         }
         let is_work = request.method() == Method::POST;
-        let exchange = async {
+        // Pinned here, or each future that awaits it would have room for a copy.
+        let exchange = pin!(async {
             match &self.transport {
                 Transport::Network { url, dialer } => dialer.send(url, request).await,
                 Transport::InProcess(app) => {
@@ -164,7 +166,7 @@ impl Upstream {
                     Ok(response)
                 }
             }
-        };
+        });
         self.lifeline.hold(self.timeouts, is_work, exchange).await
     }
 }

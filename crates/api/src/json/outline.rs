@@ -87,14 +87,18 @@ fn string_end(json: &[u8], mut position: usize, has_optional_escapes: &mut bool)
         let stretch_end = position + STRETCH;
         while position < stretch_end {
             let rest = json.get(position..)?;
+            let ordinary =
+                rest.iter().take(STRETCH).take_while(|&&byte| byte >= b' ' && byte != b'"' && byte != b'\\').count();
+            let rest = &rest[ordinary..];
             *has_optional_escapes |= matches!(rest, [b'\\', b'u' | b'/', ..]);
-            position += match rest {
-                [b'"', ..] => return Some(position),
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', rest @ ..] if rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) => 6,
-                [] | [b'\\' | ..b' ', ..] => return None,
-                _ => 1,
-            };
+            position += ordinary
+                + match rest {
+                    [b'"', ..] => return Some(position + ordinary),
+                    [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+                    [b'\\', b'u', rest @ ..] if rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) => 6,
+                    [] | [b'\\' | ..b' ', ..] => return None,
+                    _ => 1,
+                };
         }
     }
 }

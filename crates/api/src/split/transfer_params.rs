@@ -2,8 +2,10 @@
 //! `bootstrap_host`, `bootstrap_port` and `bootstrap_room`. With them, a client could have a worker dial any host, or
 //! pin its blocks.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
-use memchr::memmem;
+use memchr::memmem::Finder;
 
 use crate::{ApiError, EC_TRANSFER_PARAMS, JsonObject, NotAnObject, edited_body};
 
@@ -26,11 +28,12 @@ pub fn without_transfer_params(body: &Bytes) -> Result<Option<Bytes>, ApiError> 
 
 /// Whether the text has one of their names, or the end of one, or the JSON escape of a letter or an underscore.
 fn may_name_them(text: &[u8]) -> bool {
+    static FINDERS: LazyLock<[Finder; 3]> =
+        LazyLock::new(|| ["_transfer_params", "bootstrap_", r"\u00"].map(Finder::new));
+    let [params, bootstrap, escape] = &*FINDERS;
     let is_letter = |at: usize| matches!(text[at + 4..], [b'5'..=b'7', last, ..] if last.is_ascii_hexdigit());
     let is_name = |at: usize| NAMES.iter().any(|name| text[at..].starts_with(name.as_bytes()));
-    memmem::find(text, b"_transfer_params").is_some()
-        || memmem::find_iter(text, b"bootstrap_").any(is_name)
-        || memmem::find_iter(text, br"\u00").any(is_letter)
+    params.find(text).is_some() || bootstrap.find_iter(text).any(is_name) || escape.find_iter(text).any(is_letter)
 }
 
 fn strip(text: &Bytes, depth: usize) -> Result<Option<Bytes>, NotAnObject> {

@@ -1,5 +1,7 @@
 //! Getting a request answered: place it, send it, and try elsewhere while the client has seen nothing.
 
+use std::pin::pin;
+
 use axum::body::Body;
 use axum::response::Response;
 use futures_util::StreamExt;
@@ -79,7 +81,7 @@ impl Gateway {
         let has_peer = route.prefill.is_some() || route.source.is_some();
         let sent = if has_peer { Box::pin(self.split(client, &mut route)).await } else { None };
         let Route { decode, mut eviction, reply_headers, .. } = route;
-        let answer = async {
+        let answer = pin!(async {
             let sent = match sent {
                 Some(sent) => sent,
                 None => decode.member.upstream.send(client.request.clone()).await.map(|mut response| {
@@ -89,7 +91,7 @@ impl Gateway {
             };
             let is_stream = client.api.is_some() && client.routing.streamed;
             watch(sent, decode, if is_stream { FirstToken::InStream } else { FirstToken::Unseen }).await
-        };
+        });
         let mut response = tokio::select! {
             biased;
             response = answer => response?,

@@ -12,6 +12,7 @@ use kvloom_fleet::{Incoming, Prepared};
 use kvloom_net::headers;
 use kvloom_net::keys::KeyHolder;
 use kvloom_route::{Role, RoutingRequest};
+use uuid::Uuid;
 
 use crate::Gateway;
 
@@ -95,8 +96,11 @@ pub(crate) fn assign_id(headers: &mut HeaderMap, api: Option<ApiType>) -> Header
         (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
     };
     // A response is stored under its id, so that must not be guessed from others.
-    let number = || if api == Some(ApiType::Responses) { uuid::Uuid::new_v4().as_u128() } else { fastrand::u128(..) };
-    let fresh = || format!("{:032x}", number()).try_into().expect("hex digits are a header value");
+    let number = || if api == Some(ApiType::Responses) { Uuid::new_v4().as_u128() } else { fastrand::u128(..) };
+    let fresh = || {
+        HeaderValue::from_str(Uuid::from_u128(number()).simple().encode_lower(&mut [0; 32]))
+            .expect("hex digits are a header value")
+    };
     let id = headers.get(REQUEST_ID).filter(fit).cloned().unwrap_or_else(fresh);
     headers.insert(REQUEST_ID, id.clone());
     id

@@ -1,6 +1,6 @@
 //! Finds the `usage` member of a JSON object that passes by in chunks, without keeping the object.
 
-use memchr::{memchr2, memchr3};
+use memchr::memchr2;
 
 use super::reported::ReportedUsage;
 
@@ -31,11 +31,13 @@ impl UsageMember {
             let mark = match (is_escaped, self.in_string) {
                 (true, _) => Some(0),
                 (false, true) => memchr2(b'"', b'\\', chunk),
-                (false, false) => memchr3(b'"', b'{', b'}', chunk),
+                (false, false) => chunk.iter().position(|byte| matches!(byte, b'"' | b'{' | b'}')),
             };
             let piece;
             (piece, chunk) = chunk.split_at(mark.map_or(chunk.len(), |mark| mark + 1));
-            self.keep(piece);
+            if self.key_rest.is_some() || self.value.is_some() {
+                self.keep(piece);
+            }
             match piece[piece.len() - 1] {
                 _ if is_escaped => {}
                 b'\\' if self.in_string => self.is_escaped = true,
@@ -45,7 +47,8 @@ impl UsageMember {
                 b'{' => {
                     self.depth += 1;
                     if self.key_rest.take().is_some_and(<[u8]>::is_empty) {
-                        self.value = Some(b"{".into());
+                        self.value = Some(Vec::with_capacity(256));
+                        self.keep(b"{");
                     }
                 }
                 b'}' => {
