@@ -102,12 +102,17 @@ fn read<'a>(field: &Field<'a>) -> Result<Reading<'a>, ApiError> {
         return Ok(Reading::Part(Part::plain(field.string()?)));
     }
     let part = field.object()?;
+    if names_stored_file(&part) {
+        return Ok(Reading::Unreadable(part.require("type")?));
+    }
     if let Some(url) = image_url(&part)? {
         return Ok(Reading::Part(Part { text: url, kind: Kind::Image }));
     }
     let (text, kind) = match part.kind().as_str() {
         "text" | "input_text" | "output_text" => (Some(part.require("text")?.string()?), Kind::Text),
         "refusal" => (Some(part.require("refusal")?.string()?), Kind::Text),
+        // Codex passes a message between agents as the model wrote it, which only OpenAI's servers encrypt.
+        "encrypted_content" => (Some(part.require("encrypted_content")?.string()?), Kind::Text),
         "document" => (document(&part)?, Kind::Document),
         "search_result" => {
             (Some(headed(&part, ["title", "source"], texts(&part.require("content")?)?)?), Kind::Document)
@@ -123,6 +128,11 @@ fn read<'a>(field: &Field<'a>) -> Result<Reading<'a>, ApiError> {
     };
     let Some(text) = text else { return Ok(Reading::Unreadable(part.require("type")?)) };
     Ok(Reading::Part(Part { text, kind: if part.flag("span", false)? { Kind::Span } else { kind } }))
+}
+
+fn names_stored_file(part: &Object) -> bool {
+    let source = part.get("source").and_then(|source| source.object().ok());
+    source.as_ref().unwrap_or(part).get("file_id").is_some_and(|id| id.text() != r#""""#)
 }
 
 fn is_attachment(kind: &str, part: &Object) -> bool {

@@ -154,11 +154,11 @@ fn every_item_is_translated_or_skipped() {
         {"role": "assistant", "content": "And:"},
         {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "+x"},
         {"type": "shell_call", "call_id": "3", "action": {"commands": ["ls"]}},
-        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_file", "file_id": "f"}]},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "file_id": "f"}]},
         {"type": "custom_tool_call_output", "call_id": "2", "output": "done"},
         {"type": "shell_call_output", "call_id": "3", "output": [{"stdout": "a"}]},
         {"type": "current_time_reminder", "current_time": "noon"},
-        {"type": "agent_message", "author": "a", "content": [{"type": "input_text", "text": "Ready."}]},
+        {"type": "agent_message", "author": "a", "content": [{"type": "encrypted_content", "encrypted_content": "Ready."}]},
         {"type": "not_invented_yet"},
     ]);
     let expected = [

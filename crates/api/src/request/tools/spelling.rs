@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::CallItem;
-use crate::json::Object;
-use crate::{ApiError, limits};
+use crate::ApiError;
+use crate::json::{Field, Object};
 
 /// The namespace in which OpenAI keeps the tools that have none.
 const DEFAULT_NAMESPACE: &str = "functions";
@@ -45,13 +45,13 @@ impl Spellings {
 
 /// The model's name for the tool that a call or a reference names by `name` and perhaps `namespace`.
 pub(crate) fn flat_name(holder: &Object) -> Result<String, ApiError> {
-    let namespace = holder.read("namespace", |name| name.short_text(limits::TOOL_NAME_BYTES))?;
+    let namespace = holder.read("namespace", Field::string)?;
     Ok(flatten(namespace.as_deref(), &holder.require("name")?.string()?))
 }
 
 fn flatten(namespace: Option<&str>, name: &str) -> String {
     match namespace {
-        None | Some(DEFAULT_NAMESPACE) => name.into(),
+        None | Some("" | DEFAULT_NAMESPACE) => name.into(),
         Some(namespace) => format!("{}__{name}", namespace.strip_suffix("__").unwrap_or(namespace)),
     }
 }
