@@ -90,11 +90,13 @@ def test_a_stored_response_is_followed_read_and_deleted(client, model):
 def test_a_custom_tools_call_streams_in_its_namespace(client, model):
     tools = [{"type": "namespace", "name": "desk", "description": "", "tools": [{"type": "custom", "name": "note"}]}]
     request = {"tools": [*tools, {"type": "web_search"}], "tool_choice": {"type": "custom", "name": "note"}}
-    with client.responses.stream(model=model, input=QUESTION, temperature=0, max_output_tokens=40, **request) as stream:
+    # The bias keeps the string from closing, so the call is cut off after many pieces.
+    request |= {"temperature": 0, "max_output_tokens": 40, "extra_body": {"logit_bias": {"504": 100}}}
+    with client.responses.stream(model=model, input=QUESTION, **request) as stream:
         deltas = [event.delta for event in stream if event.type == "response.custom_tool_call_input.delta"]
         [call] = stream.get_final_response().output
     assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "desk", "note", "".join(deltas))
-    assert len(deltas) > 1
+    assert len(deltas) > 1 and call.status == "incomplete"
 
 
 def test_errors_become_the_clients_exceptions(client, model):

@@ -47,7 +47,8 @@ impl ApiError {
     /// `id` is that of a response, or of one of its items.
     pub fn unknown_response(param: &str, id: &str) -> ApiError {
         let message = format!(
-            "`{}` is not stored here. It may have been deleted or evicted, or been made with another key or `cache_salt`.",
+            "`{}` in `{param}` is not stored here. It may have been deleted or evicted, or been made with another key \
+             or `cache_salt`.",
             excerpt(id)
         );
         ApiError { status: StatusCode::NOT_FOUND, kind: "NotFoundError", message, param: Some(param.into()) }

@@ -60,6 +60,8 @@ impl Item {
     pub(super) fn open(&self) -> Vec<Event> {
         let mut item = self.whole();
         let part = item.get_mut("content").map(|content| std::mem::replace(content, json!([]))[0].take());
+        let unscored = if self.kind == Kind::Message { json!({"logprobs": []}) } else { json!({}) };
+        let part = part.map(|part| joined(part, unscored));
         let part = part.map(|part| self.event("response.content_part.added", json!({"part": part})));
         [("response.output_item.added", json!({"output_index": self.index, "item": item}))]
             .into_iter()
