@@ -27,7 +27,7 @@ pub use reply::output::{CallDelta, Candidate, Finish, Generated, Output, PromptI
 pub use reply::sse;
 pub use reply::usage::{ReplyObserver, ReportedUsage, Reuse, has_output};
 pub use reply::{Header, Reply, StreamEvent};
-pub use request::billing::{BILLING_BLOCK, without_billing_line, without_billing_line_escaped};
+pub use request::billing::{without_billing_line, without_billing_line_escaped};
 pub use request::conversation::Conversation;
 pub use request::grammar::{Grammar, Structure};
 pub use request::media::{
