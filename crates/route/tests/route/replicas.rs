@@ -256,6 +256,29 @@ fn a_recap_teaches_the_speed_and_finds_holders_in_a_large_fleet() {
     }
 }
 
+/// If this fails, the format or the hashing of prompts has changed: raise `Update::VERSION`, and record a new file.
+#[test]
+fn recorded_updates_of_this_version_are_read() {
+    let config = PolicyConfig { affinity: Some(AffinityConfig::default()), ..one_slot() };
+    let (prompt, response) = (chat(&["You weave.", &"linen ".repeat(40)]), ResponseId::new(b"resp_1"));
+    let recorded = std::fs::read(format!("tests/data/updates-v{}.postcard", Update::VERSION)).unwrap();
+    let (news, recap): (Vec<Update>, Vec<Update>) = postcard::from_bytes(&recorded).unwrap();
+    let [mut live, mut late] = replicas(config, 2);
+    hear(&mut live, 0, &news);
+    assert_eq!((live.status(1).load.context, live.scheduler.holds_legs()), (40, true));
+    live.scheduler.forget_peers(0.0);
+    hear(&mut late, 0, &recap);
+    for mut fleet in [live, late] {
+        assert_eq!(fleet.prefix_match(1, &prompt).matched, prompt.tokens());
+        let follow_up = RoutingRequest { previous_response: Some(response), ..streamed(&document(3, 20)) };
+        for request in [follow_up, turn_of("weaver", &document(4, 20))] {
+            let id = fleet.submit(request);
+            assert_eq!(fleet.verdicts()[0].1.unwrap().endpoint.index(), 1);
+            fleet.scheduler.finish(0.0, id, SERVED);
+        }
+    }
+}
+
 /// One replica of the property test, with its requests and the updates that are on their way to it.
 struct Node {
     fleet: Fleet,
