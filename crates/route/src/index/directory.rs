@@ -41,8 +41,9 @@ impl Directory {
     }
 
     fn grow(&mut self, fleet_tokens: Tokens) {
-        // The list remembers twice its capacity.
-        self.0.resize(self.0.capacity().max(fleet_tokens / 2));
+        // The list remembers twice its capacity, and so half as much again as the caches: without that, the scheduler
+        // would not see that conversations come back evicted.
+        self.0.resize(self.0.capacity().max(fleet_tokens / 4 * 3));
     }
 
     fn holders_of(&self, chain: &[Block]) -> Holders {
