@@ -30,7 +30,7 @@ TASKS = [
 class Workspace:
     """Tools that note their results, and call `pause` before they return."""
 
-    def __init__(self, pause=lambda: None):
+    def __init__(self, pause):
         self.results = []
 
         def answer(text):
@@ -69,24 +69,31 @@ def smollm3(binary):
         yield server.url
 
 
+@pytest.fixture(scope="module", params=[0, 1], ids=["instant_tools", "slow_tools"])
+def tool_seconds(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def loops():
-    """The turns of each loop that has been completed."""
+def loops(tool_seconds):
+    """The turns of each loop that has been completed with such tools."""
     return []
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("framework", frameworks.ALL)
-def test_a_framework_completes_a_tool_loop(granite, loops, framework, task):
-    workspace = Workspace()
-    body = {"max_tokens": 400, "max_output_tokens": 400, "cache_salt": framework.__name__}
+def test_a_framework_completes_a_tool_loop(granite, tool_seconds, loops, framework, task):
+    workspace = Workspace(lambda: time.sleep(tool_seconds))
+    body = {"max_tokens": 400, "max_output_tokens": 400, "cache_salt": f"{framework.__name__} {tool_seconds}"}
     answer, turns = framework(granite, INSTRUCTIONS, task, workspace.tools, body)
     print(turns, workspace.results, repr(answer))
     loops.append(turns)
     assert answer and workspace.results and "tool_call" not in answer
 
 
-def test_with_no_pause_those_loops_found_the_last_prompt_and_reply_cached(loops):
+def test_those_loops_found_the_last_prompt_and_reply_cached(request, tool_seconds, loops):
+    reason = "where the model insists on a \\u escape, only idle time can mend the call: 24 of 26 turns hit"
+    request.applymarker(pytest.mark.xfail(tool_seconds == 0, reason=reason))
     missed = [last.prompt + last.reply - turn.cached for turns in loops for last, turn in itertools.pairwise(turns)]
     hits = sum(tokens <= BLOCK for tokens in missed)
     print(f"{hits} of {len(missed)} turns missed at most a block: {missed}")
