@@ -19,6 +19,13 @@ pub struct Scrape {
     pub ranks: usize,
     /// Whether the worker is a kvloom engine.
     pub is_kvloom: bool,
+    /// The format of a kvloom engine's KV, if it can pull from and serve the engines of that format.
+    pub kv_format: Option<String>,
+    /// What a kvloom engine's disk tier can hold. Its ranks share that.
+    pub disk_tokens: Option<u64>,
+    /// The tokens that a kvloom engine has pulled from others and the seconds that took, and the same of its disk tier.
+    pub pulled: Option<(f64, f64)>,
+    pub loaded: Option<(f64, f64)>,
     started: Option<f64>,
     prompt_tokens: Option<f64>,
 }
@@ -37,10 +44,20 @@ impl Scrape {
                     checkpoint_interval: None,
                 })
             });
+        // Other workers' pages are long, and have none of these series.
+        let own_page = if page.contains("kvloom_kv_") { page } else { "" };
+        let own = |names: &'static [&str]| samples(own_page, names);
+        let total = |names| own(names).map(|(_, value)| value).reduce(|sum, value| sum + value);
+        let format = own(&["kvloom_kv_pull_info"]).find(|&(_, value)| value > 0.0);
+        let disk_tokens = own(&["kvloom_kv_disk_capacity_tokens"]).map(|(_, tokens)| tokens as u64).max();
         Self {
             cache: cache.filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
             ranks: samples(page, &["vllm:cache_config_info"]).count(),
             is_kvloom: page.contains("\nkvloom_prefill_tokens_computed"),
+            kv_format: format.and_then(|(labels, _)| label(labels, "format")).map(str::to_owned),
+            disk_tokens: disk_tokens.filter(|&tokens| tokens > 0).map(|tokens| tokens.min(MAX_CACHE_TOKENS)),
+            pulled: total(&["kvloom_kv_pulled_tokens_total"]).zip(total(&["kvloom_kv_pull_seconds_total"])),
+            loaded: total(&["kvloom_kv_loaded_tokens_total"]).zip(total(&["kvloom_kv_load_seconds_total"])),
             started: sum(&["process_start_time_seconds"]),
             prompt_tokens: sum(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"]),
         }

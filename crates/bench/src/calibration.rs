@@ -77,6 +77,7 @@ pub async fn measure(sender: &Sender) -> anyhow::Result<Speeds> {
         max_sequences: GUESSED_SEQUENCES,
         message_tokens,
         preamble_tokens: (short.prompt as u16).saturating_sub(SHORT_PROMPT as u16 + message_tokens),
+        transfers: Default::default(),
     };
     speeds.checked().context("the server's timings fit no worker")
 }

@@ -15,6 +15,7 @@ pub mod reuse;
 pub mod run;
 pub mod simulation;
 pub mod speeds;
+pub mod transfers;
 pub mod workload;
 
 pub use client::{Chunk, Chunks, Client};

@@ -69,6 +69,9 @@ pub struct Run {
     pub(crate) waiting: Vec<Seconds>,
     /// How many agents finished no step. `None` for any other workload.
     pub(crate) agents_unserved: Option<usize>,
+    /// The tokens that simulated workers pulled from each other, and loaded from their slower tiers.
+    pub(crate) pulled_tokens: Tokens,
+    pub(crate) loaded_tokens: Tokens,
 }
 
 /// A figure that no request has a value for is `None`.
@@ -84,6 +87,11 @@ pub struct Summary {
     pub prompt_tokens: Tokens,
     pub output_tokens: Tokens,
     pub hit_rate: Option<f64>,
+    /// The cached tokens that simulated workers pulled from each other, and loaded from their slower tiers, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pulled_tokens: Option<Tokens>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loaded_tokens: Option<Tokens>,
     pub ttft_mean_s: Option<Seconds>,
     pub ttft_p50_s: Option<Seconds>,
     pub ttft_p90_s: Option<Seconds>,
@@ -146,6 +154,8 @@ impl Run {
             prompt_tokens: total(served().map(|one| one.prompt)),
             output_tokens,
             hit_rate: hit_rate(served()),
+            pulled_tokens: Some(self.pulled_tokens).filter(|&tokens| tokens > 0),
+            loaded_tokens: Some(self.loaded_tokens).filter(|&tokens| tokens > 0),
             ttft_mean_s: mean(waits()),
             ttft_p50_s: ttft.quantile(0.5),
             ttft_p90_s: ttft.quantile(0.9),

@@ -13,6 +13,7 @@ use kvloom_route::{Seconds, Tokens};
 use serde::{Deserialize, Serialize};
 
 use crate::json_lines::{self, whole};
+use crate::transfers::Transfers;
 
 /// Of the calibration file.
 pub(crate) const VERSION: u32 = 1;
@@ -46,6 +47,9 @@ pub struct Speeds {
     pub message_tokens: u16,
     #[serde(deserialize_with = "whole")]
     pub preamble_tokens: u16,
+    /// No part of a calibration file.
+    #[serde(skip)]
+    pub transfers: Transfers,
 }
 
 impl Speeds {
@@ -132,11 +136,17 @@ impl Preset {
         Self { name: "llama-8b-l40s", model: LLAMA_8B, gpu: L40S, gpus: 1.0 },
     ];
 
+    /// The size of one token's KV.
+    pub fn kv_bytes(self) -> u64 {
+        let Model(_, layers, _, keys) = self.model;
+        (4.0 * layers * keys) as u64
+    }
+
     pub fn speeds(self) -> Speeds {
-        let Self { name, model: Model(parameters, layers, queries, keys), gpu: Gpu(flops, bandwidth, memory), gpus } =
+        let Self { name, model: Model(parameters, layers, queries, _), gpu: Gpu(flops, bandwidth, memory), gpus } =
             self;
         let (flops, bandwidth) = (gpus * flops * COMPUTE_SHARE, gpus * bandwidth * BANDWIDTH_SHARE);
-        let (weight_bytes, kv_bytes) = (2.0 * parameters, 4.0 * layers * keys);
+        let (weight_bytes, kv_bytes) = (2.0 * parameters, self.kv_bytes() as f64);
         let cache_tokens = ((gpus * memory * MEMORY_SHARE - weight_bytes) / kv_bytes) as Tokens;
         let second_digit = 10_u64.pow(cache_tokens.ilog10() - 1);
         Speeds {
@@ -154,6 +164,7 @@ impl Preset {
             max_sequences: 256,
             message_tokens: 0,
             preamble_tokens: 0,
+            transfers: Transfers::default(),
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Puts the data layer and the producers' settings together.
 
 use kvloom_route::profiles::{Admitter, Filter, Scorer};
-use kvloom_route::{Labels, SchedulerConfig};
+use kvloom_route::{Labels, Pulls, SchedulerConfig};
 
 use crate::data::SourceKind;
 use crate::document::{Document, Reference, SourceSpec};
 use crate::plugin::{Plugin, variant};
 use crate::plugins::Plugins;
+use crate::tiers::Tiers;
 use crate::{DataLayer, EndpointsFile, Extractor, Fault, Feed};
 
 /// How many images or sounds a worker's encoder cache is taken to hold, unless the config says.
@@ -20,14 +21,15 @@ pub(crate) fn compile(
     if reads_forecasts(scheduler) {
         plugins.ensure("predicted-latency-producer", variant!(Predictor))?;
     }
-    let approximate = plugins
-        .only(|one| if let Plugin::Approximate(blocks, cache) = one { Some((*blocks, *cache)) } else { None })?;
-    let (blocks, cache) = approximate.unwrap_or_default();
-    scheduler.blocks = blocks;
+    let Tiers { blocks, cache, slower, .. } = Tiers::of(plugins);
+    (scheduler.blocks, scheduler.tier) = (blocks, slower);
     scheduler.in_flight = plugins.only(variant!(InFlight))?.unwrap_or_default();
     scheduler.burst = plugins.only(variant!(Burst))?;
     scheduler.predictor = plugins.only(variant!(Predictor))?;
     scheduler.peer_source = plugins.only(variant!(PeerSource))?;
+    if scheduler.peer_source.is_some() {
+        scheduler.pulls = Pulls::All;
+    }
     scheduler.topology = plugins.only(variant!(Topology))?.unwrap_or_default();
     scheduler.media_items = plugins.only(variant!(Media))?.unwrap_or(MEDIA_ITEMS);
     let events = plugins.only(|one| variant!(Precise)(one).or(variant!(PreciseScorer)(one)))?;

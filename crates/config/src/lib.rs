@@ -18,6 +18,7 @@ mod plugin;
 mod plugins;
 mod producers;
 mod profiles;
+mod tiers;
 mod units;
 
 use kvloom_route::SchedulerConfig;

@@ -11,6 +11,7 @@ use crate::handler::{Form, HandlerSpec, Named, StageOrder, StageSpec};
 use crate::parameters::Link;
 use crate::plugin::{Plugin, variant};
 use crate::plugins::{Declared, Plugins};
+use crate::tiers::Tiers;
 
 pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<SchedulerConfig, Fault> {
     plugins.only(variant!(Handler))?;
@@ -39,10 +40,12 @@ pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<
 /// A plugin that is no stage is passed over: llm-d's own charts list producers in profiles.
 fn profile(path: &str, spec: &mut ProfileSpec, plugins: &mut Plugins) -> Result<Profile, Fault> {
     let (mut profile, mut picker) = (Profile { name: spec.name.clone(), ..Profile::default() }, None);
+    let memory = Tiers::of(plugins).memory_producer;
     for (position, Weighted { plugin_ref, weight }) in spec.plugins.iter_mut().enumerate() {
         let path = format!("{path}.plugins[{position}].pluginRef");
         let declared = plugins.named(&path, plugin_ref)?;
         let (plugin, producer) = (declared.plugin.clone(), declared.links.first().cloned());
+        let reads_memory = producer.as_ref().is_some_and(|link| memory.as_ref() == Some(&link.name));
         let mut scorer = match plugin {
             Plugin::Scorer(scorer) => scorer,
             Plugin::PreciseScorer(_) => Scorer::Prefix(Default::default()),
@@ -51,6 +54,10 @@ fn profile(path: &str, spec: &mut ProfileSpec, plugins: &mut Plugins) -> Result<
                     Plugin::Filter(Filter::Session(mut session)) => {
                         session.profile.clone_from(&spec.name);
                         profile.filters.push(Filter::Session(session));
+                    }
+                    Plugin::Filter(Filter::PrefixAffinity(mut affinity)) => {
+                        affinity.reads_memory = reads_memory;
+                        profile.filters.push(Filter::PrefixAffinity(affinity));
                     }
                     Plugin::Filter(filter) => profile.filters.push(filter),
                     Plugin::Detector(detector) => profile.filters.push(Filter::Saturation(detector)),
@@ -67,6 +74,7 @@ fn profile(path: &str, spec: &mut ProfileSpec, plugins: &mut Plugins) -> Result<
             (Scorer::Session(session), _) => session.profile.clone_from(&spec.name),
             (Scorer::Prefix(prefix), Some(link)) => {
                 prefix.reads_burst = matches!(plugins.named(&link.path, &link.name)?.plugin, Plugin::Burst(_));
+                prefix.reads_memory = reads_memory;
             }
             (Scorer::ContextLength(lengths), _) if lengths.enable_filtering => {
                 profile.filters.push(Filter::ContextLength(lengths.clone()));

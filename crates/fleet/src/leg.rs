@@ -120,6 +120,7 @@ impl Route {
             Role::Encode => self.encode = decision.encode.iter().map(early).collect(),
             Role::Prefill | Role::Decode => self.prefill = decision.prefill.as_ref().map(early),
         }
+        self.source = decision.source.map(|id| others[&id].clone());
         self.eviction = Eviction(eviction);
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A worker, or one data-parallel rank of it, as the fleet knows it.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use http::HeaderValue;
@@ -36,6 +37,8 @@ pub struct Member {
     pub(crate) stages: [bool; 3],
     /// Whether the size of its cache was given, and so stands against its metrics.
     pub(crate) has_fixed_cache: bool,
+    /// Whether it is a kvloom engine that says that it can pull and serve KV.
+    pub(crate) serves_pulls: AtomicBool,
     pub(crate) counters: Counters,
     /// Set if it publishes KV events.
     pub(crate) events: OnceLock<Subscription>,

@@ -70,6 +70,8 @@ pub(crate) struct Counters {
     pub(crate) requests: Counter,
     pub(crate) prompt_tokens: Counter,
     pub(crate) matched_tokens: Counter,
+    pub(crate) pulled_tokens: Counter,
+    pub(crate) loaded_tokens: Counter,
     pub failures: Counter,
 }
 
@@ -78,5 +80,7 @@ impl Counters {
         self.requests.inc();
         self.prompt_tokens.inc_by(prefix.total);
         self.matched_tokens.inc_by(prefix.matched);
+        self.pulled_tokens.inc_by(prefix.pulled);
+        self.loaded_tokens.inc_by(prefix.offloaded);
     }
 }

@@ -3,7 +3,7 @@
 use crate::profiles::{
     Admitter, Burst, Detector, Handler, InFlightLoad, PeerSource, Predictor, PrefixBlocks, Profile, TopologyLabels,
 };
-use crate::{FlowControl, PolicyConfig};
+use crate::{FlowControl, PolicyConfig, TierSize};
 
 /// The default is the cost policy with no admission stage. `kvloom-config` compiles llm-d's configs into this.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +20,9 @@ pub struct SchedulerConfig {
     pub burst: Option<Burst>,
     pub predictor: Option<Predictor>,
     pub peer_source: Option<PeerSource>,
+    pub pulls: Pulls,
+    /// The slower tier that every worker has, unless it reports its own.
+    pub tier: Option<TierSize>,
     pub topology: TopologyLabels,
     /// How many images or sounds a worker's encoder cache holds.
     pub media_items: usize,
@@ -36,6 +39,17 @@ pub enum Selector {
     Policy,
     /// This handler runs [`SchedulerConfig::profiles`], which place all legs at once.
     Profiles(Handler),
+}
+
+/// Which workers may be told to pull a prefix from another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pulls {
+    Off,
+    /// Those that have named the format of their KV, from the others of that format.
+    #[default]
+    ByFormat,
+    /// Those that have named none also pull from each other, as vLLM's do with the `offloading` connector.
+    All,
 }
 
 impl SchedulerConfig {

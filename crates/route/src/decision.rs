@@ -1,6 +1,6 @@
 //! What the scheduler answers.
 
-use crate::{EndpointId, Miss, PrefixMatch, RequestId, Seconds};
+use crate::{EndpointId, Miss, PrefixMatch, RequestId, Seconds, Tokens};
 
 pub type Outcome = Result<Decision, Rejection>;
 
@@ -40,9 +40,18 @@ pub struct Placement {
     /// The id under which the driver reports this leg's first token and end.
     pub leg: RequestId,
     pub endpoint: EndpointId,
-    /// What the endpoint held before this request.
+    /// What the endpoint held before this request, and what it pulls.
     pub prefix: PrefixMatch,
     pub miss: Miss,
+    /// The endpoint that it pulls from.
+    pub source: Option<EndpointId>,
+}
+
+impl Placement {
+    /// A leg that pulls nothing.
+    pub(crate) fn new(leg: RequestId, endpoint: EndpointId, prefix: PrefixMatch, miss: Miss) -> Self {
+        Self { leg, endpoint, prefix, miss, source: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -84,7 +93,10 @@ pub struct Explanation {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quote {
     pub endpoint: EndpointId,
+    /// What it holds itself.
     pub prefix: PrefixMatch,
+    /// The endpoint that it would pull from, and how many tokens.
+    pub pull: Option<(EndpointId, Tokens)>,
     /// The predicted time to the first token.
     pub first_token: Seconds,
     /// The price in the policy's own unit, where the lowest wins.

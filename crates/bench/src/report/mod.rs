@@ -48,6 +48,14 @@ const AGENT_FIGURES: [Figure; 3] = [
     ("agents unserved", |run| run.agents_unserved.map(|count| count.to_string())),
 ];
 
+/// Further rows, for the runs that have any of them.
+const FETCH_FIGURES: [Figure; 2] = [
+    ("pulled", |run| run.pulled_tokens.map(|tokens| percent(tokens as f64 / run.prompt_tokens.max(1) as f64))),
+    ("loaded from a tier", |run| {
+        run.loaded_tokens.map(|tokens| percent(tokens as f64 / run.prompt_tokens.max(1) as f64))
+    }),
+];
+
 impl Report {
     pub fn new(mut notes: Vec<String>, targets: Targets, runs: Vec<Run>, attempts: Vec<Attempt>) -> Self {
         let [first, each] = [targets.ttft_target_s, targets.tpot_target_s].map(time);
@@ -80,7 +88,15 @@ impl Report {
             [label.to_owned()].into_iter().chain(cells).collect()
         };
         let has_agents = self.summaries.iter().any(|run| run.agents_unserved.is_some());
-        [heading].into_iter().chain(FIGURES).chain(AGENT_FIGURES.into_iter().filter(|_| has_agents)).map(row).collect()
+        let fetches =
+            FETCH_FIGURES.into_iter().filter(|(_, cell)| self.summaries.iter().any(|run| cell(run).is_some()));
+        [heading]
+            .into_iter()
+            .chain(FIGURES)
+            .chain(fetches)
+            .chain(AGENT_FIGURES.into_iter().filter(|_| has_agents))
+            .map(row)
+            .collect()
     }
 
     fn errors(&self) -> Vec<String> {

@@ -48,6 +48,18 @@ impl Cache {
         Some(matched)
     }
 
+    /// Keeps as many of the first blocks as fit, as the newest.
+    pub(super) fn store(&mut self, blocks: &[Block]) {
+        for &(key, tokens) in blocks.iter().rev() {
+            self.idle_tokens += tokens - self.idle.put(key, tokens).unwrap_or(0);
+        }
+        while self.idle_tokens > self.capacity
+            && let Some((_, tokens)) = self.idle.pop_lru()
+        {
+            self.idle_tokens -= tokens;
+        }
+    }
+
     pub(super) fn unpin(&mut self, blocks: &[Block]) {
         for &(key, tokens) in blocks.iter().rev() {
             let pins = self.pins.get_mut(&key).expect("it was pinned");

@@ -3,6 +3,8 @@
 
 mod agenda;
 mod cache;
+mod fetches;
+mod links;
 mod replica;
 mod worker;
 
@@ -20,6 +22,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::agenda::{Agenda, Slot};
 use self::cache::Block;
+use self::fetches::Fetches;
 use self::replica::Replica;
 use self::worker::{News, Task, Worker};
 use crate::progress;
@@ -68,6 +71,8 @@ enum Event {
     /// A flight's current leg reaches its worker.
     Arrive(usize),
     Step(usize),
+    /// A load or a pull may have ended.
+    Fetched,
     /// A replica's scheduler may have a request to release.
     Wake(usize),
     /// A replica's updates reach the others.
@@ -99,6 +104,7 @@ struct Simulation<'a> {
     /// By endpoint, each with its alarm.
     workers: Vec<(Worker<'a>, Option<Slot>)>,
     flights: Slab<Flight>,
+    fetches: Fetches,
     sessions_begun: usize,
     /// The agents that have finished a step in the measured time.
     agents_served: HashSet<u64>,
@@ -129,6 +135,7 @@ impl Fleet<'_> {
             next_scrape: 0.0,
             workers: (0..(workers + prefill_workers) * ranks).map(|_| (Worker::new(speeds), None)).collect(),
             flights: Slab::new(),
+            fetches: Fetches::default(),
             sessions_begun: 0,
             agents_served: HashSet::new(),
             progress: progress::bar(name.clone(), workload.length()),
@@ -156,6 +163,7 @@ impl Simulation<'_> {
                 Event::Retry(flight) => self.submit(flight),
                 Event::Arrive(flight) => self.arrive(flight),
                 Event::Step(worker) => self.step(worker),
+                Event::Fetched => self.end_fetches(),
                 Event::Wake(replica) => self.poll(replica),
                 Event::Share(from, updates) => self.share(from, &updates),
             }
@@ -270,18 +278,21 @@ impl Simulation<'_> {
     fn arrive(&mut self, id: usize) {
         let Flight { blocks, record, legs, .. } = &self.flights[id];
         let (number, output) = (legs[legs.len() - 1].endpoint.index(), if legs.len() > 1 { 1 } else { record.output });
+        let (offer, is_imported) = (self.offer(&legs[legs.len() - 1], blocks), record.cached.is_some());
         // A reply takes room in the cache too, though no later prompt matches it.
         let blocks = blocks.iter().copied().chain([(self.rng.u64(..), output)]).collect();
-        let task = Task { flight: id, blocks, prompt: record.prompt, output, is_imported: record.cached.is_some() };
+        let task = Task { flight: id, blocks, prompt: record.prompt, output, is_imported, offer };
         let (worker, alarm) = &mut self.workers[number];
         worker.add(self.now, task, &mut self.rng);
         self.agenda.reset(alarm, worker.due(), Event::Step(number));
+        self.start_fetches(number);
     }
 
     fn step(&mut self, number: usize) {
         let (worker, alarm) = &mut self.workers[number];
         let news = worker.advance(self.now, &mut self.rng);
         self.agenda.reset(alarm, worker.due(), Event::Step(number));
+        self.start_fetches(number);
         if news.is_empty() {
             return;
         }

@@ -28,6 +28,7 @@ impl Replica {
                 (format!("worker-{number}"), if number < workers * ranks { Role::Decode } else { Role::Prefill });
             let id = scheduler.add(Pod::new(name.clone(), name, role.labels()));
             scheduler.set_cache_size(id, CacheSize::new(speeds.cache_tokens, BLOCK_TOKENS));
+            speeds.transfers.announce(&mut scheduler, id);
             scheduler.set_up(0.0, id, true);
             id
         };

@@ -31,7 +31,7 @@ fn agents(count: usize) -> AgentOptions {
 }
 
 /// Sessions of about 3,000 tokens that grow by a block or two a step, with mostly short pauses.
-fn recordings(seed: u64) -> String {
+pub(crate) fn recordings(seed: u64) -> String {
     let mut rng = Rng::with_seed(seed);
     let one = |_| {
         let mut blocks = rng.u64(10..40);

@@ -3,6 +3,7 @@ mod load;
 mod policies;
 mod simulation;
 mod traces;
+mod transfers;
 
 use kvloom_bench::run::{Summary, Targets};
 use kvloom_bench::simulation::{Fleet, Routers};
@@ -29,6 +30,7 @@ fn speeds() -> Speeds {
         max_sequences: 64,
         message_tokens: 0,
         preamble_tokens: 0,
+        transfers: Default::default(),
     }
 }
 

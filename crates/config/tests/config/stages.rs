@@ -95,6 +95,35 @@ fn a_better_cached_peer_is_named_as_the_source() {
 }
 
 #[test]
+fn a_named_source_shows_as_a_pull_and_the_default_policy_names_one_too() {
+    for other in ["queue-scorer", "kvloom-profile-handler"] {
+        let config = format!("plugins: [type: p2p-source-producer, type: {other}]");
+        let mut pool = Pool::new(&config, &["", ""]).with_load(&[(5.0, 0.0)]);
+        pool.run(only_on(0, prompt(0..500))).unwrap();
+        let request = if other == "queue-scorer" { prompt(0..500) } else { only_on(1, prompt(0..500)) };
+        let decision = pool.run(request).unwrap();
+        assert_eq!((decision.source, decision.decode.miss.name()), (Some(pool.ids[0]), "pulled"));
+    }
+}
+
+/// The shape of llm-d's guide to tiered caches.
+#[test]
+fn each_tier_has_its_own_producer_and_scorer() {
+    let config = "plugins:
+- {type: approx-prefix-cache-producer, name: cpu, parameters: {autoTune: false, lruCapacityPerServer: 30}}
+- {type: approx-prefix-cache-producer, name: gpu}
+- {type: prefix-cache-scorer, name: on-gpu, parameters: {prefixMatchInfoProducerName: gpu}}
+- {type: prefix-cache-scorer, name: on-cpu, parameters: {prefixMatchInfoProducerName: cpu}}
+schedulingProfiles: [{name: default, plugins: [{pluginRef: on-gpu, weight: 2}, pluginRef: on-cpu]}]";
+    for (later_prompts, score) in [(0, 3.0), (2, 1.0), (3, 0.0)] {
+        let mut pool = Pool::new(config, &[""]);
+        pool.scheduler.set_cache_size(pool.ids[0], kvloom_route::CacheSize::new(640, 16));
+        (0..=later_prompts).for_each(|number| _ = pool.run(prompt(1000 * number..1000 * number + 640)));
+        assert_eq!(pool.scores(prompt(0..640)), [score]);
+    }
+}
+
+#[test]
 fn load_and_prefix_move_to_the_fallback_that_served() {
     let mut pool = Pool::new("plugins: [type: prefix-cache-scorer, type: active-request-scorer]", &["", ""]);
     let (id, _) = pool.start(only_on(0, prompt(0..500)));

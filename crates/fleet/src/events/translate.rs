@@ -66,5 +66,11 @@ fn blocks(stored: Stored) -> Option<CacheEvent> {
 }
 
 fn tier(medium: Option<&str>) -> Tier {
-    if medium.is_none_or(|medium| medium.eq_ignore_ascii_case("gpu")) { Tier::Device } else { Tier::Offloaded }
+    match medium {
+        None => Tier::Device,
+        Some(medium) if medium.eq_ignore_ascii_case("gpu") => Tier::Device,
+        // SGLang's is `CPU_PINNED`.
+        Some(medium) if medium.get(..3).is_some_and(|start| start.eq_ignore_ascii_case("cpu")) => Tier::Offloaded,
+        Some(_) => Tier::Storage,
+    }
 }

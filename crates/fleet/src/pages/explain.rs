@@ -34,6 +34,9 @@ pub async fn explain(fleet: &Fleet, intake: &Intake, request: Request) -> Result
             "worker": name(quote.endpoint),
             "matched_tokens": quote.prefix.matched,
             "matched_span_tokens": quote.prefix.spans,
+            "loaded_tokens": quote.prefix.offloaded,
+            "pulled_tokens": quote.pull.map_or(0, |(_, tokens)| tokens),
+            "source": quote.pull.and_then(|(source, _)| name(source)),
             "predicted_seconds": quote.first_token,
             "cost": quote.cost,
         });
@@ -46,6 +49,7 @@ pub async fn explain(fleet: &Fleet, intake: &Intake, request: Request) -> Result
         "prompt_tokens": decode.choice.map(|choice| choice.prefix.total),
         "choice": decode.choice.and_then(|choice| name(choice.endpoint)),
         "miss": decode.choice.map(|choice| choice.miss.name()),
+        "source": prefill.choice.or(decode.choice).and_then(|choice| name(choice.source?)),
         "workers": workers(&decode),
         "prefill_choice": prefill.choice.and_then(|choice| name(choice.endpoint)),
         "prefill_workers": workers(&prefill),

@@ -55,6 +55,7 @@ impl Collector for FleetCollector {
         })?;
         page.gauge("pinned_tokens", "Tokens of the live conversations at home there.", |status| status.pinned)?;
         page.events(&metrics.untokenized)?;
+        page.transfers()?;
         page.gauge("prefill_tokens_per_second", "The worker's learned prefill speed.", |status| {
             status.prefill_rate.unwrap_or(0.0) as u64
         })
@@ -103,6 +104,19 @@ impl Page<'_> {
         })?;
         self.by_worker("kv_events_malformed", "Unreadable messages and events.", |member, _| of(member).malformed)?;
         self.by_worker("kv_events_gaps", "Times that batches were lost for good.", |member, _| of(member).gaps)
+    }
+
+    /// The series about pulls and slower tiers.
+    fn transfers(&mut self) -> fmt::Result {
+        self.count("pulled_tokens", "Matched tokens that the worker was told to pull.", |all| &all.pulled_tokens)?;
+        self.count("loaded_tokens", "Matched tokens that were in the worker's slower tier.", |all| &all.loaded_tokens)?;
+        self.gauge("tier_tokens", "Indexed tokens that only the slower tier holds.", |status| status.offloaded_tokens)?;
+        self.gauge("pull_tokens_per_second", "The learned speed of the worker's pulls.", |status| {
+            status.pull_rate.unwrap_or(0.0) as u64
+        })?;
+        self.gauge("load_tokens_per_second", "The learned speed of the worker's slower tier.", |status| {
+            status.load_rate.unwrap_or(0.0) as u64
+        })
     }
 
     fn count(&mut self, name: &str, help: &str, read: fn(&Counters) -> &Counter) -> fmt::Result {

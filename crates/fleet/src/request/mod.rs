@@ -88,6 +88,7 @@ impl Fleet {
         request.sheddable = objective.is_some_and(|priority| priority < 0);
         request.bytes = body.len() as u64;
         // A sidecar reads the request itself, so it may split one that the picker's parsers do not take.
+        request.never_pull = incoming.api.is_none();
         request.never_split = incoming.api.is_none() && (incoming.warms_spans || !self.config.scheduler.behind_sidecar);
         // Only the worker that stores a follow-up's history can tokenize or prefill it.
         let is_follow_up = request.previous_response.is_some();

@@ -75,6 +75,8 @@ impl Fleet {
         };
         let by_hand = || upstream.url().map_or_else(|| upstream.name().to_owned(), |url| url.address().to_string());
         let address = found.map_or_else(by_hand, |found| found.address.to_string());
+        // The engines of `serve` share one model, and their metrics are not read.
+        let is_own_engine = upstream.url().is_none() && cache.is_some();
         let ranks = self.change(|State { scheduler, members, .. }, now| {
             // Without health checks nothing drains, so a worker that is replaced at its address leaves right after.
             let mut known = members.values().take_while(|_| config.checks_health);
@@ -89,6 +91,9 @@ impl Fleet {
                 if upstream.url().is_none() {
                     scheduler.set_interleaving(id);
                 }
+                if is_own_engine {
+                    scheduler.set_kv_format(id, Some("in-process"));
+                }
                 scheduler.set_up(now, id, !config.checks_health);
                 let member = Arc::new(Member {
                     id,
@@ -99,6 +104,7 @@ impl Fleet {
                     models: Default::default(),
                     stages: Role::ALL.map(|role| role.is_taken_by(labels)),
                     has_fixed_cache: cache.is_some() || config.data.cache.is_fixed,
+                    serves_pulls: is_own_engine.into(),
                     counters: Default::default(),
                     events: Default::default(),
                 });

@@ -1,13 +1,14 @@
 //! What a worker's pages say of its models and its cache, whether a health check or a feed has fetched them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use kvloom_api::scrape::{CacheShape, Scrape};
 use kvloom_net::upstream::SendError;
-use kvloom_route::CacheSize;
+use kvloom_route::{CacheSize, TierSize, TransferTotals, Transferred};
 use serde_json::Value;
 
 use crate::{Fleet, Member};
@@ -49,8 +50,8 @@ impl Fleet {
         }
     }
 
-    /// Takes in a worker's metrics: whether it has restarted since `last`, and the size of its cache. `per_rank` is
-    /// that size as the series that a config names give it.
+    /// Takes in a worker's metrics: whether it has restarted since `last`, the size of its cache, and what it fetches.
+    /// `per_rank` is that size as the series that a config names give it.
     pub(super) fn note_metrics(
         &self,
         ranks: &[Arc<Member>],
@@ -74,8 +75,16 @@ impl Fleet {
         });
         let checkpoint_interval = scraped.and_then(|size| size.checkpoint_interval);
         let size = per_rank.map(|size| CacheSize { checkpoint_interval, ..size }).or(scraped);
+        let tier = scrape.disk_tokens.map(|tokens| TierSize { tokens: tokens / count as u64, persists: true });
+        let [pulled, loaded] = [scrape.pulled, scrape.loaded]
+            .map(|sums| sums.map(|(tokens, seconds)| Transferred { tokens, seconds }).unwrap_or_default());
+        let totals = scrape.pulled.or(scrape.loaded).map(|_| TransferTotals { pulled, loaded });
         for rank in ranks {
+            rank.serves_pulls.store(scrape.kv_format.is_some(), Relaxed);
             self.update(|scheduler, _| {
+                scheduler.set_kv_format(rank.id, scrape.kv_format.as_deref());
+                scheduler.set_tier(rank.id, tier);
+                totals.inspect(|&totals| scheduler.report_transfers(rank.id, totals));
                 if has_restarted {
                     scheduler.clear_cache(rank.id);
                     rank.events.get().inspect(|events| events.restart());

@@ -10,6 +10,7 @@ use futures_util::future::OptionFuture;
 use humantime::parse_duration;
 use kvloom_api::{AutoSpans, limits};
 use kvloom_config::PickerConfig;
+use kvloom_disagg::Connector;
 use kvloom_fleet::Election;
 use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
 use kvloom_picker::{Picker, PickerOptions};
@@ -56,6 +57,9 @@ pub(crate) struct Command {
     /// The --auto-spans that the workers run with, so that the picker counts the same documents
     #[arg(long, value_name = "SEPARATOR", num_args = 0..=1, default_missing_value = "")]
     auto_spans: Option<String>,
+    /// The --kv-connector that the sidecars run with. With offloading, vLLM workers pull prefixes from each other
+    #[arg(long, value_name = "NAME", default_value_t)]
+    kv_connector: Connector,
     #[command(flatten)]
     scheduler: SchedulerFlags,
     #[command(flatten)]
@@ -143,7 +147,8 @@ struct ToleratedFlags {
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         let (config, ports) = (self.config()?, &self.ports);
-        let (mut fleet, (tls, metrics_tls)) = (self.scheduler.fleet(&self.conversations, Some(&config))?, ports.tls()?);
+        let mut fleet = self.scheduler.fleet(&self.conversations, Some(&config), self.kv_connector)?;
+        let (tls, metrics_tls) = ports.tls()?;
         let found = self.pool.open(config.endpoints_file.clone())?;
         let Found { pool, name, identity, cluster } =
             found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use kvloom_config::PickerConfig;
+use kvloom_disagg::Connector;
 use kvloom_fleet::FleetConfig;
-use kvloom_route::{Policy, PolicyConfig, QueueSize, SchedulerConfig};
+use kvloom_route::{Policy, PolicyConfig, Pulls, QueueSize, SchedulerConfig};
 
 use crate::cli::yaml::read_text;
 use crate::worker::ranks::AffinityFlags;
@@ -31,6 +32,9 @@ pub(crate) struct PlacementFlags {
     /// Answer 429 once the waiting prompts would take the workers longer than this, such as 5s [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     max_queue_time: Option<Duration>,
+    /// Never tell a worker to pull a prefix from another. It computes what it lacks
+    #[arg(long)]
+    no_pulls: bool,
 }
 
 impl PlacementFlags {
@@ -56,6 +60,9 @@ impl PlacementFlags {
             min_split_tokens: if has_own_split { self.min_split_tokens } else { base.min_split_tokens },
             affinity: affinity.affinity()?,
         };
+        if self.no_pulls {
+            scheduler.pulls = Pulls::Off;
+        }
         ensure!(
             !scheduler.runs_profiles() || scheduler.policy == base && policy.is_none(),
             "this config's scheduling profiles choose the workers, so --policy, --min-split-tokens, --max-in-flight, \
@@ -80,9 +87,19 @@ pub(crate) struct SchedulerFlags {
 }
 
 impl SchedulerFlags {
-    pub(crate) fn fleet(&self, affinity: &AffinityFlags, config: Option<&PickerConfig>) -> anyhow::Result<FleetConfig> {
+    /// `connector` is how KV moves between the workers.
+    pub(crate) fn fleet(
+        &self,
+        affinity: &AffinityFlags,
+        config: Option<&PickerConfig>,
+        connector: Connector,
+    ) -> anyhow::Result<FleetConfig> {
+        let mut scheduler = self.placement.scheduler(self.policy, affinity, config)?;
+        if connector == Connector::Offloading && scheduler.pulls != Pulls::Off {
+            scheduler.pulls = Pulls::All;
+        }
         Ok(FleetConfig {
-            scheduler: self.placement.scheduler(self.policy, affinity, config)?,
+            scheduler,
             seed: self.routing_seed,
             data: config.map(|config| config.data.clone()).unwrap_or_default(),
             rules: config.map(|config| config.rules.clone()),

@@ -95,7 +95,8 @@ pub(crate) struct RouterFlags {
     pub(crate) scheduler: SchedulerFlags,
     #[command(flatten)]
     pub(crate) picker_config: PickerConfigFlag,
-    /// How KV gets from a prefill worker to a decode worker: nixlv2, shared-storage, mooncake, offloading or sglang
+    /// How KV gets from a prefill worker to a decode worker: nixlv2, shared-storage, mooncake, offloading or sglang.
+    /// With offloading, vLLM workers also pull prefixes from each other
     #[arg(long, value_name = "NAME", default_value_t)]
     kv_connector: Connector,
     /// How embeddings get from an encoder to the next worker: ec-nixl, or ec-shared-storage (also called ec-example)
@@ -137,7 +138,7 @@ pub(crate) struct RouterFlags {
 
 impl RouterFlags {
     pub(crate) fn config(&self, listen: &ListenFlags, picker: Option<&PickerConfig>) -> anyhow::Result<GatewayConfig> {
-        let default = self.scheduler.fleet(&self.ranks.conversations, picker)?;
+        let default = self.scheduler.fleet(&self.ranks.conversations, picker, self.kv_connector)?;
         let worker_timeout = (self.worker_timeout > 0).then(|| Duration::from_secs(self.worker_timeout));
         let health_timeout = default.health_timeout.min(worker_timeout.unwrap_or(Duration::MAX));
         Ok(GatewayConfig {

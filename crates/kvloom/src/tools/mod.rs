@@ -7,4 +7,5 @@ pub(crate) mod client;
 pub(crate) mod compare;
 pub(crate) mod report;
 pub(crate) mod simulate;
+pub(crate) mod transfers;
 pub(crate) mod workload;

@@ -13,6 +13,7 @@ use kvloom_route::{Policy, SchedulerConfig, UnknownPolicy};
 use crate::cli::values::{named, number, whole};
 use crate::routing::placement::{PickerConfigFlag, PlacementFlags};
 use crate::tools::report::ReportFlags;
+use crate::tools::transfers::TransferFlags;
 use crate::tools::workload::WorkloadFlags;
 use crate::worker::ranks::RankFlags;
 
@@ -69,6 +70,8 @@ pub(crate) struct Command {
     #[arg(default_value_t = 256, value_parser = whole::<usize>(1..=MAX_WORKERS))]
     max_workers: usize,
     #[command(flatten)]
+    transfers: TransferFlags,
+    #[command(flatten)]
     workload: WorkloadFlags,
     #[command(flatten)]
     picker_config: PickerConfigFlag,
@@ -91,6 +94,8 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         let mut speeds = self.calibration.as_deref().map_or_else(|| Ok(self.preset.speeds()), Speeds::read)?;
         speeds.cache_tokens = self.cache_tokens.unwrap_or(speeds.cache_tokens);
+        let transfers =
+            self.transfers.apply(&mut speeds, self.calibration.is_none().then(|| self.preset.kv_bytes()))?;
         let schedulers = self.schedulers()?;
         let fleets = self.fleets(&schedulers, &speeds)?;
         let (workload, description) = self.workload.build(self.trace.as_deref(), self.seed)?;
@@ -98,6 +103,7 @@ impl Command {
 
         let worker = format!("Simulated workers: {}; {} tokens of cache each", speeds.source, speeds.cache_tokens);
         let (mut notes, targets) = (vec![worker, description], self.report.targets());
+        notes.extend(transfers);
         if self.replicas > 1 {
             let shared = if self.no_shared_state { "nothing" } else { "their state" };
             notes.push(format!("Routers: {} replicas, which share {shared}", self.replicas));

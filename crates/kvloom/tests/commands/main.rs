@@ -10,6 +10,7 @@ mod images;
 mod limits;
 mod measuring;
 mod precise;
+mod pricing;
 mod publishing;
 mod ranks;
 mod released;

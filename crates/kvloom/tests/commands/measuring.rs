@@ -44,6 +44,19 @@ fn simulate_compares_sizes_and_policies_and_plans() {
 }
 
 #[test]
+fn simulate_pulls_over_links_and_loads_from_tiers() {
+    let scattered =
+        "simulate --workers 2 --policy round-robin --workload multi-turn --requests 200 --cache-tokens 8000";
+    let [plain, linked, off, tiered] =
+        ["", " --link-gbps 200", " --link-gbps 200 --no-pulls", " --tier-tokens 1000000"]
+            .map(|flags| report(&format!("{scattered}{flags}")));
+    assert_eq!(off["runs"], plain["runs"]);
+    for (run, key) in [(linked, "pulled_tokens"), (tiered, "loaded_tokens")] {
+        assert!(run[key].as_u64() > Some(0) && run["hit_rate"].as_f64() > plain["hit_rate"].as_f64(), "{run}");
+    }
+}
+
+#[test]
 fn simulate_replays_agent_sessions_through_replicas() {
     let folder = tempfile::tempdir().unwrap();
     let step = |blocks: u64| serde_json::json!({"in": 64 * blocks, "out": 9, "hash_ids": Vec::from_iter(0..blocks), "think_time": 2});

@@ -1,7 +1,7 @@
 //! Placement among the data-parallel ranks of one engine. It is the router's rules for a caller that can look into
 //! the caches, holds nothing back and has no clock: costs are in tokens.
 
-use crate::cost::price::Candidate;
+use crate::cost::price::{Candidate, Market};
 use crate::{
     AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, CacheSize, ConversationId, EndpointId, Load, Policy,
     PrefixIndex, PrefixMatch, Prompt, Tokens,
@@ -130,6 +130,7 @@ impl Ranks {
         Candidate {
             id: EndpointId(rank),
             prefix: PrefixMatch { matched, evicted: 0, ..guess },
+            load_time: 0.0,
             load: *load,
             capacity: tokens,
             is_barred: false,
@@ -145,7 +146,7 @@ impl Ranks {
             candidates.retain(has_room);
         }
         candidates.sort_by_key(|candidate| candidate.id.0.wrapping_sub(self.cursor));
-        Policy::Cost.price(prompt.kind, 1.0, &mut candidates);
+        Policy::Cost.price(prompt.kind, Market { per_token: 1.0, reserve: 0.0 }, &mut candidates, &[]);
         let winner = candidates.iter().min_by(|a, b| a.cost.total_cmp(&b.cost))?;
         if candidates.iter().any(|other| other.id != winner.id && other.cost == winner.cost) {
             self.cursor = winner.id.0 + 1;

@@ -14,6 +14,8 @@ struct Prefill {
     tokens: Tokens,
     work: Tokens,
     priority: i64,
+    /// Whether it waits for KV first, so that later prompts may pass it without sharing the worker with it.
+    fetches: bool,
     /// When it is taken to be done, if its reply will not show that.
     unseen_until: Option<Seconds>,
 }
@@ -84,6 +86,7 @@ impl Backlog {
             tokens,
             work,
             priority,
+            fetches: prefix.fetched() > 0,
             unseen_until: (!streamed).then_some(self.busy_until),
         });
     }
@@ -115,7 +118,7 @@ impl Backlog {
         let overtaken: Tokens = self.prefills.range(..position).map(|prefill| prefill.work).sum();
         let (soonest, latest) = (speed.prefill_time(self.work - overtaken), speed.prefill_time(self.work));
         self.busy_until = self.busy_until.clamp(now + soonest, now + latest);
-        if position > 0 { now } else { previous }
+        if self.prefills.range(..position).any(|prefill| !prefill.fetches) { now } else { previous }
     }
 
     /// The request has ended, whether or not its prompt was computed.

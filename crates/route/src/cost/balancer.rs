@@ -1,14 +1,16 @@
 //! The policy's choice of an endpoint for one leg of a request.
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cost::price::Candidate;
+use crate::cost::price::{Candidate, Market};
+use crate::cost::pull::Pull;
 use crate::cost::speed::{DEFAULT_PER_TOKEN, RELIABLE_SAMPLES};
-use crate::cost::warmth::{Reuse, is_cold};
+use crate::cost::transfer::FetchSpeed;
+use crate::cost::warmth::{Reuse, is_cold, net_of_fetches};
 use crate::endpoint::Endpoint;
 use crate::endpoint::set::EndpointSet;
 use crate::index::directory::Directory;
@@ -16,7 +18,7 @@ use crate::index::recency::Fork;
 use crate::index::recency::recap::PackedRun;
 use crate::{
     AffinityCandidate, AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, EndpointId, Miss,
-    Placement, PolicyConfig, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
+    Placement, PolicyConfig, PrefixMatch, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
 };
 
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
@@ -39,6 +41,7 @@ pub(crate) struct PendingLeg {
     pub tenant: String,
     /// The endpoints that must not get it, in order of id.
     pub avoid: Vec<EndpointId>,
+    pub may_pull: bool,
     /// Where it would have gone the last time that it was priced and had to wait.
     pub tentative: Cell<Option<TentativePlacement>>,
 }
@@ -49,7 +52,8 @@ impl PendingLeg {
             [] => String::new(),
             name => format!("{:x}", xxh3_64(name)),
         };
-        Self { request, role, tenant, avoid: avoid.to_vec(), tentative: Cell::new(None) }
+        let may_pull = role != Role::Encode && !request.never_pull && !request.only_if_cached;
+        Self { request, role, tenant, avoid: avoid.to_vec(), may_pull, tentative: Cell::new(None) }
     }
 }
 
@@ -86,7 +90,11 @@ pub(crate) struct Balancer {
 #[derive(Debug)]
 pub(crate) struct Choice {
     candidates: Vec<Candidate>,
+    /// The best pull for each candidate. It is empty if none has one.
+    pulls: Vec<Option<Pull>>,
     winner: usize,
+    /// The pull that the winner makes.
+    pull: Option<Pull>,
     /// The typical candidate's seconds for a token of prefill.
     pub per_token: Seconds,
     /// Whether a prefill endpoint should compute the prompt for the winner.
@@ -102,20 +110,36 @@ impl Choice {
         &self.candidates[self.winner]
     }
 
-    /// The time that the prompt's prefill would take on the winner.
-    pub(crate) fn work(&self) -> Seconds {
-        self.per_token * self.winner().prefix.work() as f64
+    /// The winner's match, with what it pulls.
+    pub(crate) fn prefix(&self) -> PrefixMatch {
+        self.pull.map_or(self.winner().prefix, |pull| pull.prefix)
     }
 
-    /// Whether the prompt is warm on any candidate.
+    /// The time that the prompt's prefill would take on the winner.
+    pub(crate) fn work(&self) -> Seconds {
+        self.per_token * self.prefix().work() as f64
+    }
+
+    /// Whether the prompt is warm on any candidate, be it by a load or a pull.
     pub(crate) fn is_warm(&self) -> bool {
-        self.candidates.iter().any(|candidate| !is_cold(candidate.prefix, candidate.capacity))
+        self.with_pulls().any(|(candidate, pull)| !candidate.is_cold(pull, self.per_token))
     }
 
     pub(crate) fn placement(&self, leg: RequestId) -> Placement {
-        let Candidate { id, prefix, .. } = *self.winner();
-        let miss = Miss::predict(prefix, self.candidates.iter().map(|candidate| candidate.prefix));
-        Placement { leg, endpoint: id, prefix, miss }
+        let (prefix, source) = (self.prefix(), self.pull.map(|pull| pull.source));
+        Placement { leg, endpoint: self.winner().id, prefix, miss: Miss::predict(prefix, self.matches()), source }
+    }
+
+    /// Each candidate, with its pull if that pays.
+    fn with_pulls(&self) -> impl Iterator<Item = (&Candidate, Option<&Pull>)> {
+        let pull = |position: usize| self.pulls.get(position)?.as_ref().filter(|pull| pull.pays);
+        self.candidates.iter().enumerate().map(move |(position, candidate)| (candidate, pull(position)))
+    }
+
+    /// All that the candidates hold or could pull.
+    fn matches(&self) -> impl Iterator<Item = PrefixMatch> {
+        let pullable = self.pulls.iter().flatten().map(|pull| pull.prefix);
+        self.candidates.iter().map(|candidate| candidate.prefix).chain(pullable)
     }
 
     /// Whether the next search should start after the winner: it won from a sample, or by coming first among equals.
@@ -237,6 +261,18 @@ impl Balancer {
         Some((listed, sampled))
     }
 
+    /// The endpoints that may hold part of a prompt, in order of id: in a large fleet those that were last sent it, and
+    /// otherwise all.
+    pub(super) fn possible_holders(&self, request: &RoutingRequest) -> Vec<EndpointId> {
+        if !self.samples() || request.tokens.is_some() {
+            return self.endpoints.iter().map(|endpoint| endpoint.id).collect();
+        }
+        let mut holders = Vec::from_iter(self.directories.iter().flat_map(|one| one.holders(&request.prompt)));
+        holders.sort_unstable();
+        holders.dedup();
+        holders
+    }
+
     /// The cheapest wins, unless the request's conversation has a say.
     fn decide<'a>(
         &self,
@@ -246,8 +282,15 @@ impl Balancer {
         eligible: impl Iterator<Item = &'a Endpoint> + Clone,
     ) -> Result<Choice, Rejection> {
         let per_token = typical_per_token(eligible.clone());
-        let mut candidates = self.candidates(now, leg, held, eligible);
-        self.config.policy.price(leg.request.prompt.kind, per_token, &mut candidates);
+        let mut candidates = self.candidates(now, leg, held, per_token, eligible);
+        let pulls = self.pulls(now, leg, per_token, &candidates);
+        // A second copy of a conversation evicts as much as a cold prompt does. One that has lost its worker must move.
+        for (candidate, pull) in candidates.iter_mut().zip(&pulls) {
+            let pull = pull.as_ref().filter(|pull| pull.pays && !pull.is_copy);
+            candidate.is_barred = candidate.is_barred && candidate.is_cold(pull, per_token);
+        }
+        let market = Market { per_token, reserve: self.reuse.reserve() };
+        self.config.policy.price(leg.request.prompt.kind, market, &mut candidates, &pulls);
         let seats = || candidates.iter().map(Candidate::seat).collect::<Vec<_>>();
         let pick = self.conversation(leg).and_then(|id| self.homes.choose(id, &seats()));
         let winner = match pick {
@@ -258,12 +301,18 @@ impl Balancer {
             }),
         };
         let winner = winner.ok_or(Rejection::NoEndpoint)?;
-        let lacks_enough = candidates[winner].prefix.uncached() >= self.config.min_split_tokens;
+        let is_probe_due = |pull: &Pull| {
+            self.endpoints.find(candidates[winner].id).is_some_and(|one| one.transfers.is_probe_due(pull.prefix.pulled))
+        };
+        let pull = pulls.get(winner).copied().flatten().filter(|pull| pull.pays || is_probe_due(pull));
+        let prefix = pull.map_or(candidates[winner].prefix, |pull| pull.prefix);
+        let lacks_enough = prefix.uncached() >= self.config.min_split_tokens;
         let wants_split = leg.role == Role::Decode && lacks_enough && !leg.request.never_split;
         let split = wants_split
             && self.endpoints.can_split(now, None)
             && self.endpoints.can_split(now, self.required_model(leg)?);
-        Ok(Choice { winner, candidates, per_token, split, pick, sampled: 0 })
+        // Of a split request, only the prefill leg pulls.
+        Ok(Choice { winner, candidates, pulls, pull: pull.filter(|_| !split), per_token, split, pick, sampled: 0 })
     }
 
     /// Describes the eligible endpoints that have a free slot, or all of them if none has. While conversations are being
@@ -273,25 +322,33 @@ impl Balancer {
         now: Seconds,
         leg: &PendingLeg,
         held: &HeldWork,
+        per_token: Seconds,
         eligible: impl Iterator<Item = &'a Endpoint> + Clone,
     ) -> Vec<Candidate> {
         let has_slot = |endpoint: &Endpoint| endpoint.has_slot(self.config.max_in_flight);
         let all_full = !eligible.clone().any(has_slot);
         let is_free = |endpoint: &Endpoint| all_full || has_slot(endpoint);
         let (mut candidates, mut fork) = (Vec::with_capacity(eligible.size_hint().1.unwrap_or(0)), Fork::default());
-        candidates.extend(eligible.filter(|one| is_free(one) || self.reuse.is_losing()).filter_map(|endpoint| {
-            let (prefix, capacity) = (endpoint.prefix_match(now, &leg.request, &mut fork), endpoint.index.capacity());
-            (is_free(endpoint) || !is_cold(prefix, capacity)).then(|| Candidate {
-                id: endpoint.id,
-                prefix,
-                load: endpoint.load(),
-                capacity,
-                is_barred: is_cold(prefix, capacity) && self.is_crowded(endpoint),
-                wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
-                per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
-                cost: 0.0,
-            })
-        }));
+        let usual = LazyCell::new(|| FetchSpeed::typical(eligible.clone().map(|one| &one.transfers), per_token));
+        candidates.extend(eligible.clone().filter(|one| is_free(one) || self.reuse.is_losing()).filter_map(
+            |endpoint| {
+                let (prefix, capacity) =
+                    (endpoint.prefix_match(now, &leg.request, &mut fork), endpoint.index.capacity());
+                let load_time = if prefix.offloaded > 0 { endpoint.transfers.speed(*usual).time(prefix) } else { 0.0 };
+                let is_cold = is_cold(net_of_fetches(prefix, load_time, per_token), capacity);
+                (is_free(endpoint) || !is_cold).then(|| Candidate {
+                    id: endpoint.id,
+                    prefix,
+                    load_time,
+                    load: endpoint.load(),
+                    capacity,
+                    is_barred: is_cold && self.is_crowded(endpoint),
+                    wait: endpoint.backlog.wait(now, &endpoint.speed) + held.get(&endpoint.id).unwrap_or(&0.0),
+                    per_token: self.is_trusted(endpoint).then_some(endpoint.speed.per_token),
+                    cost: 0.0,
+                })
+            },
+        ));
         candidates
     }
 
@@ -304,8 +361,7 @@ impl Balancer {
     pub(crate) fn choose_on_arrival(&mut self, now: Seconds, leg: &PendingLeg) -> Result<Choice, Rejection> {
         let choice = self.choose(now, leg, &HeldWork::new())?;
         if self.config.policy.binds_late() && leg.role != Role::Encode {
-            let matches = choice.candidates.iter().map(|candidate| candidate.prefix);
-            let longest = matches.max_by_key(|one| (one.matched + one.evicted, one.matched));
+            let longest = choice.matches().max_by_key(|one| (one.matched + one.evicted, one.matched));
             self.reuse.observe(longest.unwrap_or_default(), choice.is_warm());
         }
         Ok(choice)
@@ -355,7 +411,7 @@ impl Balancer {
 
     /// What all caches would hold if each were like this endpoint's. `None` if the fleet keeps no directories.
     fn directory_tokens(&self, id: EndpointId) -> Option<u64> {
-        self.samples().then(|| Some(self.endpoints.find(id)?.index.capacity() * self.endpoints.len() as u64))?
+        self.samples().then(|| Some(self.endpoints.find(id)?.index.reach() * self.endpoints.len() as u64))?
     }
 
     fn charge_seat(
@@ -387,16 +443,23 @@ impl Balancer {
             self.directories[leg.role as usize].record(&leg.request.prompt, winner.id, fleet_tokens);
         }
         self.last_request = self.last_request.max(id);
+        let possible = choice.pulls.get(choice.winner).copied().flatten();
+        if let Some(unprofitable) = possible.filter(|pull| !pull.pays && !choice.split) {
+            self.endpoints.update(winner.id, |endpoint| match choice.pull {
+                Some(_) => endpoint.transfers.probe(),
+                None => endpoint.transfers.decline(unprofitable.prefix.pulled),
+            });
+        }
     }
 
-    /// The policy's prices for the endpoints that are `wanted`, whatever their roles, in order of id.
+    /// The policy's prices for the endpoints that are `wanted`, whatever their roles, in order of id. They count no pulls.
     pub(crate) fn price(
         &self,
         now: Seconds,
         request: &Arc<RoutingRequest>,
         wanted: impl Fn(EndpointId) -> bool,
     ) -> Vec<Quote> {
-        let leg = PendingLeg::new(request.clone(), Role::Decode, &[]);
+        let leg = PendingLeg { may_pull: false, ..PendingLeg::new(request.clone(), Role::Decode, &[]) };
         let model = self.required_model(&leg).unwrap_or_default();
         let able = self.endpoints.iter().filter(|endpoint| wanted(endpoint.id) && endpoint.serves(model));
         let choice = self.decide(now, &leg, &HeldWork::new(), without_open_breakers(now, able));
@@ -405,12 +468,16 @@ impl Balancer {
 
     /// The candidates of a choice, in order of id.
     pub(crate) fn quotes(&self, choice: &Choice) -> Vec<Quote> {
-        let quote = |&Candidate { id, prefix, wait, per_token, cost, .. }: &Candidate| {
+        let quote = |(candidate, pull): (&Candidate, Option<&Pull>)| {
+            let Candidate { id, prefix, load_time, wait, per_token, cost, .. } = *candidate;
+            let pull = if id == choice.winner().id { choice.pull.as_ref() } else { pull };
             let base = self.endpoints.find(id).map_or(0.0, |endpoint| endpoint.speed.base);
-            let first_token = wait + base + per_token.unwrap_or(choice.per_token) * prefix.work() as f64;
-            Quote { endpoint: id, prefix, first_token, cost, score: None }
+            let (work, pull_time) = pull.map_or((prefix.work(), 0.0), |pull| (pull.prefix.work(), pull.time));
+            let first_token = wait + base + per_token.unwrap_or(choice.per_token) * work as f64 + load_time + pull_time;
+            let pull = pull.map(|pull| (pull.source, pull.prefix.pulled));
+            Quote { endpoint: id, prefix, pull, first_token, cost, score: None }
         };
-        let mut quotes: Vec<_> = choice.candidates.iter().map(quote).collect();
+        let mut quotes: Vec<_> = choice.with_pulls().map(quote).collect();
         quotes.sort_by_key(|quote| quote.endpoint);
         quotes
     }

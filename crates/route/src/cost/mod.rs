@@ -5,5 +5,7 @@ pub(crate) mod balancer;
 mod fit;
 pub(crate) mod policy;
 pub(crate) mod price;
+pub(crate) mod pull;
 pub(crate) mod speed;
+pub(crate) mod transfer;
 pub(crate) mod warmth;

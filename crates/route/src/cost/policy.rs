@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::price::{self, Candidate, price_each};
+use super::price::{self, Candidate, Market, price_each};
+use super::pull::Pull;
 use crate::{AffinityConfig, PromptKind, Seconds, Tokens};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,10 +75,11 @@ impl Policy {
         self == Self::Cost
     }
 
-    /// Sets each candidate's cost. `per_token` is the typical endpoint's time for a token of prefill.
-    pub(crate) fn price(self, kind: PromptKind, per_token: Seconds, candidates: &mut [Candidate]) {
+    /// Sets each candidate's cost. `pulls` has an entry for each candidate, or is empty. Only the default policy's
+    /// choice depends on them.
+    pub(crate) fn price(self, kind: PromptKind, market: Market, candidates: &mut [Candidate], pulls: &[Option<Pull>]) {
         match self {
-            Self::Cost => price::price(kind, per_token, candidates),
+            Self::Cost => price::price(kind, market, candidates, pulls),
             Self::RoundRobin => price_each(candidates, |_| 0.0),
             Self::LeastLoad => price_each(candidates, |candidate| candidate.load.requests as f64),
             Self::Weighted => price_by_scores(candidates),

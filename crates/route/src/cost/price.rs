@@ -1,5 +1,7 @@
 //! The default policy: what an endpoint would cost a request and those after it, in seconds.
 
+use super::pull::Pull;
+use super::warmth::{is_cold, net_of_fetches};
 use crate::{AffinityCandidate, EndpointId, Load, PrefixMatch, PromptKind, Seconds, Tokens};
 
 /// New prefill also costs others, in multiples of its own time. It takes room in a cache, it stalls the replies that run
@@ -16,6 +18,12 @@ const CROWDING_BATCH: f64 = 8.0;
 /// The tokens that it costs to take a conversation from its worker, which also holds the reply that the index never
 /// saw. Without it, short conversations would wander at every ripple of load.
 const MOVING: f64 = 512.0;
+/// The same for a conversation that is pulled, with its reply.
+const MOVING_BY_PULL: f64 = 32.0;
+/// A pull leaves a copy behind, so it takes room from other prompts. Each token of those costs this many of prefill.
+const COPY_WEIGHT: f64 = 0.5;
+/// A conversation that moves to a new worker stays there, so this turn is charged only a share of the pull.
+const NEWCOMER_SHARE: f64 = 1.0 / 8.0;
 /// The chance that a prefix thought evicted is still there. Trying it now and then is how a large cache is found out.
 const SURVIVAL: f64 = 0.1;
 /// Speeds within this factor of the typical one count as equal, or noise would decide where an idle fleet is filled.
@@ -25,7 +33,10 @@ const SAME_SPEED: f64 = 1.3;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
     pub id: EndpointId,
+    /// What it holds itself.
     pub prefix: PrefixMatch,
+    /// The time to load the part of that which is in its slower tier.
+    pub load_time: Seconds,
     pub load: Load,
     pub capacity: Tokens,
     /// Whether the request is cold on it, and its cache has no room to spare.
@@ -38,7 +49,22 @@ pub(crate) struct Candidate {
     pub cost: f64,
 }
 
+/// What prices depend on beside the candidates.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Market {
+    /// The typical endpoint's time for a token of prefill.
+    pub per_token: Seconds,
+    /// The share of evicted tokens that are expected to be wanted again.
+    pub reserve: f64,
+}
+
 impl Candidate {
+    /// Whether the request is cold on it, after its load and `pull`. `per_token` is the time to compute a token.
+    pub(crate) fn is_cold(&self, pull: Option<&Pull>, per_token: Seconds) -> bool {
+        let (prefix, pull_time) = pull.map_or((self.prefix, 0.0), |pull| (pull.prefix, pull.time));
+        is_cold(net_of_fetches(prefix, self.load_time + pull_time, per_token), self.capacity)
+    }
+
     pub(crate) fn seat(&self) -> AffinityCandidate {
         AffinityCandidate { place: self.id.0, requests: self.load.requests, cached: self.prefix.matched }
     }
@@ -48,25 +74,38 @@ pub(crate) fn price_each(candidates: &mut [Candidate], cost: impl Fn(&Candidate)
     candidates.iter_mut().for_each(|candidate| candidate.cost = cost(candidate));
 }
 
-pub(crate) fn price(kind: PromptKind, typical: Seconds, candidates: &mut [Candidate]) {
-    let affinity = Affinity::of(kind, candidates);
+/// Each candidate costs the least of computing what its memory lacks, loading that from its slower tier, and pulling it.
+pub(crate) fn price(kind: PromptKind, market: Market, candidates: &mut [Candidate], pulls: &[Option<Pull>]) {
+    let (affinity, typical) = (Affinity::of(kind, candidates), market.per_token);
     let fewest = candidates.iter().map(|candidate| candidate.load.requests).min().unwrap_or(0) as f64;
     let mean = |of: fn(&Load) -> u64| {
         candidates.iter().map(|candidate| of(&candidate.load)).sum::<u64>() as f64 / candidates.len() as f64
     };
     let (busy, usual_batch) = (mean(|load| load.prefilling.min(1)), mean(|load| load.requests + 1));
     let weight = |batch: f64| CACHE_WEIGHT + STALL_WEIGHT * batch / usual_batch + DELAY_WEIGHT * busy * busy;
-    price_each(candidates, |candidate| {
+    let computing = |candidate: &Candidate, prefix: PrefixMatch| {
         let lead = candidate.load.requests as f64 - fewest;
         let crowding = (1.0 + weight(usual_batch)) * CROWDING * lead * lead / (1.0 + fewest / CROWDING_BATCH);
         let distinct = |own: &Seconds| !(1.0 / SAME_SPEED..SAME_SPEED).contains(&(own / typical));
         let per_token = candidate.per_token.filter(distinct).unwrap_or(typical);
-        let (prefill, moving) = affinity.charge(candidate.prefix);
+        let (prefill, moving) = affinity.charge(prefix);
         // A slow worker is slow for this request alone. What later ones lose is the fleet's time.
         candidate.wait
             + per_token * prefill
             + typical * (weight((candidate.load.requests + 1) as f64) * prefill + moving + crowding)
+    };
+    price_each(candidates, |candidate| match computing(candidate, candidate.prefix) {
+        cost if candidate.prefix.offloaded == 0 => cost,
+        cost => (cost + candidate.load_time).min(computing(candidate, candidate.prefix.in_memory())),
     });
+    for (candidate, pull) in candidates.iter_mut().zip(pulls) {
+        let Some(pull) = pull.filter(|pull| pull.pays) else { continue };
+        let copy = (COPY_WEIGHT + market.reserve * weight(usual_batch)) * pull.displaced as f64;
+        let time = pull.time * if pull.fills_newcomer { NEWCOMER_SHARE } else { 1.0 };
+        let transfer = affinity.own_share(pull.prefix) * (time + typical * (copy + MOVING_BY_PULL));
+        let saving = candidate.cost - candidate.load_time - computing(candidate, pull.prefix);
+        candidate.cost -= (pull.delivery * saving - transfer).max(0.0);
+    }
 }
 
 /// What the fleet's longest match says about a request.
@@ -95,6 +134,12 @@ impl Affinity {
             branches if branches * branch_worth(kind) >= copied => Self::Popular(longest.leading()),
             _ => Self::Plain,
         }
+    }
+
+    /// The share of a pull that a request is charged for.
+    fn own_share(self, prefix: PrefixMatch) -> f64 {
+        let Self::Popular(shared) = self else { return 1.0 };
+        prefix.matched.saturating_sub(shared).min(prefix.pulled) as f64 / prefix.pulled as f64
     }
 
     /// The prefill that a request is charged for on one endpoint, and the price of moving it there, in tokens.

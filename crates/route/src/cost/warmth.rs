@@ -39,6 +39,16 @@ pub(crate) fn is_cold(prefix: PrefixMatch, capacity: Tokens) -> bool {
     prefix.uncached() > prefix.matched.max(capacity / SLIGHT)
 }
 
+/// A match, less as many tokens as could be computed in the time that its loads and pulls take. `per_token` is the time
+/// to compute one.
+pub(crate) fn net_of_fetches(prefix: PrefixMatch, fetch_time: Seconds, per_token: Seconds) -> PrefixMatch {
+    let lost = match prefix.fetched() {
+        0 => return prefix,
+        fetched => fetched.min((fetch_time / per_token) as Tokens),
+    };
+    PrefixMatch { matched: prefix.matched - lost, total: prefix.total, ..PrefixMatch::default() }
+}
+
 /// How much of recent prompts continued a conversation.
 #[derive(Debug, Default)]
 pub(crate) struct Reuse {

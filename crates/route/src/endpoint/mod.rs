@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use crate::cost::backlog::Backlog;
 use crate::cost::speed::{MEMORY, Sample, SpeedModel};
+use crate::cost::transfer::{FetchSpeed, TransferModel};
 use crate::cost::warmth::ReplyPace;
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
@@ -42,8 +43,11 @@ pub struct Status {
     pub draining: bool,
     pub breaker_open: bool,
     pub load: Load,
+    /// What its memory holds, and can hold.
     pub indexed_tokens: Tokens,
     pub cache_capacity: Tokens,
+    /// What only its slower tier holds.
+    pub offloaded_tokens: Tokens,
     /// How much of its cache its KV events have shown, and the tokens in that.
     pub coverage: Coverage,
     pub reported_tokens: Tokens,
@@ -51,6 +55,9 @@ pub struct Status {
     pub pinned: Tokens,
     /// Uncached tokens a second, once a reply has been timed.
     pub prefill_rate: Option<f64>,
+    /// Tokens pulled from other workers, and loaded from its slower tier, in a second, once that has been timed.
+    pub pull_rate: Option<f64>,
+    pub load_rate: Option<f64>,
 }
 
 /// A leg that has been placed and has not ended.
@@ -76,6 +83,8 @@ pub(crate) struct InFlight {
     /// Its timing, until the peers have been told of it.
     pub timing: Option<Sample>,
     receipt: Receipt,
+    /// Whether it waits for an earlier leg, such as the one that computes its prompt.
+    is_deferred: bool,
     /// Set while the endpoint is computing the prompt, or may be.
     timer: Option<Timer>,
 }
@@ -117,9 +126,12 @@ pub(crate) struct Endpoint {
     pub models: Vec<String>,
     /// Which of its worker's data-parallel ranks it is, if the driver tells them apart.
     pub rank: Option<usize>,
+    /// The hash of the format of its KV, if it can pull from and serve the endpoints of that format.
+    pub format: Option<u64>,
     pub index: PrefixIndex,
     pub precise: PreciseIndex,
     pub speed: SpeedModel,
+    pub transfers: TransferModel,
     /// The latest timings, from which a replica that has just started learns the speed.
     pub timings: VecDeque<Sample>,
     /// The held leg of a peer for which it is left free, and until when.
@@ -129,6 +141,8 @@ pub(crate) struct Endpoint {
     /// The last request that it was given.
     pub last_request: RequestId,
     requests: u64,
+    /// Its legs that wait for an earlier one.
+    deferred: u64,
     context: Tokens,
     pace: ReplyPace,
 }
@@ -145,15 +159,18 @@ impl Endpoint {
             interleaves: false,
             models: Vec::new(),
             rank: None,
+            format: None,
             index: PrefixIndex::default(),
             precise: PreciseIndex::default(),
             speed: SpeedModel::default(),
+            transfers: TransferModel::default(),
             timings: VecDeque::new(),
             reserved: None,
             backlog: Backlog::default(),
             breaker: Breaker::default(),
             last_request: RequestId(0),
             requests: 0,
+            deferred: 0,
             context: 0,
             pace: ReplyPace::default(),
         }
@@ -182,14 +199,33 @@ impl Endpoint {
         request.tokens.as_ref().map_or(guess, |tokens| self.precise.lookup(now, tokens, guess))
     }
 
+    pub(crate) fn can_pull_from(&self, source: &Self) -> bool {
+        self.id != source.id && self.format.is_some() && self.format == source.format
+    }
+
+    /// The part of its match for a request that another endpoint could pull now.
+    pub(crate) fn computed_part(&self, request: &RoutingRequest, prefix: PrefixMatch) -> PrefixMatch {
+        // A reply that is not streamed shows nothing until it ends, but the backlog predicts the end of its prefill.
+        let uncomputed =
+            if self.backlog.requests() + self.deferred > 0 { self.index.uncomputed(&request.prompt) } else { 0 };
+        let uncomputed = uncomputed.saturating_mul(prefix.total) / request.prompt.tokens().max(1);
+        let matched = prefix.matched - uncomputed.min(prefix.leading());
+        PrefixMatch { matched, offloaded: prefix.offloaded.min(matched), ..prefix }
+    }
+
+    /// The time that it takes to fetch a token, as far as its own timings tell.
+    pub(crate) fn fetch_speed(&self) -> FetchSpeed {
+        self.transfers.speed(FetchSpeed::guess(self.speed.per_token))
+    }
+
     /// Until when it has enough prefill to stay busy.
     pub(crate) fn fed_until(&self) -> Seconds {
         self.backlog.busy_until - self.speed.enough()
     }
 
-    /// The share of its cache that running prompts fill, times the slowdown of their replies.
+    /// The share of its cache, in all tiers, that running prompts fill, times the slowdown of their replies.
     pub(crate) fn occupancy(&self) -> f64 {
-        self.context as f64 / self.index.capacity().max(1) as f64 * self.pace.slowdown()
+        self.context as f64 / self.index.reach().max(1) as f64 * self.pace.slowdown()
     }
 
     pub(crate) fn load(&self) -> Load {
@@ -198,6 +234,7 @@ impl Endpoint {
     }
 
     pub(crate) fn status(&self, now: Seconds, pinned: Tokens) -> Status {
+        let [pull_rate, load_rate] = self.transfers.rates();
         Status {
             up: self.up,
             draining: self.draining,
@@ -205,10 +242,13 @@ impl Endpoint {
             load: self.load(),
             indexed_tokens: self.index.tokens(),
             cache_capacity: self.index.capacity(),
+            offloaded_tokens: self.index.offloaded_tokens(),
             coverage: self.precise.coverage(now),
             reported_tokens: self.precise.tokens(),
             pinned,
             prefill_rate: (self.speed.samples > 0).then(|| self.speed.per_token.recip()),
+            pull_rate,
+            load_rate,
         }
     }
 
@@ -223,13 +263,14 @@ impl Endpoint {
         streamed: bool,
     ) -> InFlight {
         self.requests += 1;
+        self.deferred += 1;
         self.context += placement.prefix.total;
         (self.last_request, self.reserved) = (placement.leg, None);
         let receipt = self.index.insert(&request.prompt);
         request.tokens.iter().for_each(|tokens| self.precise.sent(now, tokens));
         let load = placement.prefix.uncached();
         self.pod.tokens += load;
-        InFlight {
+        let mut flight = InFlight {
             placement,
             role,
             parent,
@@ -242,7 +283,18 @@ impl Endpoint {
             is_peers: false,
             timing: None,
             receipt,
+            is_deferred: true,
             timer: None,
+        };
+        self.expect_pull(&mut flight, placement.prefix.pulled);
+        flight
+    }
+
+    /// Notes that so many of a leg's matched tokens are pulled. It must have had none before.
+    pub(crate) fn expect_pull(&mut self, flight: &mut InFlight, tokens: Tokens) {
+        if tokens > 0 {
+            (flight.placement.prefix.pulled, flight.receipt.pulled) = (tokens, tokens);
+            self.transfers.open_pull(tokens);
         }
     }
 
@@ -250,6 +302,7 @@ impl Endpoint {
     pub(crate) fn start_prefill(&mut self, now: Seconds, flight: &mut InFlight) {
         let Placement { leg, prefix, .. } = flight.placement;
         flight.split = false;
+        self.end_deferral(flight);
         // A prompt that could not be read may be of any length, so its time would teach nothing.
         if flight.timer.is_some() || flight.answered.is_some() || prefix.total == 0 {
             return;
@@ -263,6 +316,7 @@ impl Endpoint {
     /// Unless the pod's tokens in flight count output, the leg now adds nothing to them.
     pub(crate) fn first_token(&mut self, now: Seconds, flight: &mut InFlight, counts_output: bool) {
         flight.answered = Some(now);
+        self.end_deferral(flight);
         if !counts_output {
             self.pod.tokens -= std::mem::take(&mut flight.load);
         }
@@ -271,15 +325,17 @@ impl Endpoint {
             self.backlog.expire(now);
             timer.overlapped_until =
                 timer.overlapped_until.max(self.backlog.first_token(now, flight.placement.leg, &self.speed));
-            self.time(flight, timer.sample(now, flight.placement.prefix.work(), 0));
+            self.time(now, flight, timer, flight.placement.prefix.work(), 0);
         }
     }
 
     /// Returns the miss, if the worker's usage confirms it.
     pub(crate) fn finish(&mut self, now: Seconds, flight: &mut InFlight, ending: Ending) -> Option<Miss> {
         self.requests -= 1;
+        self.end_deferral(flight);
         self.context -= flight.placement.prefix.total;
         self.pod.tokens -= flight.load;
+        self.transfers.close_pull(flight.placement.prefix.pulled);
         if flight.timer.is_some() {
             self.backlog.remove(now, flight.placement.leg, &self.speed);
         }
@@ -295,8 +351,13 @@ impl Endpoint {
                 self.pace.observe(now - first_token, usage.output.saturating_sub(1));
             }
             // The usage of a split request tells of the prefill worker's cache, and an encoder's of none.
-            let usage = usage.filter(|_| !flight.split && flight.role != Role::Encode)?;
-            return self.learn(now, flight, usage);
+            let usage = usage.filter(|_| !flight.split && flight.role != Role::Encode);
+            let cached = usage.and_then(|usage| self.learn(now, flight, usage));
+            let Placement { prefix: PrefixMatch { matched, pulled, .. }, miss, .. } = flight.placement;
+            if pulled > 0 {
+                self.transfers.confirm_pull(pulled, cached.map(|cached| cached.saturating_sub(matched - pulled)));
+            }
+            return cached.map(|cached| miss.confirmed(cached));
         }
         if flight.answered.is_none() {
             self.index.retract(&flight.receipt);
@@ -304,8 +365,13 @@ impl Endpoint {
         None
     }
 
-    fn learn(&mut self, now: Seconds, flight: &mut InFlight, usage: Usage) -> Option<Miss> {
-        let Placement { prefix, miss, .. } = flight.placement;
+    fn end_deferral(&mut self, flight: &mut InFlight) {
+        self.deferred -= u64::from(std::mem::take(&mut flight.is_deferred));
+    }
+
+    /// Returns how much of the prompt was cached, if the usage tells.
+    fn learn(&mut self, now: Seconds, flight: &mut InFlight, usage: Usage) -> Option<Tokens> {
+        let prefix = flight.placement.prefix;
         let estimate = self.index.confirm(&flight.receipt, usage);
         let cached = if flight.request.tokens.is_some() {
             usage.cached.map(|cached| cached.min(prefix.total))
@@ -314,16 +380,34 @@ impl Endpoint {
         };
         if let Some(timer) = flight.timer {
             let work = PrefixMatch { matched: cached.unwrap_or(prefix.matched), ..prefix }.work();
-            self.time(flight, timer.sample(now, work, usage.output.saturating_sub(1)));
+            self.time(now, flight, timer, work, usage.output.saturating_sub(1));
         }
-        cached.map(|cached| miss.confirmed(cached))
+        cached
     }
 
-    fn time(&mut self, flight: &mut InFlight, timing: Sample) {
-        if !flight.is_peers {
-            flight.timing = Some(timing);
-            self.observe(timing);
+    /// Learns from the time to a leg's first token, or to the end of its `later_tokens`. A leg that fetches KV teaches
+    /// the speed of whichever is most of its work.
+    fn time(&mut self, now: Seconds, flight: &mut InFlight, mut timer: Timer, work: Tokens, later_tokens: Tokens) {
+        if flight.is_peers {
+            return;
         }
+        let prefix = flight.placement.prefix;
+        if prefix.fetched() > 0 {
+            let (fetch, prefill) = (self.fetch_speed().time(prefix), self.speed.base + self.speed.prefill_time(work));
+            if !self.transfers.has_counters() && prefix.fetched() > work {
+                if later_tokens == 0 && self.speed.samples > 0 {
+                    let rest = now - timer.sent - prefill;
+                    self.transfers.infer(prefix, fetch, [rest - timer.backlog, rest]);
+                }
+                return;
+            } else if fetch > prefill {
+                return;
+            }
+            timer.sent += fetch;
+        }
+        let timing = timer.sample(now, work, later_tokens);
+        flight.timing = Some(timing);
+        self.observe(timing);
     }
 
     /// Learns from a timing, be it this replica's or a peer's.

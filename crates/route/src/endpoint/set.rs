@@ -26,6 +26,8 @@ pub(crate) struct EndpointSet {
     prefillers: Vec<EndpointId>,
     /// How many endpoints have said which models they serve.
     listing: usize,
+    /// How many endpoints can pull.
+    pulling: usize,
     /// No prefill ends unseen before this.
     next_expiry: Seconds,
 }
@@ -41,7 +43,7 @@ impl Deref for EndpointSet {
 impl EndpointSet {
     pub(crate) fn new(config: PolicyConfig) -> Self {
         let (endpoints, gates, prefillers) = Default::default();
-        Self { config, endpoints, gates, prefillers, listing: 0, next_expiry: Seconds::INFINITY }
+        Self { config, endpoints, gates, prefillers, listing: 0, pulling: 0, next_expiry: Seconds::INFINITY }
     }
 
     /// `id` must be higher than all before it.
@@ -56,7 +58,9 @@ impl EndpointSet {
         let Some(position) = self.position(id) else { return };
         self.gates.remove(position);
         self.prefillers.retain(|&prefiller| prefiller != id);
-        self.listing -= usize::from(!self.endpoints.remove(position).models.is_empty());
+        let endpoint = self.endpoints.remove(position);
+        self.listing -= usize::from(!endpoint.models.is_empty());
+        self.pulling -= usize::from(endpoint.format.is_some());
     }
 
     pub(crate) fn find(&self, id: EndpointId) -> Option<&Endpoint> {
@@ -67,7 +71,9 @@ impl EndpointSet {
         let position = self.position(id)?;
         let endpoint = &mut self.endpoints[position];
         self.listing -= usize::from(!endpoint.models.is_empty());
+        self.pulling -= usize::from(endpoint.format.is_some());
         let outcome = update(endpoint);
+        self.pulling += usize::from(endpoint.format.is_some());
         self.listing += usize::from(!endpoint.models.is_empty());
         self.gates[position] = Gate::of(endpoint, &self.config);
         self.next_expiry = self.next_expiry.min(endpoint.backlog.next_expiry());
@@ -90,6 +96,11 @@ impl EndpointSet {
 
     pub(crate) fn lists_models(&self) -> bool {
         self.listing > 0
+    }
+
+    /// Whether there may be an endpoint that can pull from another.
+    pub(crate) fn any_pulls(&self) -> bool {
+        self.pulling > 1
     }
 
     pub(crate) fn can_split(&self, now: Seconds, model: Option<&str>) -> bool {

@@ -1,5 +1,7 @@
 //! The approximate prefix index: what one endpoint probably holds, judged by what it was sent and what it reports.
 
+use std::collections::VecDeque;
+
 use serde::{Deserialize, Serialize};
 
 use crate::index::packed::narrow;
@@ -24,14 +26,20 @@ const LEAST_USABLE: f64 = 0.5;
 /// A token this deep in a prompt costs twice the first, because it attends to all before it. For dense models of 7 to
 /// 70 billion parameters, that is at 25,000 to 55,000.
 const DOUBLING_DEPTH: f64 = 40_000.0;
+/// The most prompts that are remembered as not yet computed.
+const MAX_PENDING: usize = 256;
 
 /// What the index publishes about one request on one endpoint. Nothing else reads the index.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PrefixMatch {
-    /// Tokens that the endpoint holds: those contiguous from the prompt's start, and whole spans.
+    /// Tokens that the endpoint need not compute: those contiguous from the prompt's start, and whole spans.
     pub matched: Tokens,
     /// The part of `matched` that is in spans.
     pub spans: Tokens,
+    /// The part of `matched` that it loads from a slower tier.
+    pub offloaded: Tokens,
+    /// The part of `matched` that it pulls from another endpoint. An index publishes 0.
+    pub pulled: Tokens,
     /// Further tokens, which it once held.
     pub evicted: Tokens,
     pub total: Tokens,
@@ -61,6 +69,26 @@ impl PrefixMatch {
     pub(crate) fn leading(self) -> Tokens {
         self.matched - self.spans
     }
+
+    /// The part of `matched` that is not in the endpoint's memory.
+    pub(crate) fn fetched(self) -> Tokens {
+        self.offloaded + self.pulled
+    }
+
+    /// The match if the endpoint fetched nothing.
+    pub(crate) fn in_memory(self) -> Self {
+        let matched = self.matched - self.fetched();
+        Self { matched, spans: self.spans.min(matched), offloaded: 0, pulled: 0, ..self }
+    }
+
+    /// The match once the endpoint has pulled what it lacks from one whose match is `source`.
+    pub(crate) fn pulling(self, source: Self) -> Self {
+        let spans = self.spans.max(source.spans);
+        let matched = (self.leading().max(source.leading()) + spans).min(self.total);
+        let Self { branches, rewritten, .. } = if source.leading() > self.leading() { source } else { self };
+        let evicted = (self.matched + self.evicted).max(source.matched + source.evicted).saturating_sub(matched);
+        Self { matched, spans, pulled: matched - self.matched, evicted, branches, rewritten, ..self }
+    }
 }
 
 /// A worker's own account of its KV cache, in its own tokens.
@@ -80,6 +108,15 @@ impl CacheSize {
     }
 }
 
+/// A slower tier beside a worker's memory, which keeps a copy of all that the worker computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TierSize {
+    /// In the worker's own tokens.
+    pub tokens: Tokens,
+    /// Whether it outlasts a restart of the worker, as a disk does.
+    pub persists: bool,
+}
+
 /// What the index believed when a prompt was sent, to be held against what the worker says of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Receipt {
@@ -95,11 +132,16 @@ pub struct Receipt {
     new_spans: u64,
     /// Whether the worker had computed the match. If it was still at it, a miss proves nothing.
     settled: bool,
+    /// The tokens that the worker was told to pull.
+    pub(crate) pulled: Tokens,
 }
 
 #[derive(Debug)]
 pub struct PrefixIndex {
+    /// What the worker holds in any tier. Its usage does not tell tiers apart, so this is what the usage corrects.
     recency: Recency,
+    /// The slower tier, and the part of `recency` that is in memory.
+    tier: Option<Box<(TierSize, Recency)>>,
     reported: Option<CacheSize>,
     /// The worker's tokens for each estimated one.
     ratio: f64,
@@ -107,6 +149,8 @@ pub struct PrefixIndex {
     usable: f64,
     /// Prompts before this are taken to be computed.
     computed: Serial,
+    /// The prompts that have had no reply, each with the tokens of it that were computed when it was sent.
+    pending: VecDeque<(Serial, Tokens)>,
 }
 
 /// What an index holds and has learned, for another replica's.
@@ -127,7 +171,8 @@ impl Default for PrefixIndex {
     fn default() -> Self {
         let mut recency = <Recency>::default();
         recency.resize(DEFAULT_CAPACITY);
-        Self { recency, reported: None, ratio: 1.0, usable: 1.0, computed: FIRST_SERIAL }
+        let (tier, reported, pending) = Default::default();
+        Self { recency, tier, reported, ratio: 1.0, usable: 1.0, computed: FIRST_SERIAL, pending }
     }
 }
 
@@ -140,11 +185,25 @@ impl PrefixIndex {
     /// A lookup that is one of a series over endpoints, which share what `fork` has found.
     pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
         let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
-        let (spans, seen_spans) = self.lookup_spans(prompt);
+        let (spans, seen_spans) = lookup_spans(&self.recency, prompt);
         let evicted = seen.tokens + seen_spans - held.tokens - spans;
         let matched = self.resumable(held) + spans;
         let rewritten = prompt.is_rewritten_at(seen.tokens, seen.branches);
-        PrefixMatch { matched, spans, evicted, total: prompt.tokens(), branches: held.branches, rewritten }
+        let in_memory = |memory: &Recency| memory.lookup(&prompt.blocks).0.tokens + lookup_spans(memory, prompt).0;
+        let offloaded = self.memory().map_or(0, |memory| matched.saturating_sub(in_memory(memory)));
+        let (total, branches) = (prompt.tokens(), held.branches);
+        PrefixMatch { matched, spans, offloaded, pulled: 0, evicted, total, branches, rewritten }
+    }
+
+    /// The tokens at the end of a prompt's match that the worker has been sent, and may not have computed yet.
+    pub(crate) fn uncomputed(&self, prompt: &Prompt) -> Tokens {
+        let (held, _) = self.recency.lookup(&prompt.blocks);
+        held.tokens - self.computed_of(held)
+    }
+
+    fn computed_of(&self, held: Reach) -> Tokens {
+        let pending = self.pending.binary_search_by_key(&held.run, |&(serial, _)| serial);
+        pending.map_or(held.tokens, |position| held.tokens.min(self.pending[position].1))
     }
 
     /// The tokens of a held prefix that the worker can reuse: all, or those before its last checkpoint.
@@ -164,16 +223,11 @@ impl PrefixIndex {
         )
     }
 
-    /// The tokens of the spans that are held, and of those that are held or remembered.
-    fn lookup_spans(&self, prompt: &Prompt) -> (Tokens, Tokens) {
-        let reaches = prompt.spans.iter().map(|&span| self.recency.lookup(&[span]));
-        reaches.fold((0, 0), |sums, (held, seen)| (sums.0 + held.tokens, sums.1 + seen.tokens))
-    }
-
     /// Records that the endpoint was sent `prompt`.
     pub fn insert(&mut self, prompt: &Prompt) -> Receipt {
         let (held, seen) = self.recency.lookup(&prompt.blocks);
-        let (resumable, held_spans) = (self.resumable(held), prompt.has_spans().then(|| self.lookup_spans(prompt).0));
+        let resumable = self.resumable(held);
+        let held_spans = prompt.has_spans().then(|| lookup_spans(&self.recency, prompt).0);
         let (known, new): (Vec<_>, Vec<_>) =
             prompt.spans.iter().partition(|&&span| self.recency.lookup(&[span]).1.tokens > 0);
         known.iter().chain(&new).for_each(|&span| _ = self.recency.insert(&[span], 1));
@@ -181,8 +235,16 @@ impl PrefixIndex {
         if prompt.has_spans() {
             self.recency.branch_off(serial);
         }
+        if let Some(memory) = self.memory_mut() {
+            prompt.spans.iter().for_each(|&span| _ = memory.insert(&[span], 1));
+            memory.insert(&prompt.blocks, prompt.whole_blocks);
+        }
+        self.pending.push_back((serial, self.computed_of(held)));
+        if self.pending.len() > MAX_PENDING {
+            self.pending.pop_front();
+        }
         let (new_spans, settled) = (new.len() as u64, held.run < self.computed);
-        Receipt { serial, total: prompt.tokens(), held, resumable, seen, held_spans, new_spans, settled }
+        Receipt { serial, total: prompt.tokens(), held, resumable, seen, held_spans, new_spans, settled, pulled: 0 }
     }
 
     pub fn set_size(&mut self, size: CacheSize) {
@@ -190,12 +252,55 @@ impl PrefixIndex {
         self.follow_reported_size();
     }
 
-    pub fn tokens(&self) -> Tokens {
-        self.recency.held_tokens()
+    /// Says what slower tier the worker has, if any.
+    pub(crate) fn set_tier(&mut self, size: Option<TierSize>) {
+        let memory = self.tier.take().map(|tier| tier.1);
+        self.tier = size.map(|size| {
+            let memory = memory.unwrap_or_else(|| {
+                let mut memory = <Recency>::default();
+                memory.resize(self.recency.capacity());
+                memory.adopt(&self.recency.recap(), ());
+                memory
+            });
+            Box::new((size, memory))
+        });
+        self.follow_reported_size();
     }
 
+    /// The tokens in the worker's memory.
+    pub fn tokens(&self) -> Tokens {
+        self.memory().unwrap_or(&self.recency).held_tokens()
+    }
+
+    /// The tokens that only its slower tier holds.
+    pub(crate) fn offloaded_tokens(&self) -> Tokens {
+        self.recency.held_tokens().saturating_sub(self.tokens())
+    }
+
+    /// What its memory can hold.
     pub(crate) fn capacity(&self) -> Tokens {
-        self.reported.map_or(self.recency.capacity(), |size| (size.tokens as f64 / self.ratio) as Tokens)
+        let learned = || self.memory().unwrap_or(&self.recency).capacity();
+        self.reported.map_or_else(learned, |size| (size.tokens as f64 / self.ratio) as Tokens)
+    }
+
+    /// What its memory and its slower tier can hold together.
+    pub(crate) fn reach(&self) -> Tokens {
+        self.capacity().max(self.tier.as_ref().map_or(0, |tier| (tier.0.tokens as f64 / self.ratio) as Tokens))
+    }
+
+    /// The tokens that it can take before it loses any.
+    pub(crate) fn room(&self) -> Tokens {
+        self.recency.capacity() - self.recency.held_tokens()
+    }
+
+    /// The share of all its tiers that is in use.
+    pub(crate) fn fill(&self) -> f64 {
+        self.recency.held_tokens() as f64 / self.recency.capacity().max(1) as f64
+    }
+
+    /// The worker's tokens for each estimated one.
+    pub(crate) fn ratio(&self) -> f64 {
+        self.ratio
     }
 
     pub(crate) fn recap(&self) -> IndexRecap {
@@ -204,24 +309,31 @@ impl PrefixIndex {
 
     /// Fills in what this index has not seen. Only an empty one takes the recap's word for the cache's size.
     pub(crate) fn adopt(&mut self, recap: &IndexRecap) {
-        if self.tokens() == 0 && (1.0 / MAX_RATIO..=MAX_RATIO).contains(&recap.ratio) {
+        if self.recency.held_tokens() == 0 && (1.0 / MAX_RATIO..=MAX_RATIO).contains(&recap.ratio) {
             self.ratio = recap.ratio;
             self.recency.resize(MIN_CAPACITY.max(recap.capacity.into()));
             self.follow_reported_size();
         }
         self.recency.adopt(&recap.runs, ());
+        self.memory_mut().into_iter().for_each(|memory| memory.adopt(&recap.runs, ()));
     }
 
+    /// The worker has lost all but what a lasting tier holds.
     pub(crate) fn clear(&mut self) {
-        self.recency.clear();
+        self.memory_mut().into_iter().for_each(Recency::clear);
+        if !self.tier.as_ref().is_some_and(|tier| tier.0.persists) {
+            self.recency.clear();
+        }
     }
 
     pub(crate) fn computed(&mut self, receipt: &Receipt) {
         self.computed = self.computed.max(receipt.serial + 1);
+        self.settle(receipt);
     }
 
     /// The worker never computed the prompt.
     pub(crate) fn retract(&mut self, receipt: &Receipt) {
+        self.settle(receipt);
         self.recency.retract(receipt.serial, receipt.seen.tokens);
         (receipt.serial - receipt.new_spans..receipt.serial).for_each(|span| self.recency.retract(span, 0));
     }
@@ -238,9 +350,9 @@ impl PrefixIndex {
 
         let cached = ((usage.cached? as f64 / ratio) as Tokens).min(total);
         let slack = MIN_SLACK.max(self.reported.map_or(0, |size| size.block_tokens));
-        if let Some(spans) = receipt.held_spans {
-            // The usage does not say which span was missed, so it corrects nothing.
-            let expected = resumable + spans;
+        if receipt.held_spans.is_some() || receipt.pulled > 0 {
+            // The usage does not say which span was missed, or whose cache was hit, so it corrects nothing.
+            let expected = resumable + receipt.held_spans.unwrap_or(0) + receipt.pulled;
             Some(if cached + slack.max(expected / 8) < expected { cached } else { cached.max(expected) })
         } else if cached + slack.max(resumable / 4) < resumable {
             self.missed(receipt);
@@ -260,7 +372,7 @@ impl PrefixIndex {
         if !receipt.settled {
             return;
         }
-        if self.reported.is_none() {
+        if self.learns_size() {
             let depth = self.recency.tokens_in(receipt.held.run..=receipt.serial);
             self.recency.resize(depth.max(MIN_CAPACITY).clamp(self.capacity() / 2, self.capacity()));
         }
@@ -270,15 +382,43 @@ impl PrefixIndex {
 
     /// The worker still had a prefix that was thought evicted, and so it has all that is newer.
     fn outlasted(&mut self, receipt: &Receipt) {
-        if self.reported.is_none() {
+        if self.learns_size() {
             self.recency.resize(self.capacity().max(self.recency.tokens_in(receipt.seen.run..)));
         }
         self.recency.restore_from(receipt.seen.run);
     }
 
-    fn follow_reported_size(&mut self) {
-        if let Some(size) = self.reported {
-            self.recency.resize((self.usable * size.tokens as f64 / self.ratio) as Tokens);
+    fn settle(&mut self, receipt: &Receipt) {
+        if let Ok(position) = self.pending.binary_search_by_key(&receipt.serial, |&(serial, _)| serial) {
+            self.pending.remove(position);
         }
     }
+
+    fn learns_size(&self) -> bool {
+        self.reported.is_none() && self.tier.is_none()
+    }
+
+    fn follow_reported_size(&mut self) {
+        let (memory, tier) = (self.reported.map(|size| size.tokens), self.tier.as_ref().map(|tier| tier.0.tokens));
+        if let Some(largest) = memory.max(tier) {
+            self.recency.resize((self.usable * largest as f64 / self.ratio) as Tokens);
+        }
+        let capacity = self.capacity();
+        self.memory_mut().into_iter().for_each(|memory| memory.resize(capacity));
+    }
+
+    /// What the worker's memory holds, if it has a slower tier too.
+    fn memory(&self) -> Option<&Recency> {
+        self.tier.as_ref().map(|tier| &tier.1)
+    }
+
+    fn memory_mut(&mut self) -> Option<&mut Recency> {
+        self.tier.as_mut().map(|tier| &mut tier.1)
+    }
+}
+
+/// The tokens of a prompt's spans that a list holds, and of those that it holds or remembers.
+fn lookup_spans(recency: &Recency, prompt: &Prompt) -> (Tokens, Tokens) {
+    let reaches = prompt.spans.iter().map(|&span| recency.lookup(&[span]));
+    reaches.fold((0, 0), |sums, (held, seen)| (sums.0 + held.tokens, sums.1 + seen.tokens))
 }

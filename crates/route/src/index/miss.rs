@@ -1,4 +1,4 @@
-//! Why a request's tokens were not cached where it ran.
+//! Why a request's tokens were not in the memory of the worker that ran it.
 
 use strum::IntoStaticStr;
 
@@ -17,10 +17,25 @@ pub enum MissReason {
     RoutedAway,
     /// The index said that this worker held them, and the worker says otherwise.
     StaleIndex,
+    /// They were to be pulled from another worker, and did not come.
+    PullFailed,
+    /// They came from another worker, and were not computed.
+    Pulled,
+    /// They came from this worker's slower tier, and were not computed.
+    Loaded,
 }
 
 impl MissReason {
-    pub const ALL: [Self; 5] = [Self::New, Self::Rewritten, Self::Evicted, Self::RoutedAway, Self::StaleIndex];
+    pub const ALL: [Self; 8] = [
+        Self::New,
+        Self::Rewritten,
+        Self::Evicted,
+        Self::RoutedAway,
+        Self::StaleIndex,
+        Self::PullFailed,
+        Self::Pulled,
+        Self::Loaded,
+    ];
 
     pub fn name(self) -> &'static str {
         self.into()
@@ -31,6 +46,9 @@ impl MissReason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Miss {
     cached: Tokens,
+    in_memory: Tokens,
+    /// In any of the worker's own tiers.
+    local: Tokens,
     expected: Tokens,
     held_anywhere: Tokens,
     seen_anywhere: Tokens,
@@ -40,10 +58,19 @@ pub struct Miss {
 }
 
 impl Miss {
-    /// `fleet` includes `chosen`.
+    /// `fleet` includes the endpoint that was `chosen`.
     pub(crate) fn predict(chosen: PrefixMatch, fleet: impl Iterator<Item = PrefixMatch>) -> Self {
-        let mut miss =
-            Self { cached: chosen.matched, expected: chosen.matched, total: chosen.total, ..Self::default() };
+        let PrefixMatch { matched, pulled, total, .. } = chosen;
+        let mut miss = Self {
+            cached: matched,
+            in_memory: matched - chosen.fetched(),
+            local: matched - pulled,
+            expected: matched,
+            held_anywhere: matched,
+            seen_anywhere: if pulled > 0 { matched } else { 0 },
+            total,
+            rewritten: pulled > 0 && chosen.rewritten,
+        };
         for prefix in fleet {
             miss.held_anywhere = miss.held_anywhere.max(prefix.matched);
             if prefix.matched + prefix.evicted > miss.seen_anywhere {
@@ -59,7 +86,10 @@ impl Miss {
 
     pub fn tokens(self, reason: MissReason) -> Tokens {
         let (start, end) = match reason {
-            MissReason::StaleIndex => (0, self.expected),
+            MissReason::Loaded => return self.local.min(self.cached).saturating_sub(self.in_memory),
+            MissReason::Pulled => return self.expected.min(self.cached).saturating_sub(self.local),
+            MissReason::StaleIndex => (0, self.local),
+            MissReason::PullFailed => (self.local, self.expected),
             MissReason::RoutedAway => (self.expected, self.held_anywhere),
             MissReason::Evicted => (self.held_anywhere, self.seen_anywhere),
             MissReason::Rewritten if self.rewritten => (self.seen_anywhere, self.total),
@@ -74,8 +104,14 @@ impl Miss {
         self.reason().map_or("none", MissReason::name)
     }
 
-    /// The reason for the most tokens, unless all were cached.
+    /// A pull or a load if there was one, or else the reason for the most tokens. `None` if all were in memory.
     pub fn reason(self) -> Option<MissReason> {
-        MissReason::ALL.into_iter().filter(|&reason| self.tokens(reason) > 0).max_by_key(|&reason| self.tokens(reason))
+        let precedence = |reason| match reason {
+            MissReason::Pulled | MissReason::PullFailed => 2,
+            MissReason::Loaded => 1,
+            _ => 0,
+        };
+        let reasons = MissReason::ALL.into_iter().filter(|&reason| self.tokens(reason) > 0);
+        reasons.max_by_key(|&reason| (precedence(reason), self.tokens(reason)))
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Facts<'a> {
     pub uncached: Tokens,
     /// The matched part of the prompt, from 0 to 1.
     pub share: f64,
+    /// The same as `matched` and `share`, without what is in a slower tier.
+    pub in_memory: (Tokens, f64),
     pub forecast: Option<Forecast>,
 }
 

@@ -124,6 +124,9 @@ pub struct PrefixAffinity {
     max_penalty_ms: f64,
     ttft_source: TtftSource,
     peak_prefill_throughput: f64,
+    /// Whether it leaves out what is in a slower tier.
+    #[serde(skip)]
+    pub reads_memory: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -141,6 +144,7 @@ impl Default for PrefixAffinity {
             max_penalty_ms: 18_000.0,
             ttft_source: TtftSource::PrefillThroughput,
             peak_prefill_throughput: 15_928.0,
+            reads_memory: false,
         }
     }
 }
@@ -151,7 +155,8 @@ impl PrefixAffinity {
     }
 
     fn apply(&self, cycle: &mut Cycle, candidates: &mut Vec<Candidate>) {
-        let is_sticky = |facts: &Facts| facts.share >= self.affinity_threshold;
+        let share = |facts: &Facts| if self.reads_memory { facts.in_memory.1 } else { facts.share };
+        let is_sticky = |facts: &Facts| share(facts) >= self.affinity_threshold;
         let first_token = |one: &Candidate| match self.ttft_source {
             TtftSource::PrefillThroughput => Some(one.pod.tokens as f64 / self.peak_prefill_throughput),
             TtftSource::LatencyPredictor => one.forecast.map(|forecast| forecast.first_token),

@@ -146,18 +146,22 @@ pub struct PrefixScorer {
     /// Whether it scores the place of the request's burst, and not the index.
     #[serde(skip)]
     pub reads_burst: bool,
+    /// Whether it leaves out what is in a slower tier.
+    #[serde(skip)]
+    pub reads_memory: bool,
 }
 
 impl Default for PrefixScorer {
     fn default() -> Self {
         let scale = NonZeroU64::new(8192).expect("it is not zero");
-        Self { match_length_weight: 0.0, match_length_scale_tokens: scale, reads_burst: false }
+        Self { match_length_weight: 0.0, match_length_scale_tokens: scale, reads_burst: false, reads_memory: false }
     }
 }
 
 impl PrefixScorer {
     fn score(&self, cycle: &Cycle, facts: &Facts) -> f64 {
         let (share, matched) = match self.reads_burst {
+            false if self.reads_memory => (facts.in_memory.1, facts.in_memory.0),
             false => (facts.share, facts.matched),
             true if cycle.burst == Some(facts.id) => (1.0, cycle.request.prompt_tokens()),
             true => (0.0, 0),

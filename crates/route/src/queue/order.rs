@@ -32,7 +32,7 @@ pub(super) struct Charge {
 
 impl Charge {
     pub(super) fn of(choice: &Choice) -> Self {
-        let (prefix, is_warm) = (choice.winner().prefix, choice.is_warm());
+        let (prefix, is_warm) = (choice.prefix(), choice.is_warm());
         Self { tokens: prefix.uncached() + REQUEST_TOKENS, is_warm, lead: if is_warm { prefix.matched } else { 0 } }
     }
 }
@@ -40,7 +40,7 @@ impl Charge {
 /// How much older than it is a cold leg counts as, while cold legs go by arrival. `line` is how long the held prefill
 /// will take the fleet.
 pub(crate) fn head_start(choice: &Choice, line: Seconds, reuse: &Reuse) -> Seconds {
-    let is_short = !choice.is_warm() && reuse.cold_share_up_to(choice.winner().prefix.uncached()) <= SHORT_SHARE;
+    let is_short = !choice.is_warm() && reuse.cold_share_up_to(choice.prefix().uncached()) <= SHORT_SHARE;
     if is_short { HEAD_START * line } else { 0.0 }
 }
 

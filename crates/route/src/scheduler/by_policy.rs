@@ -32,7 +32,11 @@ impl Scheduler {
             }
             Some(legs) if legs.prefill.is_none() && self.legs[&id].split => (Role::Prefill, entry.request.clone()),
             Some(_) if entry.needs_encoders => (Role::Encode, media_request(&entry.request, &entry.request.media[0])),
-            Some(_) => return self.decide(now, id),
+            Some(legs) => {
+                let source = legs.prefill.unwrap_or(legs.decode).source.filter(|&source| !has_left(source));
+                entry.decision.iter_mut().for_each(|legs| legs.source = source);
+                return self.decide(now, id);
+            }
         };
         let leg = PendingLeg::new(request, role, &entry.avoid);
         let leg_id = if role == Role::Decode { id } else { self.new_id() };
@@ -192,7 +196,7 @@ impl Scheduler {
             is_able
                 && !choice.winner().is_barred
                 && endpoint.backlog.requests() > 0
-                && endpoint.backlog.yields_to(leg.request.priority, choice.winner().prefix.work())
+                && endpoint.backlog.yields_to(leg.request.priority, choice.prefix().work())
         })
     }
 

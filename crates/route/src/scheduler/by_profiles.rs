@@ -11,7 +11,7 @@ use crate::profiles::handler::Rankings;
 use crate::profiles::profile::Ranking;
 use crate::profiles::scorer::is_cold;
 use crate::{
-    ConversationId, Decision, EndpointId, Explanation, Miss, Placement, Quote, Rejection, RequestId, Role,
+    ConversationId, Decision, EndpointId, Explanation, Miss, Placement, Pulls, Quote, Rejection, RequestId, Role,
     RoutingRequest, Seconds, Selector,
 };
 
@@ -40,7 +40,7 @@ impl Scheduler {
             let cycle = &mut Cycle { burst, ..self.cycle(now, &entry.request, &pool, rng) };
             self.admits(cycle)?;
             let rankings = self.rank(cycle, None)?;
-            Ok((picks(cycle, &rankings), self.conclude(cycle, &rankings)?))
+            Ok((self.picks(cycle, &rankings), self.conclude(cycle, &rankings)?))
         });
         match chosen {
             Ok((picks, decision)) => {
@@ -58,7 +58,7 @@ impl Scheduler {
             let peer = pool.iter().find(|facts| Some(facts.id) == decode).map(|facts| facts.pod);
             let cycle = &mut Cycle { peer, ..self.cycle(now, &entry.request, &pool, rng) };
             let rankings = self.rank(cycle, Some(role))?;
-            Ok(picks(cycle, &rankings))
+            Ok(self.picks(cycle, &rankings))
         });
         self.book(now, id, picks.unwrap_or_default());
     }
@@ -71,13 +71,14 @@ impl Scheduler {
         let pool = self.facts(now, request, &[])?;
         let cycle = &mut self.cycle(now, request, &pool, self.rng.clone().fork());
         let [decode, prefill, _] = self.rank(cycle, None)?;
-        Ok([decode, prefill].map(|ranking| {
+        let is_split = prefill.is_some();
+        Ok([(decode, !is_split), (prefill, true)].map(|(ranking, computes)| {
             let candidates = ranking.as_ref().map_or(&[][..], |ranking| &ranking.candidates);
             let score = |id| candidates.iter().find(|candidate| candidate.id == id).map(|candidate| candidate.score);
             let quotes = self.balancer.price(now, request, |id| score(id).is_some());
             Explanation {
                 quotes: quotes.into_iter().map(|quote| Quote { score: score(quote.endpoint), ..quote }).collect(),
-                choice: ranking.as_ref().map(|ranking| placement(cycle, ranking.best())),
+                choice: ranking.as_ref().map(|ranking| self.placement(cycle, ranking.best(), computes)),
             }
         }))
     }
@@ -98,6 +99,10 @@ impl Scheduler {
         for endpoint in balancer.endpoints.iter().filter(|one| one.is_allowed(request, avoid) && has_rank(one.rank)) {
             let (prefix, pod) = (endpoint.prefix_match(now, request, &mut fork), &endpoint.pod);
             let (coarse, share) = config.blocks.publish(prefix, request.tokens.is_some());
+            let (in_memory, memory_share) = match prefix.offloaded {
+                0 => (coarse, share),
+                _ => config.blocks.publish(prefix.in_memory(), request.tokens.is_some()),
+            };
             let forecast = predictor.zip(quote_of(&quotes, endpoint.id));
             pool.push(Facts {
                 id: endpoint.id,
@@ -107,6 +112,7 @@ impl Scheduler {
                 matched: coarse.matched,
                 uncached: coarse.uncached(),
                 share,
+                in_memory: (in_memory.matched, memory_share),
                 forecast: forecast.map(|(predictor, quote)| predictor.forecast(request, pod, quote.first_token)),
             });
         }
@@ -144,11 +150,7 @@ impl Scheduler {
         if self.lacks_required_cache(cycle.request, decode.best().prefix) {
             return Err(Rejection::NotCached);
         }
-        let computer = prefill.as_ref().unwrap_or(decode).best();
-        let source = self.config.peer_source.and_then(|source| {
-            let richest = cycle.pool.iter().max_by_key(|facts| facts.matched)?;
-            (richest.matched - computer.matched >= source.min_cached_token_delta.max(1)).then_some(richest.id)
-        });
+        let source = self.source(cycle, prefill.as_ref().unwrap_or(decode).best()).map(|source| source.id);
         let tokens = |ranking: &Ranking| {
             Vec::from_iter(ranking.profile.sessions().filter_map(|one| one.token(ranking.best().pod)))
         };
@@ -158,7 +160,7 @@ impl Scheduler {
             fallbacks: decode.picks()[1..].iter().map(|pick| pick.id).collect(),
             scores: scored.map(|candidate| (candidate.id, candidate.score)).collect(),
             reply_headers: prefill.iter().chain([decode]).flat_map(tokens).collect(),
-            ..Decision::new(placement(cycle, decode.best()))
+            ..Decision::new(self.placement(cycle, decode.best(), prefill.is_none()))
         })
     }
 
@@ -183,30 +185,38 @@ impl Scheduler {
         }
         self.decide(now, id);
     }
-}
 
-/// The best endpoint to decode, the best to prefill, and all the picks to encode.
-fn picks(cycle: &Cycle, [decode, prefill, encode]: &Rankings) -> Vec<Selection> {
-    let best = [(Role::Decode, decode), (Role::Prefill, prefill)].into_iter().filter_map(|(role, ranking)| {
-        let ranking = ranking.as_ref()?;
-        let sessions = ranking.profile.sessions().filter_map(|session| session.key(cycle.request)).collect();
-        Some(Selection {
-            role,
-            placement: placement(cycle, ranking.best()),
-            is_cold: is_cold(&ranking.candidates),
-            sessions,
-        })
-    });
-    let encoders = encode.iter().flat_map(Ranking::picks).map(|pick| {
-        let placement =
-            Placement { leg: RequestId(0), endpoint: pick.id, prefix: Default::default(), miss: Miss::default() };
-        Selection { role: Role::Encode, placement, is_cold: false, sessions: Vec::new() }
-    });
-    best.chain(encoders).collect()
-}
+    /// The best endpoint to decode, the best to prefill, and all the picks to encode.
+    fn picks(&self, cycle: &Cycle, [decode, prefill, encode]: &Rankings) -> Vec<Selection> {
+        let best = [(Role::Decode, decode), (Role::Prefill, prefill)].into_iter().filter_map(|(role, ranking)| {
+            let ranking = ranking.as_ref()?;
+            let sessions = ranking.profile.sessions().filter_map(|session| session.key(cycle.request)).collect();
+            Some(Selection {
+                role,
+                placement: self.placement(cycle, ranking.best(), role == Role::Prefill || prefill.is_none()),
+                is_cold: is_cold(&ranking.candidates),
+                sessions,
+            })
+        });
+        let encoders = encode.iter().flat_map(Ranking::picks).map(|pick| {
+            let placement = Placement::new(RequestId(0), pick.id, Default::default(), Miss::default());
+            Selection { role: Role::Encode, placement, is_cold: false, sessions: Vec::new() }
+        });
+        best.chain(encoders).collect()
+    }
 
-/// The leg has no id until it is booked.
-fn placement(cycle: &Cycle, chosen: &Facts) -> Placement {
-    let miss = Miss::predict(chosen.prefix, cycle.pool.iter().map(|facts| facts.prefix));
-    Placement { leg: RequestId(0), endpoint: chosen.id, prefix: chosen.prefix, miss }
+    /// The peer that llm-d's `p2p-source-producer` names for the endpoint that computes the prompt.
+    fn source<'a>(&self, cycle: &Cycle<'a>, computer: &Facts) -> Option<&'a Facts<'a>> {
+        let rule = self.config.peer_source.filter(|_| self.config.pulls != Pulls::Off)?;
+        let richest = cycle.pool.iter().max_by_key(|facts| facts.matched)?;
+        (richest.matched - computer.matched >= rule.min_cached_token_delta.max(1)).then_some(richest)
+    }
+
+    /// The leg has no id until it is booked. If it `computes` the prompt, it counts what it is known to pull.
+    fn placement(&self, cycle: &Cycle, chosen: &Facts, computes: bool) -> Placement {
+        let source = self.source(cycle, chosen).filter(|source| computes && self.can_pull(chosen.id, source.id));
+        let prefix = source.map_or(chosen.prefix, |source| chosen.prefix.pulling(source.prefix));
+        let miss = Miss::predict(prefix, cycle.pool.iter().map(|facts| facts.prefix));
+        Placement { leg: RequestId(0), endpoint: chosen.id, prefix, miss, source: source.map(|source| source.id) }
+    }
 }

@@ -1,8 +1,12 @@
 //! What a driver tells the scheduler about its workers.
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::Scheduler;
 use crate::endpoint::Endpoint;
-use crate::{CacheEvent, CacheSize, EndpointId, Labels, Pod, Role, Seconds, Status, Subset};
+use crate::{
+    CacheEvent, CacheSize, EndpointId, Labels, Pod, Pulls, Role, Seconds, Status, Subset, TierSize, TransferTotals,
+};
 
 impl Scheduler {
     /// The endpoint is down until [`Self::set_up`] says otherwise.
@@ -11,6 +15,8 @@ impl Scheduler {
         self.endpoints_added += 1;
         self.replicas.endpoints.insert(pod.key(), id);
         self.balancer.endpoints.add(id, pod);
+        self.set_kv_format(id, None);
+        self.set_tier(id, None);
         id
     }
 
@@ -34,7 +40,7 @@ impl Scheduler {
         news
     }
 
-    /// A draining endpoint is given no more requests.
+    /// A draining endpoint is given no more requests. Others still pull from it.
     pub fn set_draining(&mut self, now: Seconds, id: EndpointId, draining: bool) {
         self.change(id, |endpoint| endpoint.draining = draining);
         if draining {
@@ -53,6 +59,36 @@ impl Scheduler {
     /// Without this, the size of an endpoint's cache is learned from its usage.
     pub fn set_cache_size(&mut self, id: EndpointId, size: CacheSize) {
         self.change(id, |endpoint| endpoint.index.set_size(size));
+    }
+
+    /// The endpoint's own account of its slower tier. With `None`, the config's stands.
+    pub fn set_tier(&mut self, id: EndpointId, size: Option<TierSize>) {
+        let size = size.or(self.config.tier);
+        self.change(id, |endpoint| {
+            endpoint.index.set_tier(size);
+            endpoint.precise.expect_tier(size.is_some());
+        });
+    }
+
+    /// The format of the endpoint's KV, if it says that it can pull from and serve the endpoints of that format.
+    pub fn set_kv_format(&mut self, id: EndpointId, format: Option<&str>) {
+        let format = match self.config.pulls {
+            Pulls::Off => None,
+            Pulls::ByFormat => format,
+            Pulls::All => format.or(Some("")),
+        };
+        self.change(id, |endpoint| endpoint.format = format.map(|format| xxh3_64(format.as_bytes())));
+    }
+
+    /// Whether one endpoint may be told to pull KV from another.
+    pub fn can_pull(&self, to: EndpointId, from: EndpointId) -> bool {
+        let endpoints = &self.balancer.endpoints;
+        endpoints.find(to).zip(endpoints.find(from)).is_some_and(|(to, from)| to.can_pull_from(from))
+    }
+
+    /// A reading of the endpoint's counters of pulls and loads. Without any, their speeds are learned from first tokens.
+    pub fn report_transfers(&mut self, id: EndpointId, totals: TransferTotals) {
+        self.change(id, |endpoint| endpoint.transfers.read(totals, endpoint.index.ratio()));
     }
 
     /// The endpoint has restarted, or its cache was reset.

@@ -61,8 +61,7 @@ impl Scheduler {
         let served = self.balancer.endpoints.iter().find(|endpoint| endpoint.pod.address == address);
         let Some(served) = served.filter(|served| served.id != leg.placement.endpoint) else { return };
         let (request, prefix) = (leg.request.clone(), served.prefix_match(now, &leg.request, &mut Fork::default()));
-        let placement =
-            Placement { leg: id, endpoint: served.id, prefix, miss: Miss::predict(prefix, [prefix].into_iter()) };
+        let placement = Placement::new(id, served.id, prefix, Miss::predict(prefix, [prefix].into_iter()));
         let split = leg.split;
         self.close_leg(now, id, Ending::Abandoned);
         self.open_leg(now, id, Role::Decode, request, placement).split = split;
@@ -104,6 +103,9 @@ impl Scheduler {
             flight
         });
         let flight = flight.expect("its endpoint has just been chosen");
+        if let Some(source) = placement.source {
+            self.balancer.occupy_links(now, placement.endpoint, source, placement.prefix.pulled);
+        }
         self.share_placed(&flight);
         self.legs.entry(placement.leg).insert(flight).into_mut()
     }

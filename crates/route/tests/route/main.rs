@@ -11,6 +11,7 @@ mod queue;
 mod ranks;
 mod replicas;
 mod spans;
+mod transfers;
 
 use std::sync::Arc;
 

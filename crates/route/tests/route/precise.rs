@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kvloom_route::{
     CacheEvent, Coverage, Ending, GroupKind, MissReason, Policy, PreciseIndex, PrefixMatch, RoutingRequest, Scope,
-    StoredBlocks, Tier, TokenPrompt, Tokens, Usage,
+    StoredBlocks, Tier, TierSize, TokenPrompt, Tokens, Usage,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -86,6 +86,30 @@ fn a_block_is_held_while_any_copy_is() {
     let offload = CacheEvent::Copied(blocks("", "AB").hashes, Tier::Offloaded);
     check(&[stored("", "AB"), stored("A", "B"), removed("AB")], &[("AB", 2)]);
     check(&[stored("", "AB"), offload, removed("AB"), removed("AB")], &[("AB", 2)]);
+}
+
+#[test]
+fn a_match_is_loaded_from_the_first_block_that_the_device_lacks() {
+    let [host, disk] = [Tier::Offloaded, Tier::Storage].map(|tier| CacheEvent::Copied(blocks("", "ABC").hashes, tier));
+    let left_host = CacheEvent::Removed(blocks("", "ABC").hashes, Tier::Offloaded);
+    let events = [stored("", "ABC"), host, disk, removed("AB"), left_host];
+    let loaded = |events| {
+        let prefix = index(events).lookup(0.0, &prompt("ABCD"), PrefixMatch::default());
+        (prefix.matched / BLOCK, prefix.offloaded / BLOCK)
+    };
+    assert_eq!([&events[..3], &events[..4], &events].map(loaded), [(3, 0), (3, 2), (3, 2)]);
+}
+
+#[test]
+fn a_tier_that_publishes_no_events_is_matched_approximately() {
+    let mut fleet = Fleet::new(Policy::Cost, 1, ROOMY);
+    let (id, text) = (fleet.ids[0], chat(&["warp ".repeat(52)]));
+    fleet.scheduler.set_tier(id, Some(TierSize { tokens: 2 * ROOMY, persists: true }));
+    fleet.run(&text);
+    fleet.scheduler.apply_events(id, &[CacheEvent::Cleared, stored("", "A")]);
+    fleet.submit(RoutingRequest { tokens: Some(prompt("ABCD")), ..streamed(&text) });
+    let prefix = fleet.verdicts()[0].1.unwrap().prefix;
+    assert_eq!((prefix.matched, prefix.offloaded), (65, 49));
 }
 
 #[test]

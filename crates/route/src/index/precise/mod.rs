@@ -83,12 +83,21 @@ pub struct PreciseIndex {
     block_tokens: usize,
     coverage: Coverage,
     promises: Vec<Promise>,
+    /// Whether the worker has a slower tier that its events may not tell of.
+    has_silent_tier: bool,
 }
 
 impl Default for PreciseIndex {
     fn default() -> Self {
         let (tree, groups, promises) = Default::default();
-        Self { tree, groups, block_tokens: DEFAULT_BLOCK_TOKENS, coverage: Coverage::None, promises }
+        Self {
+            tree,
+            groups,
+            block_tokens: DEFAULT_BLOCK_TOKENS,
+            coverage: Coverage::None,
+            promises,
+            has_silent_tier: false,
+        }
     }
 }
 
@@ -98,15 +107,24 @@ impl PreciseIndex {
         let total = prompt.tokens();
         let scale = |tokens: Tokens| tokens.saturating_mul(total) / guess.total.max(1);
         let (guessed, seen) = (scale(guess.matched), scale(guess.matched + guess.evicted));
-        let coverage = self.coverage(now);
+        let (coverage, offloaded) = (self.coverage(now), scale(guess.offloaded));
         if coverage == Coverage::None {
-            return PrefixMatch { matched: guessed, evicted: seen - guessed, total, ..guess };
+            return PrefixMatch { matched: guessed, offloaded, evicted: seen - guessed, total, ..guess };
         }
-        let known = (self.known_blocks(now, prompt) * self.block_tokens) as Tokens;
+        let [known, on_device] = self.known_blocks(now, prompt).map(|blocks| (blocks * self.block_tokens) as Tokens);
         // Scaling and whole blocks make the two differ a little even when they mean the same.
         let exceeds = |tokens: Tokens| tokens > known + known / 8 + self.block_tokens as Tokens;
-        let matched = if coverage == Coverage::Partial && exceeds(guessed) { guessed } else { known };
-        PrefixMatch { matched, evicted: if exceeds(seen) { seen - matched } else { 0 }, total, ..guess }
+        let (matched, offloaded) = match coverage {
+            Coverage::Partial if exceeds(guessed) => (guessed, offloaded.min(guessed - on_device)),
+            _ if self.has_silent_tier && !self.tree.has_tiers && exceeds(guessed) => (guessed, guessed - known),
+            _ => (known, known - on_device),
+        };
+        PrefixMatch { matched, offloaded, evicted: if exceeds(seen) { seen - matched } else { 0 }, total, ..guess }
+    }
+
+    /// Says whether the worker has a slower tier. Until an event names that, the approximate index answers for it.
+    pub(crate) fn expect_tier(&mut self, has_tier: bool) {
+        self.has_silent_tier = has_tier;
     }
 
     /// A prompt that was served and never reported shows that the events do not tell all.
@@ -162,7 +180,8 @@ impl PreciseIndex {
         }
     }
 
-    fn known_blocks(&self, now: Seconds, prompt: &TokenPrompt) -> usize {
+    /// The blocks of a prompt that are held or promised, and those of them that need not be loaded from a slower tier.
+    fn known_blocks(&self, now: Seconds, prompt: &TokenPrompt) -> [usize; 2] {
         let keys = prompt.keys(self.block_tokens);
         let promised = self.promises.iter().filter(|promise| promise.due >= now).map(|promise| {
             let theirs = promise.prompt.keys(self.block_tokens);
@@ -173,7 +192,9 @@ impl PreciseIndex {
         } else {
             self.groups.resumable(&self.tree.path(&keys), self.block_tokens)
         };
-        promised.fold(held, usize::max)
+        let on_device = if self.tree.has_tiers { self.tree.on_device(&keys).min(held) } else { held };
+        let promised = promised.max().unwrap_or(0);
+        [held.max(promised), on_device.max(promised)]
     }
 
     fn store(&mut self, stored: &StoredBlocks) {

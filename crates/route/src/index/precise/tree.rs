@@ -21,9 +21,13 @@ pub(super) const MAX_BLOCKS: usize = 1 << 22;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     Device,
-    /// Host memory or storage. Loading from there is so much cheaper than computing that it counts as a match.
+    /// Host memory.
     Offloaded,
+    /// A disk, or any other medium.
+    Storage,
 }
+
+const TIERS: usize = 3;
 
 /// Where a block is in the tree. It is valid until the next removal.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +44,7 @@ struct Block {
     /// Whether it was stored unseen, and is known of only because a later block was.
     presumed: bool,
     /// Its copies in each [`Tier`]. vLLM can hold the same block several times, and reports each copy.
-    copies: [u16; 2],
+    copies: [u16; TIERS],
 }
 
 impl Block {
@@ -49,7 +53,7 @@ impl Block {
     }
 
     fn is_hole(&self) -> bool {
-        self.copies == [0; 2]
+        self.copies == [0; TIERS]
     }
 }
 
@@ -66,7 +70,7 @@ impl Run {
     fn forget(&mut self, offset: u32) -> &mut Block {
         let block = &mut self.blocks[offset as usize];
         self.holes += usize::from(!block.is_hole());
-        (block.presumed, block.copies) = (true, [0; 2]);
+        (block.presumed, block.copies) = (true, [0; TIERS]);
         block
     }
 }
@@ -81,6 +85,8 @@ pub(super) struct Tree {
     /// Named, and not yet in `by_hash`.
     unlisted: Vec<(u64, Place)>,
     len: usize,
+    /// Whether any block has been reported in a tier other than the device.
+    pub has_tiers: bool,
 }
 
 impl Tree {
@@ -106,7 +112,12 @@ impl Tree {
         self.stretches(keys).map(<[Block]>::len).sum()
     }
 
-    /// The worker's hash of each of those blocks, where it is known.
+    /// How many of the first `keys` are on the device.
+    pub(super) fn on_device(&self, keys: &[u64]) -> usize {
+        self.stretches(keys).flatten().take_while(|block| block.copies[Tier::Device as usize] > 0).count()
+    }
+
+    /// The worker's hash of each of the held blocks, where it is known.
     pub(super) fn path(&self, keys: &[u64]) -> Vec<Option<u64>> {
         self.stretches(keys).flatten().map(|block| (!block.presumed).then_some(block.hash)).collect()
     }
@@ -138,7 +149,7 @@ impl Tree {
             }
         };
         let run = &mut self.runs[place.run as usize];
-        run.blocks.push(Block { key, hash: 0, presumed: true, copies: [0; 2] });
+        run.blocks.push(Block { key, hash: 0, presumed: true, copies: [0; TIERS] });
         run.holes += 1;
         self.len += 1;
         place
@@ -178,6 +189,7 @@ impl Tree {
     }
 
     pub(super) fn add_copy(&mut self, place: Place, tier: Tier) {
+        self.has_tiers |= tier != Tier::Device;
         let run = &mut self.runs[place.run as usize];
         let block = &mut run.blocks[place.offset as usize];
         run.holes -= usize::from(block.is_hole());

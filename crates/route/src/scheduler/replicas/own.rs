@@ -6,7 +6,7 @@ use super::update::{Change, HeldLeg, PlacedLeg, Update};
 use crate::cost::balancer::PendingLeg;
 use crate::endpoint::InFlight;
 use crate::index::packed::{PackedPrompt, narrow};
-use crate::{ConversationId, Ending, EndpointId, RequestId, ResponseId, Scheduler, Seconds};
+use crate::{ConversationId, Ending, EndpointId, Placement, RequestId, ResponseId, Scheduler, Seconds};
 
 /// While updates are not taken, the oldest are dropped beyond this size.
 const MAX_OUTBOX_BYTES: usize = 16 << 20;
@@ -58,6 +58,12 @@ impl Scheduler {
             let (prompt, is_home) =
                 (PackedPrompt::new(&flight.request.prompt), home == Some(flight.placement.endpoint.0));
             Some(Change::Placed { leg: this.describe(flight)?, prompt, conversation, is_home })
+        });
+        self.publish(|this| {
+            let Placement { leg, prefix, source, .. } = flight.placement;
+            let source = source.and_then(|source| Some(this.balancer.endpoints.find(source)?.key));
+            let (offloaded, pulled) = (narrow(prefix.offloaded), narrow(prefix.pulled));
+            (prefix.fetched() > 0).then_some(Change::Fetching { leg: leg.0, offloaded, pulled, source })
         });
     }
 

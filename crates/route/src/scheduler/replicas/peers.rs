@@ -6,10 +6,10 @@ use std::sync::Arc;
 use hashbrown::HashSet;
 
 use super::turns::Unused;
-use super::update::{Change, LegNumber, PlacedLeg, ReplicaId, Update};
+use super::update::{Change, EndpointKey, LegNumber, PlacedLeg, ReplicaId, Update};
 use crate::cost::speed::Sample;
 use crate::endpoint::{Endpoint, InFlight};
-use crate::{Ending, EndpointId, Miss, Placement, PrefixMatch, RequestId, RoutingRequest, Scheduler, Seconds};
+use crate::{Ending, EndpointId, Miss, Placement, PrefixMatch, RequestId, RoutingRequest, Scheduler, Seconds, Tokens};
 
 /// With more peers than this, the one that has been silent longest is forgotten.
 const MAX_PEERS: usize = 256;
@@ -53,6 +53,9 @@ impl Scheduler {
             Change::Placed { ref leg, ref prompt, conversation, is_home } => {
                 let request = RoutingRequest { prompt: prompt.unpack(), conversation, ..RoutingRequest::default() };
                 self.open_peers(now, peer, leg, request, is_home);
+            }
+            Change::Fetching { leg, offloaded, pulled, source } => {
+                self.fetch_peers(now, peer, leg, [offloaded, pulled].map(Tokens::from), source);
             }
             Change::PrefillStarted(leg) => {
                 self.with_peers(peer, leg, |endpoint, flight| endpoint.start_prefill(now, flight));
@@ -109,7 +112,7 @@ impl Scheduler {
         peer.unused.remove(&endpoint);
         let (total, matched) = (leg.tokens.into(), leg.tokens.saturating_sub(leg.uncached).into());
         let prefix = PrefixMatch { matched, total, ..PrefixMatch::default() };
-        let placement = Placement { leg: self.new_id(), endpoint, prefix, miss: Miss::default() };
+        let placement = Placement::new(self.new_id(), endpoint, prefix, Miss::default());
         let request = Arc::new(RoutingRequest { priority, streamed, ..request });
         let charge = self.balancer.follow(role, &request, placement, is_home);
         let flight = self.balancer.endpoints.update(endpoint, |endpoint| {
@@ -122,6 +125,29 @@ impl Scheduler {
             flight
         });
         peer.placed.extend(flight.map(|flight| (number, Box::new(flight))));
+    }
+
+    fn fetch_peers(
+        &mut self,
+        now: Seconds,
+        peer: &mut Peer,
+        leg: LegNumber,
+        [offloaded, pulled]: [Tokens; 2],
+        source: Option<EndpointKey>,
+    ) {
+        let Some(Placement { endpoint, prefix, .. }) = peer.placed.get(&leg).map(|flight| flight.placement) else {
+            return;
+        };
+        if prefix.fetched() > 0 || offloaded + pulled > prefix.matched {
+            return;
+        }
+        self.with_peers(peer, leg, |endpoint, flight| {
+            flight.placement.prefix.offloaded = offloaded;
+            endpoint.expect_pull(flight, pulled);
+        });
+        if let Some(&source) = source.and_then(|key| self.replicas.endpoints.get(&key)) {
+            self.balancer.occupy_links(now, endpoint, source, pulled);
+        }
     }
 
     fn answer_peers(&mut self, now: Seconds, peer: &mut Peer, leg: LegNumber, timing: Option<Sample>) {

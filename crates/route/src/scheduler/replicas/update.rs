@@ -59,6 +59,13 @@ pub(super) enum Change {
     Homes(Vec<(ConversationId, EndpointKey, u32)>),
     /// A recap of the holders of stored responses, newest first.
     Holders(Vec<(ResponseId, EndpointKey)>),
+    /// The leg that has just been placed loads and pulls so many of its cached tokens.
+    Fetching {
+        leg: LegNumber,
+        offloaded: u32,
+        pulled: u32,
+        source: Option<EndpointKey>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,7 +115,7 @@ impl Update {
                 Change::Endpoint { index, timings, .. } => index.bytes() + size_of_val(&timings[..]),
                 Change::Homes(homes) => size_of_val(&homes[..]),
                 Change::Holders(holders) => size_of_val(&holders[..]),
-                Change::Bound(..) | Change::Stored(..) => 0,
+                Change::Bound(..) | Change::Stored(..) | Change::Fetching { .. } => 0,
                 Change::PrefillStarted(_) | Change::FirstToken(..) | Change::Ended { .. } => 0,
             }
     }
