@@ -71,7 +71,19 @@ enum Kind {
     /// Each full block within the first `exact` tokens has a hash.
     Prompt { salt: Option<String>, exact: usize },
     /// Every block has one, a partial last block too.
-    Closed,
+    Closed { salt: Option<String>, label: Vec<u8> },
+}
+
+/// All that a [`Chain`]'s hashes are made from. It cannot be worked out from them, so whoever has it knows the prompt.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub salt: Option<String>,
+    /// Present for a closed chain, which ignores `exact` and `images`.
+    pub label: Option<Vec<u8>>,
+    /// The position from which a prompt's KV is approximate, or `usize::MAX`.
+    pub exact: usize,
+    pub tokens: Vec<u32>,
+    pub images: Vec<ImageKey>,
 }
 
 impl Chain {
@@ -91,7 +103,45 @@ impl Chain {
     pub fn closed(label: &[u8], block_size: usize, salt: Option<&str>, tokens: Vec<u32>) -> Self {
         let hasher = Sha256::new().chain_update([Domain::Closed as u8]).chain_update(BlockHash::root(salt).0);
         let root = BlockHash(hasher.chain_update(label).finalize().into());
-        Self { block_size, root, kind: Kind::Closed, tokens, images: Vec::new(), hashes: Vec::new() }.hashed()
+        let kind = Kind::Closed { salt: salt.map(Into::into), label: label.into() };
+        Self { block_size, root, kind, tokens, images: Vec::new(), hashes: Vec::new() }.hashed()
+    }
+
+    pub fn from_recipe(block_size: usize, Recipe { salt, label, exact, tokens, images }: Recipe) -> Self {
+        match label {
+            Some(label) => Self::closed(&label, block_size, salt.as_deref(), tokens),
+            None => Self::exact_until(exact, block_size, salt.as_deref(), tokens).with_images(images),
+        }
+    }
+
+    pub fn recipe(&self) -> Recipe {
+        let (salt, label, exact) = match self.kind.clone() {
+            Kind::Prompt { salt, exact } => (salt, None, exact),
+            Kind::Closed { salt, label } => (salt, Some(label), usize::MAX),
+        };
+        Recipe { salt, label, exact, tokens: self.tokens.clone(), images: self.images.clone() }
+    }
+
+    /// The chain of the first `tokens` tokens. A closed chain is of use only whole, and is not cut.
+    pub fn prefix(&self, tokens: usize) -> Self {
+        let is_prompt = matches!(self.kind, Kind::Prompt { .. });
+        let tokens = if is_prompt { tokens.min(self.tokens.len()) } else { self.tokens.len() };
+        let (kind, images, hashes) = (self.kind.clone(), self.images.clone(), self.within(tokens).to_vec());
+        Self { kind, images, hashes, tokens: self.tokens[..tokens].to_vec(), ..*self }
+    }
+
+    /// The shortest [`Self::prefix`] of which `blocks` blocks are reusable.
+    pub fn resuming_after(&self, blocks: usize) -> Self {
+        self.prefix(blocks * self.block_size + 1)
+    }
+
+    /// Whether both chains have the same salt and the same first `tokens` tokens.
+    pub fn agrees_with(&self, other: &Self, tokens: usize) -> bool {
+        let (Some(own), Some(theirs)) = (self.tokens.get(..tokens), other.tokens.get(..tokens)) else { return false };
+        let blocks = (tokens / self.block_size).min(self.hashes.len()).min(other.hashes.len());
+        self.root == other.root
+            && self.hashes[..blocks].last() == other.hashes[..blocks].last()
+            && own[blocks * self.block_size..] == theirs[blocks * self.block_size..]
     }
 
     /// Makes `images`, which must be ascending and disjoint, part of the hashes from the first block of each on.
@@ -131,7 +181,7 @@ impl Chain {
     pub fn reusable(&self) -> &[BlockHash] {
         match self.kind {
             Kind::Prompt { .. } => self.within(self.tokens.len().saturating_sub(1)),
-            Kind::Closed => &self.hashes,
+            Kind::Closed { .. } => &self.hashes,
         }
     }
 
@@ -166,7 +216,7 @@ impl Chain {
     fn hash_new_blocks(&mut self) {
         let end = match self.kind {
             Kind::Prompt { exact, .. } => self.tokens.len().min(exact) / self.block_size * self.block_size,
-            Kind::Closed => self.tokens.len(),
+            Kind::Closed { .. } => self.tokens.len(),
         };
         for block in self.tokens[end.min(self.hashes.len() * self.block_size)..end].chunks(self.block_size) {
             let parent = *self.hashes.last().unwrap_or(&self.root);

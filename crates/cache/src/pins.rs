@@ -22,6 +22,8 @@ pub struct Pins {
     /// By index, and then by group.
     pins: Vec<Pin>,
     whole: bool,
+    /// Whether holding them counts as a use, which puts off their eviction.
+    is_use: bool,
 }
 
 impl Pins {
@@ -45,7 +47,23 @@ impl BlockTrie {
             }
         }
         pins.iter().for_each(|pin| self.pool.hold(pin.group, pin.id));
-        Pins { pins, whole: table.whole }
+        Pins { pins, whole: table.whole, is_use: true }
+    }
+
+    /// Holds those of the blocks that resuming after `names` takes which can be read now. That does not put off
+    /// their eviction, since their next use will be in the cache that they are copied to.
+    pub fn pin_filled(&mut self, names: &[BlockHash], whole: bool) -> Pins {
+        let (shape, mut pins) = (*self.shape(), Vec::new());
+        let nodes = names.iter().take_while(|name| self.has_filled(Full, name)).count();
+        for (index, name) in names.iter().enumerate() {
+            for group in CacheGroup::ALL {
+                let wanted =
+                    shape.needed(group, if group == Full { nodes } else { names.len() }, whole).contains(&index);
+                pins.extend(self.pool.find_filled(group, name).filter(|_| wanted).map(|id| Pin { index, group, id }));
+            }
+        }
+        pins.iter().for_each(|pin| self.pool.hold(pin.group, pin.id));
+        Pins { pins, whole, is_use: false }
     }
 
     /// Holds all that resuming after the first `blocks` blocks of `chain` takes, with empty blocks for what is not
@@ -69,7 +87,7 @@ impl BlockTrie {
             group,
             id: id.or_else(|| self.pool.allocate(group)).expect("the bytes were counted"),
         });
-        Some((Pins { pins: pins.collect(), whole }, empty))
+        Some((Pins { pins: pins.collect(), whole, is_use: true }, empty))
     }
 
     /// Publishes the block at `place` among the pins, which has been filled. Nodes must come in order.
@@ -85,7 +103,10 @@ impl BlockTrie {
         }
     }
 
-    pub fn unpin(&mut self, Pins { pins, whole }: Pins) {
+    pub fn unpin(&mut self, Pins { pins, whole, is_use }: Pins) {
+        if !is_use {
+            return pins.iter().for_each(|pin| self.pool.put_back(pin.group, pin.id));
+        }
         let of = |group| pins.iter().filter(move |pin| pin.group == group);
         let nodes: Vec<_> = of(Full).map(|pin| pin.id).collect();
         of(Recurrent).for_each(|pin| self.pool.release(Recurrent, pin.id));

@@ -34,6 +34,8 @@ pub(crate) struct Block {
     name: Option<BlockHash>,
     /// Whether the observer heard of that name.
     announced: bool,
+    /// Whether it has been published ahead of the step that fills it, and that step has yet to end.
+    pub(crate) is_filling: bool,
     /// Its key in `Pool::cached` while it is there.
     expiry: Expiry,
     /// How far above the floor it expires when it is next released.
@@ -108,6 +110,11 @@ impl Pool {
         self.arenas[group].named.get(name).copied()
     }
 
+    /// As [`Self::find`], for a block that can be read now.
+    pub(crate) fn find_filled(&self, group: CacheGroup, name: &BlockHash) -> Option<BlockId> {
+        self.find(group, name).filter(|&id| !self.block(group, id).is_filling)
+    }
+
     pub(crate) fn block(&self, group: CacheGroup, id: BlockId) -> &Block {
         &self.arenas[group].blocks[id as usize]
     }
@@ -179,12 +186,18 @@ impl Pool {
 
     /// Removes a holder. Without any, a named block is cached and an unnamed one is free.
     pub(crate) fn release(&mut self, group: CacheGroup, id: BlockId) {
-        let (arena, bytes) = (&mut self.arenas[group], self.shape.block_bytes[group]);
-        let block = &mut arena.blocks[id as usize];
+        let block = &mut self.arenas[group].blocks[id as usize];
         // A node's expiry never comes earlier, so that it outlives its descendants on every branch.
         let least = if group == CacheGroup::Full { block.expiry.level } else { 0 };
         self.clock += 1;
         block.expiry = Expiry { level: least.max(self.floor + u64::from(block.worth)), released_at: self.clock };
+        self.put_back(group, id);
+    }
+
+    /// As [`Self::release`], for a holder that has not used the block: it keeps its place in the order of eviction.
+    pub(crate) fn put_back(&mut self, group: CacheGroup, id: BlockId) {
+        let (arena, bytes) = (&mut self.arenas[group], self.shape.block_bytes[group]);
+        let block = &mut arena.blocks[id as usize];
         block.holders -= 1;
         if block.holders > 0 {
             return;

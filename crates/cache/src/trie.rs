@@ -43,6 +43,11 @@ impl BlockTrie {
         self.pool.find(group, name).is_some()
     }
 
+    /// As [`Self::has`], less the blocks that the current step is still filling.
+    pub fn has_filled(&self, group: CacheGroup, name: &BlockHash) -> bool {
+        self.pool.find_filled(group, name).is_some()
+    }
+
     /// How many nodes of `prefix` the trie has, counted from the start. Changes nothing.
     pub fn matched(&self, prefix: &[BlockHash]) -> usize {
         prefix.partition_point(|name| self.has(Full, name))
@@ -165,6 +170,7 @@ impl BlockTrie {
             table.unsettled.get_or_insert(index);
             table.shared = index + 1;
             for group in self.pool.shape.attention_groups() {
+                self.pool.block_mut(group, table.blocks[group][index]).is_filling = true;
                 let first = self.pool.name(group, table.blocks[group][index], name, chain.describe(index));
                 table.duplicates.extend(first.map(|first| (group, index, first)));
             }
@@ -173,7 +179,12 @@ impl BlockTrie {
 
     /// The step succeeded. Trades each duplicate for the trie's own block, which holds the same bits.
     pub fn settle(&mut self, table: &mut BlockTable) {
-        table.unsettled = None;
+        let published = table.unsettled.take().unwrap_or(table.shared)..table.shared;
+        for group in self.pool.shape.attention_groups() {
+            published
+                .clone()
+                .for_each(|index| self.pool.block_mut(group, table.blocks[group][index]).is_filling = false);
+        }
         for (group, index, first) in table.duplicates.drain(..) {
             self.pool.release(group, replace(&mut table.blocks[group][index], first));
         }

@@ -112,3 +112,31 @@ fn an_image_is_part_of_every_hash_from_its_first_block_on() {
     assert_eq!(shared(&[(1, 8)], &[(1, 9)]), 2);
     assert_eq!(shared(&[(1, 0), (2, 16)], &[(1, 0), (3, 16)]), 4);
 }
+
+#[test]
+fn a_block_is_not_read_for_a_peer_before_its_step_has_ended() {
+    let (mut trie, asked) = (with_blocks(9), chain(None, "abcd"));
+    let readable = |trie: &mut BlockTrie| {
+        let pins = trie.pin_filled(asked.hashes(), false);
+        let count = pins.as_slice().len();
+        trie.unpin(pins);
+        count
+    };
+    serve(&mut trie, "ab");
+    let mut table = schedule(&mut trie, "abcd").unwrap();
+    assert_eq!((matched(&trie, "abcd"), readable(&mut trie)), (4, 2));
+    trie.settle(&mut table);
+    assert_eq!(readable(&mut trie), 4);
+}
+
+#[test]
+fn reading_a_prefix_for_a_peer_keeps_it_only_while_that_lasts() {
+    let mut trie = with_blocks(6);
+    ["ab", "cd", "ef"].iter().for_each(|letters| serve(&mut trie, letters));
+    let pins = trie.pin_filled(chain(None, "ab").hashes(), false);
+    serve(&mut trie, "gh");
+    assert_eq!(["ab", "cd"].map(|letters| matched(&trie, letters)), [2, 0]);
+    trie.unpin(pins);
+    serve(&mut trie, "i");
+    assert_eq!(["ab", "ef"].map(|letters| matched(&trie, letters)), [1, 2]);
+}

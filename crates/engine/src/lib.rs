@@ -32,7 +32,7 @@ pub use engine::Engine;
 pub use export::{Exported, Exports};
 pub use format::KvFormat;
 pub use images::{Embeddings, EncodeError, Encoder, EncoderStats, Encoding, Image, ImageHash, Images, Picture};
-pub use kvloom_cache::{BlockHash, CacheGroup, CacheShape, Chain, ImageKey, Observer, Stored};
+pub use kvloom_cache::{BlockHash, CacheGroup, CacheShape, Chain, FORK_TOKENS, ImageKey, Observer, Recipe, Stored};
 pub use lookup::Lookup;
 pub use request::{Event, Finish, Generation, Logprobs, Request, Sampling, SubmitError, TokenField};
 pub use scheduler::{Scheduler, Stats};

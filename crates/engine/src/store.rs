@@ -85,9 +85,40 @@ impl KvStore {
 
     /// What [`Self::matched`] would be after importing the blocks that are `elsewhere`.
     pub fn reachable(&self, prompt: &Chain, elsewhere: impl Fn(&BlockHash) -> bool) -> usize {
+        self.deepest(prompt, BlockTrie::has, elsewhere)
+    }
+
+    /// The most blocks of `prompt` after which another engine could resume, given what can be read from this cache
+    /// now and the blocks that are `elsewhere`.
+    pub fn exportable(&self, prompt: &Chain, elsewhere: impl Fn(&BlockHash) -> bool) -> usize {
+        self.deepest(prompt, BlockTrie::has_filled, elsewhere)
+    }
+
+    /// The name and the size of each block that resuming `prompt` after `blocks` blocks takes.
+    pub fn needed(&self, prompt: &Chain, blocks: usize) -> impl Iterator<Item = (BlockHash, usize)> {
+        CacheGroup::ALL.into_iter().flat_map(move |group| {
+            let named =
+                move |index| Some((self.name(group, index, prompt.hashes())?, self.memory.content_bytes(group)));
+            self.info.cache.needed(group, blocks, prompt.is_whole()).filter_map(named)
+        })
+    }
+
+    /// Holds those of the [`Self::needed`] blocks that can be read from this cache now.
+    pub fn export(self: &Arc<Self>, prompt: &Chain, blocks: usize) -> Export {
+        let hashes = &prompt.hashes()[..blocks];
+        let pins = self.trie().pin_filled(hashes, prompt.is_whole());
+        Export::of(self, pins, hashes)
+    }
+
+    fn deepest(
+        &self,
+        prompt: &Chain,
+        is_cached: fn(&BlockTrie, CacheGroup, &BlockHash) -> bool,
+        elsewhere: impl Fn(&BlockHash) -> bool,
+    ) -> usize {
         let hashes = prompt.reusable();
         let has = |group, index: usize| {
-            let cached = self.trie().has(group, &hashes[index]);
+            let cached = is_cached(&self.trie(), group, &hashes[index]);
             cached || self.name(group, index, hashes).is_none_or(|name| elsewhere(&name))
         };
         let nodes = (0..hashes.len()).take_while(|&index| has(CacheGroup::Full, index)).count();
@@ -153,6 +184,10 @@ impl Export {
     /// What resuming after `hashes` takes, and with `earlier` also the checkpoints on the way there.
     pub(crate) fn new(store: &Arc<KvStore>, table: &BlockTable, hashes: &[BlockHash], earlier: bool) -> Self {
         let pins = store.trie().pin(table, hashes, earlier);
+        Self::of(store, pins, hashes)
+    }
+
+    fn of(store: &Arc<KvStore>, pins: Pins, hashes: &[BlockHash]) -> Self {
         let named = |(place, pin): (usize, &Pin)| Some((place, store.name(pin.group, pin.index, hashes)?));
         let (places, names) = pins.as_slice().iter().enumerate().filter_map(named).unzip();
         Self { hold: Hold { store: store.clone(), pins }, places, names }

@@ -51,6 +51,22 @@ impl DiskTier {
         self.path(hash).is_file()
     }
 
+    /// Fills `content`, which has the block's size. False if the file is absent or unsound, and then it is deleted.
+    pub fn read(&self, hash: BlockHash, content: &mut [u8]) -> bool {
+        let path = self.path(&hash);
+        let Err(error) = file::read(&path, Label { format: &self.format, hash }, content) else { return true };
+        if error.kind() != ErrorKind::NotFound {
+            tracing::warn!("discarding {}: {error}", path.display());
+            _ = fs::remove_file(path);
+        }
+        false
+    }
+
+    /// How many blocks of `bytes` bytes the folder may hold.
+    pub fn capacity(&self, bytes: usize) -> u64 {
+        self.quota.limit() / (file::HEADER_BYTES + bytes) as u64
+    }
+
     /// Adds blocks to `import` up to the first that is absent or unsound. Returns how many.
     pub fn load(&self, import: &mut Import) -> usize {
         let (wanted, mut content) = (import.missing().len(), Vec::new());

@@ -7,6 +7,7 @@ mod fake;
 mod families;
 mod identity;
 mod lookup;
+mod pulls;
 mod sampling;
 mod scheduling;
 mod spans;
