@@ -41,5 +41,6 @@ pub use request::{REQUEST_ID, Request};
 pub use split::transfer_params::without_transfer_params;
 pub use transport::body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edited_body, read_body};
 pub use transport::connection::LocalAddress;
+pub use transport::kv_routes;
 pub use transport::metrics::{metrics_response, metrics_response_of};
 pub use transport::placement::{DATA_PARALLEL_RANK, RANK_HEADER, WORKER_HEADER, conversation_name, requested_rank};

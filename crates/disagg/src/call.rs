@@ -6,7 +6,7 @@ use http::{HeaderMap, Method, Request, Uri};
 use kvloom_api::{ApiType, JsonObject, NotAnObject};
 use serde::Serialize;
 
-use crate::Address;
+use crate::Source;
 
 pub(crate) const TRANSFER_PARAMS: &str = "kv_transfer_params";
 
@@ -17,8 +17,8 @@ pub struct Call {
     pub uri: Uri,
     pub headers: HeaderMap,
     pub body: JsonObject,
-    /// A peer that has a prefix of the prompt cached. Workers without a peer-to-peer tier are not told of it.
-    pub source: Option<Address>,
+    /// A peer that has a prefix of the prompt cached, for the worker that computes the prompt to pull.
+    pub source: Option<Source>,
 }
 
 impl Call {

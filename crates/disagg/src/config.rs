@@ -52,6 +52,8 @@ pub struct Config {
     /// Says that `nixlv2` workers also have the peer-to-peer tier that `offloading` workers have.
     pub p2p_pull: bool,
     pub p2p_ports: P2pPorts,
+    /// Stands for the first of `p2p_ports` in a fleet that has no prefill workers.
+    pub unsplit_p2p_port: Option<u16>,
     pub mooncake_bootstrap_port: u16,
     pub sglang_bootstrap_port: u16,
     /// If set, a chat answer is requested in chunks of this many tokens.
@@ -67,6 +69,7 @@ impl Default for Config {
             moriio: None,
             p2p_pull: false,
             p2p_ports: P2pPorts { first: 7777, serving: 0..0 },
+            unsplit_p2p_port: None,
             mooncake_bootstrap_port: 8998,
             sglang_bootstrap_port: 8998,
             decode_chunk: None,

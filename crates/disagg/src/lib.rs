@@ -20,6 +20,7 @@ mod link;
 mod prefill;
 mod protocol;
 mod reply;
+mod source;
 mod staged;
 mod usage;
 
@@ -35,4 +36,5 @@ pub use failure::{Failure, LegFailure};
 pub use link::{LeaseRelease, Link, SendError};
 pub use prefill::{Retries, ask};
 pub use protocol::Protocol;
+pub use source::{Source, with_key};
 pub use staged::{Prefilled, Staged};

@@ -12,6 +12,11 @@ pub trait Link: Send + Sync {
     /// The address at which other workers reach this worker.
     fn address(&self) -> Address;
 
+    /// The data-parallel rank that requests go to, if several are behind the address.
+    fn rank(&self) -> Option<usize> {
+        None
+    }
+
     /// Sends a request, whose URI is only a path and a query.
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>>;
 

@@ -9,7 +9,9 @@ use uuid::Uuid;
 use crate::connectors::mooncake::Mooncake;
 use crate::connectors::moriio::Moriio;
 use crate::connectors::{nixl, offloading, sglang, shared_storage};
-use crate::{Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, OnConflict, chunked};
+use crate::{
+    Address, Call, Config, Connector, Failure, LegFailure, Link, MoriioHosts, OnConflict, P2pPorts, Source, chunked,
+};
 
 /// A configured connector, with what it remembers between requests.
 #[derive(Debug)]
@@ -32,9 +34,17 @@ impl Protocol {
         }
     }
 
-    /// Whether the workers can pull a prefix from a [`Call::source`].
-    pub fn pulls_from_peers(&self) -> bool {
+    /// Whether the workers have vLLM's peer-to-peer tier.
+    pub fn has_p2p_tier(&self) -> bool {
         self.config.p2p_pull || self.config.connector == Connector::Offloading
+    }
+
+    /// The peer-to-peer tier of a worker's rank, if workers have one. `may_split` is whether the fleet may have prefill
+    /// workers.
+    pub fn p2p_source(&self, worker: &Address, rank: Option<usize>, may_split: bool) -> Option<Source> {
+        let Config { p2p_ports, unsplit_p2p_port, .. } = &self.config;
+        let first = unsplit_p2p_port.filter(|_| !may_split).unwrap_or(p2p_ports.first);
+        self.has_p2p_tier().then(|| Source::tier(P2pPorts { first, ..p2p_ports.clone() }.peer(worker, rank)))
     }
 
     /// Whether [`Self::decode`] may divide a request of this API.
@@ -77,15 +87,14 @@ impl Protocol {
         if !self.can_split(&call) {
             return chunked::decode(call, decoder, config.decode_chunk).await;
         }
-        let address = prefiller.address();
-        let source = call.source.as_ref().filter(|&source| self.pulls_from_peers() && *source != address);
-        let source = source.map(|source| config.p2p_ports.peer(source));
+        let (address, source) = (prefiller.address(), call.source.clone());
         match config.connector {
             Connector::NixlV2 => nixl::split(config, self.moriio.as_ref(), call, source, prefiller, decoder).await,
             Connector::SharedStorage => shared_storage::split(call, prefiller, &*decoder).await,
             Connector::Mooncake => self.mooncake.split(call, prefiller, &*decoder).await,
             Connector::Offloading => {
-                offloading::legs(call, config.p2p_ports.peer(&address), source).sequentially(prefiller, &*decoder).await
+                let tier = config.p2p_ports.peer(&address, prefiller.rank());
+                offloading::legs(call, tier, source).sequentially(prefiller, &*decoder).await
             }
             Connector::Sglang => {
                 sglang::legs(call, &address, config.sglang_bootstrap_port).concurrently(prefiller, &*decoder).await
@@ -95,8 +104,8 @@ impl Protocol {
 
     /// Has one worker serve the request. Only a source and chunked decode make this differ from forwarding it.
     pub async fn decode(&self, mut call: Call, decoder: Arc<dyn Link>) -> Result<Response, Failure> {
-        if let Some(source) = call.source.take().filter(|_| self.pulls_from_peers()) {
-            call = offloading::pulling(call, self.config.p2p_ports.peer(&source));
+        if let Some(source) = call.source.take() {
+            call = offloading::pulling(call, source);
         }
         chunked::decode(call, decoder, self.config.decode_chunk).await
     }

@@ -16,6 +16,7 @@ mod leg;
 mod member;
 mod metrics;
 pub mod pages;
+mod pull;
 pub mod refusal;
 mod request;
 mod shared;

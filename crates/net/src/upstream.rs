@@ -179,6 +179,10 @@ impl Link for Upstream {
         }
     }
 
+    fn rank(&self) -> Option<usize> {
+        self.rank
+    }
+
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
         Box::pin(Upstream::send(self, request))
     }

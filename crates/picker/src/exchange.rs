@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
-use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID};
+use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID, kv_routes};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Member, Prepared, Route};
 use kvloom_net::intake::Intake;
@@ -118,6 +118,9 @@ impl Exchange<'_> {
             Event::RequestHeaders(headers) => {
                 let has_no_body = headers.end_of_stream;
                 self.head = headers.into();
+                if kv_routes::has_path(&self.head.path) {
+                    return Err(Refusal::not_for_clients().into());
+                }
                 if has_no_body {
                     self.place_anywhere().await?;
                 }
@@ -170,7 +173,7 @@ impl Exchange<'_> {
         let (prepared, api) =
             request::read(&picker.fleet, &picker.options.parsers, &self.head, received.clone()).await?;
         let Prepared { request, edited_body, model, restorer, objective } = prepared;
-        let (request, body) =
+        let (request, mut body) =
             (Arc::new(RoutingRequest { subset: self.subset.take(), ..request }), edited_body.unwrap_or(received));
         let tracked = picker.metrics.track(self.arrived, &model.unwrap_or_default(), &request, objective.unwrap_or(0));
         let (tracked, started, mut phase) = (self.tracked.insert(tracked), Instant::now(), picker.phase.subscribe());
@@ -188,6 +191,13 @@ impl Exchange<'_> {
         route.decode.set_ending(Ending::Served(None));
         api.inspect(|_| route.decode.show_on_live_page(&request.tenant));
         route.prefill.iter().for_each(|leg| route.decode.prefilled_by(&leg.member, leg.placement));
+        // An engine with no sidecar finds its source in the body. A sidecar removes that, and goes by the header.
+        let holder = route.source.clone().filter(|_| api.is_some() && route.prefill.is_none());
+        if let Some(holder) = holder.filter(|holder| holder.serves_pulls())
+            && let Some(source) = holder.pull_source(&self.head.headers).await
+        {
+            body = source.added_to(body.clone()).unwrap_or(body);
+        }
         let to = Addresses::of(&route, picker.options.primary_port);
         self.placed = Some(Placed { route, api, is_streamed: request.streamed, restorer });
 

@@ -30,6 +30,10 @@ impl Refusal {
         Self { status: StatusCode::REQUEST_TIMEOUT, ..Self::bad_request("the body did not arrive in time") }
     }
 
+    pub(crate) fn not_for_clients() -> Self {
+        Self { status: StatusCode::FORBIDDEN, ..Self::bad_request("this route is not for clients") }
+    }
+
     pub(crate) fn shutting_down() -> Self {
         let message = "the picker is shutting down".to_owned();
         Self { status: StatusCode::SERVICE_UNAVAILABLE, message, reason: Some("rejected-shutting-down") }

@@ -6,6 +6,7 @@ use kvloom_api::{Conversation, Header, Output, Request};
 use kvloom_engine::Exports;
 use serde_json::Value;
 
+use crate::kv::Record;
 use crate::lanes::Work;
 use crate::plan::Plan;
 use crate::{State, exchange, kv};
@@ -35,6 +36,14 @@ fn text_bytes(conversation: &Conversation) -> usize {
         }
     }
     conversation.messages.iter().chain([&conversation.variables]).flat_map(|fields| fields.values()).map(of).sum()
+}
+
+/// Has the prompt of `request` computed in idle time, and then stored on disk.
+pub(crate) fn start(state: &Arc<State>, request: kvloom_engine::Request) {
+    let exports = Exports { reusable: state.options.disk.is_some(), prompt: false };
+    if let Ok(Some(exports)) = state.engine.work_ahead(kvloom_engine::Request { exports, ..request }) {
+        kv::Keeper::start(state, vec![(exports, 0)], None);
+    }
 }
 
 /// A conversation, and its reply so far.
@@ -68,15 +77,15 @@ impl Turn {
     }
 
     /// The reply has ended. Returns at once, and whatever fails from here on costs the next turn a recompute.
-    pub(crate) fn work_ahead(self) {
+    /// The turn's `record`, if it has one, is told what is being computed.
+    pub(crate) fn work_ahead(self, record: Option<Arc<Record>>) {
         tokio::spawn(async move {
             let (state, work) = (self.state.clone(), Work { body_bytes: text_bytes(&self.history), is_slow: true });
             let permit = work.wait_for_turn().await;
             let requests = exchange::run(true, move || self.rewritten_prompts()).await.unwrap_or_default();
             drop(permit);
-            for exports in requests.into_iter().filter_map(|request| state.engine.work_ahead(request).ok()?) {
-                kv::Keeper::start(&state, vec![(exports, 0)], None);
-            }
+            record.iter().for_each(|record| record.expect(&requests));
+            requests.into_iter().for_each(|request| start(&state, request));
         });
     }
 
@@ -88,12 +97,7 @@ impl Turn {
         computed.truncate(computed.len().saturating_sub(1) / block_size * block_size);
         let texts = prompts.next_prompts(&self.history, &self.reply, |call| self.header.call_id(0, call));
         let tokens = texts.iter().filter_map(|text| prompts.tokenizer().encode(text, self.add_special_tokens).ok());
-        let request = |prompt| kvloom_engine::Request {
-            prompt,
-            salt: self.salt.clone(),
-            exports: Exports { reusable: self.state.options.disk.is_some(), prompt: false },
-            ..Default::default()
-        };
+        let request = |prompt| kvloom_engine::Request { prompt, salt: self.salt.clone(), ..Default::default() };
         tokens.filter(|prompt| !prompt.starts_with(&computed)).map(request).collect()
     }
 }

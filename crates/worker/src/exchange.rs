@@ -34,8 +34,8 @@ impl GivenId {
     }
 }
 
-/// It names a stored response, so the ids of earlier requests must not give it away.
-fn random_id() -> String {
+/// 128 bits from the system's random source, so that earlier ids do not give it away.
+pub(crate) fn random_id() -> String {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).expect("the system has random numbers");
     hex::encode(bytes)

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use crate::State;
 use crate::ahead::Turn;
 use crate::choice::{Choice, TextRules};
-use crate::kv::{Keeper, Keeping, Offer};
+use crate::kv::{Keeper, Keeping, Offer, Running};
 use crate::plan::Plan;
 use crate::ranks::Seat;
 use crate::submit::{engine_request, refusal};
@@ -35,6 +35,7 @@ pub(crate) struct Job {
     offer: Option<Offer>,
     keeper: Option<Keeper>,
     seat: Option<Seat>,
+    running: Option<Running>,
     turn: Option<Turn>,
     kv_transfer_params: Option<Map<String, Value>>,
 }
@@ -75,6 +76,11 @@ impl Job {
         Job { seat: Some(seat), ..self }
     }
 
+    /// The job leaves a record of its KV for a handover.
+    pub(crate) fn recorded(self, running: Running) -> Job {
+        Job { running: Some(running), ..self }
+    }
+
     /// Ends each choice at once, with no tokens.
     pub(crate) fn ended(plan: Plan, finish: Finish) -> Job {
         let outputs = plan.slots().map(|slot| Output {
@@ -96,6 +102,7 @@ impl Job {
             offer: Offer::of(&plan.request),
             keeper: None,
             seat: None,
+            running: None,
             turn: None,
             kv_transfer_params: None,
         }
@@ -108,12 +115,16 @@ impl Job {
             if let Some(keeper) = self.keeper.take() {
                 self.kv_transfer_params = keeper.finish(self.usage()).await;
             }
+            self.running = None;
             return Ok(None);
         };
         self.seat.iter_mut().for_each(|seat| seat.heard(&output));
         self.turn.iter_mut().for_each(|turn| turn.heard(&output));
+        let record = self.running.as_mut().and_then(|running| running.heard(&output));
         // A client may hang up as soon as it has seen the finish.
-        self.turn.take_if(|_| output.finish.is_some()).into_iter().for_each(Turn::work_ahead);
+        if let Some(turn) = self.turn.take_if(|_| output.finish.is_some()) {
+            turn.work_ahead(record);
+        }
         self.usages[output.index] = output.usage;
         output.usage = self.with_prefill_leg(output.usage);
         Ok(Some(output))

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use crate::exchange::{self, GivenId, json_response};
 use crate::generate::{Arrival, Job};
 use crate::images::{self, Need};
-use crate::kv::{self, Offer, Source};
+use crate::kv::{self, Offer, Running, Source};
 use crate::plan::Plan;
 use crate::ranks::Ranks;
 use crate::{State, stored, stream};
@@ -35,6 +35,7 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let (first, headers) = (ranks.states[0].clone(), request.headers().clone());
     let body = exchange::body(&first, request).await?;
     let seed = headers.get(SEED_HEADER).and_then(|seed| seed.to_str().ok()?.parse().ok());
+    let label = Running::label_in(&headers);
     let arrival = Arrival { time: Instant::now(), reached_at };
     let (theirs, responses) = (ranks.clone(), stored::of_tenant(&first, &headers));
     let parse = move |body: &[u8]| {
@@ -47,9 +48,11 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
         let is_chat = matches!(request.prompts[0], Prompt::Chat(_));
         let kind = if is_chat { PromptKind::Conversation } else { PromptKind::Completion };
         let plan = Plan::new(state, request)?;
-        Ok((ranks.seat(wishes, &plan, kind), plan, reply, source))
+        let seat = ranks.seat(wishes, &plan, kind);
+        let running = Running::start(seat.state(), &plan, label);
+        Ok((seat, running, plan, reply, source))
     };
-    let (seat, plan, reply, source) = exchange::digest_with_media(first, body, parse, plan).await?;
+    let (seat, running, plan, reply, source) = exchange::digest_with_media(first, body, parse, plan).await?;
     let (state, rank) = (seat.state(), seat.rank());
     let (header, streamed) = (id.header(&state, &plan.request), plan.request.stream);
     let (need, finish) = if encode_only {
@@ -66,7 +69,7 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let is_leg = encode_only || plan.prompts[0].max_tokens == 1;
     let offers = is_leg.then(|| images::offers(&state, &plan, arrival)).flatten();
     let job = match finish {
-        None => Job::start_turn(&state, plan, arrival, &header)?.seated(seat),
+        None => Job::start_turn(&state, plan, arrival, &header)?.seated(seat).recorded(running),
         Some(finish) => Job::ended(plan, finish),
     };
     let mut response = if streamed {

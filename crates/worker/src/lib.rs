@@ -38,6 +38,7 @@ pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
 pub use state::WorkerOptions;
 
+use crate::kv::Ledger;
 use crate::ranks::Ranks;
 pub use crate::ranks::cache_size;
 use crate::state::{State, unix_time};
@@ -62,8 +63,10 @@ impl Worker {
         }
         let started = unix_time();
         let states = engines.iter().zip(first..).map(|(engine, index)| {
+            let cache_tokens = cache_size(engine.info()).tokens + options.disk_tokens(engine.info()).unwrap_or(0);
             Arc::new(State {
-                metrics: metrics.add_worker(engine.clone(), encoder.take(), options.model_name(), index),
+                metrics: metrics.add_worker(engine.clone(), encoder.take(), &options, index),
+                ledger: Ledger::new(cache_tokens.try_into().unwrap_or(usize::MAX)),
                 page: metrics.clone(),
                 started,
                 engine: engine.clone(),
@@ -76,6 +79,12 @@ impl Worker {
 
     pub fn takes_images(&self) -> bool {
         self.0.states[0].options.vision.is_some()
+    }
+
+    /// To be awaited between the signal to stop and closing the port. If a router has labelled requests, the worker
+    /// asks it to hand the cache over, and this lasts until it has, or has shown no interest. It has no deadline.
+    pub async fn hand_over(self) {
+        self.0.drain.run(&self.0.states).await;
     }
 
     /// Every route of a worker. Dropping a response, or the future of one, stops its work.

@@ -11,12 +11,14 @@ use kvloom_route::{
 };
 
 use crate::State;
+use crate::kv::Drain;
 use crate::plan::Plan;
 use crate::submit::engine_request;
 
 pub(crate) struct Ranks {
     /// Never empty. They differ only in their engines and metrics, so the first can do whatever needs neither.
     pub(crate) states: Vec<Arc<State>>,
+    pub(crate) drain: Drain,
     has_affinity: bool,
     placer: Mutex<kvloom_route::Ranks>,
 }
@@ -52,7 +54,13 @@ impl Ranks {
         let info = states[0].engine.info();
         let cache = cache_size(info);
         let config = RanksConfig { ranks: states.len(), cache, max_requests: info.max_num_seqs as u64, affinity };
-        Self { states, has_affinity: affinity.is_some(), placer: Mutex::new(kvloom_route::Ranks::new(config)) }
+        let placer = Mutex::new(kvloom_route::Ranks::new(config));
+        Self { states, drain: Drain::default(), has_affinity: affinity.is_some(), placer }
+    }
+
+    /// The rank that a request's headers name, or else all.
+    pub(crate) fn named_in(&self, headers: &HeaderMap) -> Result<&[Arc<State>], ApiError> {
+        Ok(self.wishes(headers, &[])?.rank.map_or(&self.states[..], |rank| &self.states[rank..=rank]))
     }
 
     pub(crate) fn wishes(&self, headers: &HeaderMap, body: &[u8]) -> Result<Wishes, ApiError> {

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use axum::extract::{Path, Request, State as With};
 use axum::http::{Method, StatusCode, Uri};
-use axum::response::IntoResponse;
+use axum::middleware::map_response_with_state;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
+use kvloom_api::kv_routes::DRAINING_HEADER;
 use kvloom_api::{
     ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_entry, model_list,
 };
@@ -14,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::plan::check_model;
 use crate::ranks::Ranks;
-use crate::{State, inference, stored, submit, tokens, warm};
+use crate::{State, inference, kv, stored, submit, tokens, warm};
 
 pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
     let mut router = Router::new();
@@ -33,6 +35,7 @@ pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
         .route(count_tokens::PATH, post(tokens::count))
         .route(Warm::PATH, post(warm::warm).with_state(ranks.clone()))
         .route("/kvloom/leases/{id}", delete(release))
+        .merge(kv::routes(ranks.clone()))
         .route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
         .route("/v1/responses/{id}", get(stored::retrieve).delete(stored::delete))
@@ -43,7 +46,15 @@ pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiType::detect(uri.path()).error_response(ApiError::method_not_allowed(method.as_str(), uri.path()))
         })
+        .layer(map_response_with_state(ranks.clone(), mark_draining))
         .with_state(ranks.states[0].clone())
+}
+
+async fn mark_draining(With(ranks): With<Arc<Ranks>>, mut response: Response) -> Response {
+    if ranks.drain.is_stopping() {
+        response.headers_mut().insert(DRAINING_HEADER, 1.into());
+    }
+    response
 }
 
 async fn release(With(state): With<Arc<State>>, Path(id): Path<String>) -> StatusCode {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kvloom_api::{ApiError, AutoSpans, ResponseStore};
-use kvloom_engine::{DiskTier, Engine};
+use kvloom_engine::{DiskTier, Engine, EngineInfo};
 use kvloom_prompt::PromptFormat;
 use kvloom_route::AffinityConfig;
 
 use crate::images::Vision;
-use crate::kv::KvChannel;
+use crate::kv::{KvChannel, Ledger};
 use crate::metrics::{Metrics, WorkerMetrics};
 
 #[derive(Clone)]
@@ -49,6 +49,11 @@ impl WorkerOptions {
         }
     }
 
+    /// The tokens whose KV the disk tier may hold, checkpoints aside.
+    pub(crate) fn disk_tokens(&self, info: &EngineInfo) -> Option<u64> {
+        Some(self.disk.as_ref()?.capacity(info.cache.kv_bytes()) * info.block_size as u64)
+    }
+
     pub(crate) fn model_name(&self) -> &str {
         self.model_names.first().map_or("", String::as_str)
     }
@@ -62,6 +67,7 @@ pub(crate) struct State {
     /// The page that `/metrics` serves, which other workers of the process may share.
     pub(crate) page: Metrics,
     pub(crate) metrics: Arc<WorkerMetrics>,
+    pub(crate) ledger: Ledger,
     pub(crate) started: u64,
 }
 

@@ -1,6 +1,6 @@
-//! Removes a client's transfer parameters: vLLM's `kv_transfer_params` and `ec_transfer_params`, and SGLang's
-//! `bootstrap_host`, `bootstrap_port` and `bootstrap_room`. With them, a client could have a worker dial any host, or
-//! pin its blocks.
+//! Removes a client's transfer parameters: vLLM's `kv_transfer_params`, `ec_transfer_params` and `kv_hints`, and
+//! SGLang's `bootstrap_host`, `bootstrap_port` and `bootstrap_room`. With them, a client could have a worker dial any
+//! host, or pin its blocks.
 
 use std::sync::LazyLock;
 
@@ -9,8 +9,8 @@ use memchr::memmem::Finder;
 
 use crate::{ApiError, EC_TRANSFER_PARAMS, JsonObject, NotAnObject, edited_body};
 
-const NAMES: [&str; 5] =
-    ["kv_transfer_params", EC_TRANSFER_PARAMS, "bootstrap_host", "bootstrap_port", "bootstrap_room"];
+const NAMES: [&str; 6] =
+    ["kv_transfer_params", EC_TRANSFER_PARAMS, "kv_hints", "bootstrap_host", "bootstrap_port", "bootstrap_room"];
 /// The objects in which workers look for them, besides the body itself.
 const HOLDERS: [&str; 3] = ["vllm_xargs", "sampling_params", "extra_args"];
 /// As in `sampling_params.extra_args`.
@@ -28,12 +28,15 @@ pub fn without_transfer_params(body: &Bytes) -> Result<Option<Bytes>, ApiError> 
 
 /// Whether the text has one of their names, or the end of one, or the JSON escape of a letter or an underscore.
 fn may_name_them(text: &[u8]) -> bool {
-    static FINDERS: LazyLock<[Finder; 3]> =
-        LazyLock::new(|| ["_transfer_params", "bootstrap_", r"\u00"].map(Finder::new));
-    let [params, bootstrap, escape] = &*FINDERS;
+    static FINDERS: LazyLock<[Finder; 4]> =
+        LazyLock::new(|| ["_transfer_params", "kv_hints", "bootstrap_", r"\u00"].map(Finder::new));
+    let [params, hints, bootstrap, escape] = &*FINDERS;
     let is_letter = |at: usize| matches!(text[at + 4..], [b'5'..=b'7', last, ..] if last.is_ascii_hexdigit());
     let is_name = |at: usize| NAMES.iter().any(|name| text[at..].starts_with(name.as_bytes()));
-    params.find(text).is_some() || bootstrap.find_iter(text).any(is_name) || escape.find_iter(text).any(is_letter)
+    params.find(text).is_some()
+        || hints.find(text).is_some()
+        || bootstrap.find_iter(text).any(is_name)
+        || escape.find_iter(text).any(is_letter)
 }
 
 fn strip(text: &Bytes, depth: usize) -> Result<Option<Bytes>, NotAnObject> {

@@ -2,5 +2,6 @@
 
 pub(crate) mod body;
 pub(crate) mod connection;
+pub mod kv_routes;
 pub(crate) mod metrics;
 pub(crate) mod placement;

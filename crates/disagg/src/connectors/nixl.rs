@@ -10,9 +10,8 @@ use uuid::Uuid;
 
 use super::RemoteStage;
 use super::moriio::Moriio;
-use super::offloading::Peer;
 use crate::handover::Handover;
-use crate::{Call, Config, Failure, Link, chunked};
+use crate::{Call, Config, Failure, Link, Source, chunked};
 
 /// The prefill leg's parameters. The worker fills in the nulls.
 #[derive(Serialize)]
@@ -24,14 +23,14 @@ struct ToPrefill {
     remote_host: (),
     remote_port: (),
     #[serde(skip_serializing_if = "Option::is_none")]
-    remote_kv_source: Option<Peer>,
+    remote_kv_source: Option<Source>,
 }
 
 pub(crate) async fn split(
     config: &Config,
     moriio: Option<&Moriio>,
     mut call: Call,
-    source: Option<Peer>,
+    source: Option<Source>,
     prefiller: Arc<dyn Link>,
     decoder: Arc<dyn Link>,
 ) -> Result<Response, Failure> {
@@ -58,7 +57,7 @@ pub(crate) async fn split(
     handover.finish(api, chunked::decode(decode, decoder, config.decode_chunk).await?).await
 }
 
-pub(crate) fn to_prefill(remote_kv_source: Option<Peer>) -> JsonObject {
+pub(crate) fn to_prefill(remote_kv_source: Option<Source>) -> JsonObject {
     JsonObject::of(ToPrefill {
         role: RemoteStage::PREFILL,
         remote_engine_id: (),

@@ -8,7 +8,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use crate::prefill::Legs;
-use crate::{Address, Call};
+use crate::{Address, Call, Source};
 
 /// Where the workers' peer-to-peer tiers listen.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct P2pPorts {
 }
 
 /// A tier to fetch from, and the name of the fetch.
-#[derive(Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Peer {
     kv_request_id: String,
     remote_host: String,
@@ -39,18 +39,20 @@ struct Params<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     remote_prefiller: Option<Peer>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    remote_kv_source: Option<Peer>,
+    remote_kv_source: Option<Source>,
 }
 
 impl P2pPorts {
-    pub(crate) fn peer(&self, worker: &Address) -> Peer {
+    /// Without a `rank`, the worker's HTTP port tells it.
+    pub(crate) fn peer(&self, worker: &Address, rank: Option<usize>) -> Peer {
         let port = worker.port.map(u32::from).filter(|port| self.serving.contains(port));
-        let remote_port = u32::from(self.first) + port.map_or(0, |port| port - self.serving.start);
+        let rank = rank.map(|rank| rank as u32).or(port.map(|port| port - self.serving.start));
+        let remote_port = u32::from(self.first) + rank.unwrap_or(0);
         Peer { kv_request_id: Uuid::new_v4().to_string(), remote_host: worker.host.clone(), remote_port }
     }
 }
 
-pub(crate) fn legs(call: Call, prefiller: Peer, remote_kv_source: Option<Peer>) -> Legs {
+pub(crate) fn legs(call: Call, prefiller: Peer, remote_kv_source: Option<Source>) -> Legs {
     let remote_decoder = Some(Fetcher { kv_request_id: &prefiller.kv_request_id });
     Legs {
         prefill: call.capped().with_transfer(Params { remote_decoder, remote_kv_source, ..Params::default() }),
@@ -59,6 +61,6 @@ pub(crate) fn legs(call: Call, prefiller: Peer, remote_kv_source: Option<Peer>) 
 }
 
 /// An unsplit request whose worker first fetches what `source` has of the prompt.
-pub(crate) fn pulling(call: Call, source: Peer) -> Call {
+pub(crate) fn pulling(call: Call, source: Source) -> Call {
     call.with_transfer(Params { remote_kv_source: Some(source), ..Params::default() })
 }

@@ -10,6 +10,7 @@ use kvloom_api::limits;
 use kvloom_net::{ServerTls, Timeouts};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 
 use crate::cli::values::time_limit;
 
@@ -35,7 +36,7 @@ pub(crate) struct ListenFlags {
     /// Serve HTTPS, with the tls.crt and tls.key in this folder. They may be replaced while the server runs
     #[arg(long, value_name = "FOLDER")]
     cert_path: Option<PathBuf>,
-    /// How long requests in flight may go on after SIGTERM or SIGINT
+    /// How long requests in flight, and an engine's handover of its cache, may go on after SIGTERM or SIGINT
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     shutdown_timeout: u32,
 }
@@ -57,17 +58,39 @@ impl ListenFlags {
     /// Serves what `start` builds, until a signal to stop. The port is taken first, so that a busy one is reported
     /// before anything slow has happened.
     pub(crate) async fn serve(&self, start: impl Future<Output = anyhow::Result<axum::Router>>) -> anyhow::Result<()> {
+        self.serve_then(async { Ok((start.await?, async {})) }).await
+    }
+
+    /// As [`Self::serve`]. The future that `start` gives with the app runs after the signal, while the port stays open.
+    /// It and the requests in flight share the shutdown timeout.
+    pub(crate) async fn serve_then(
+        &self,
+        start: impl Future<Output = anyhow::Result<(axum::Router, impl Future<Output = ()>)>>,
+    ) -> anyhow::Result<()> {
         let Self { host, port, .. } = self;
         let listener = TcpListener::bind((host.as_str(), *port)).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port} of {host}"))?;
         let tls = self.cert_path.as_deref().map(ServerTls::from_folder).transpose()?;
-        let app = start.await?;
-        let stop = stop_signal()?;
+        let (app, last_work) = start.await?;
+        let (signal, signalled) = (stop_signal()?, Notify::new());
         tracing::info!("listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
         let client = self.client_timeout.unwrap_or(Timeouts::default().client);
         let timeouts =
             Timeouts { client, shutdown: Duration::from_secs(self.shutdown_timeout.into()), ..Timeouts::default() };
-        kvloom_net::serve_with(listener, tls, app, timeouts, stop).await;
+        let stop = async {
+            signal.await;
+            signalled.notify_one();
+            last_work.await;
+        };
+        let deadline = async {
+            signalled.notified().await;
+            tokio::time::sleep(timeouts.shutdown).await;
+        };
+        tokio::select! {
+            biased;
+            () = kvloom_net::serve_with(listener, tls, app, timeouts, stop) => {}
+            () = deadline => tracing::warn!("cutting off the requests that are still running"),
+        }
         Ok(())
     }
 }

@@ -5,6 +5,9 @@ use kvloom_disagg::Config;
 
 use crate::cli::environment::Env;
 
+/// vLLM's default for `VLLM_P2P_SIDE_CHANNEL_PORT`. llm-d's deployments that split requests set 7777 instead.
+const VLLM_P2P_PORT: u16 = 5710;
+
 #[derive(clap::Args)]
 pub(crate) struct ConnectorPorts {
     /// The port on which mooncake prefill workers list their engines [env: MOONCAKE_BOOTSTRAP_PORT] [default: 8998]
@@ -13,7 +16,8 @@ pub(crate) struct ConnectorPorts {
     /// The port of an sglang prefill worker's bootstrap server [env: SGLANG_BOOTSTRAP_PORT] [default: 8998]
     #[arg(long, value_name = "PORT")]
     pub sglang_bootstrap_port: Option<u16>,
-    /// The port of the workers' peer-to-peer KV tier [env: P2P_CONNECTOR_PORT] [default: 7777]
+    /// The port of the workers' peer-to-peer KV tier [env: P2P_CONNECTOR_PORT] [default: 7777, or vLLM's 5710 on
+    /// a router with no prefill workers]
     #[arg(long, value_name = "PORT")]
     pub p2p_connector_port: Option<u16>,
 }
@@ -31,7 +35,8 @@ impl ConnectorPorts {
             *port = given.or_else(|| env.parsed(&flag.replace('-', "_").to_uppercase())).unwrap_or(*port);
             check_ports(&format!("--{flag}"), *port, count)?;
         }
-        Ok(config)
+        let is_given = self.p2p_connector_port.or_else(|| env.parsed("P2P_CONNECTOR_PORT")).is_some();
+        Ok(Config { unsplit_p2p_port: (!is_given).then_some(VLLM_P2P_PORT), ..config })
     }
 }
 

@@ -41,9 +41,9 @@ impl Command {
             Layout { workers: 1, ranks: self.ranks.data_parallel_size, affinity: self.ranks.conversations.affinity()? };
         let start = async {
             let Started { workers, .. } = self.engine.start_on(&self.listen.host, layout, &self.listen).await?;
-            Ok(require_keys(workers[0].router(), &self.api_key))
+            Ok((require_keys(workers[0].router(), &self.api_key), workers[0].clone().hand_over()))
         };
-        self.listen.serve(start).await
+        self.listen.serve_then(start).await
     }
 }
 

@@ -19,10 +19,10 @@ pub(crate) struct KvFlags {
     /// The most that the folder may hold
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize::gib(10), requires = "kv_cache_dir")]
     kv_cache_dir_size: ByteSize,
-    /// The port from which decode workers pull KV; 0 takes a free one
+    /// The port from which other workers pull KV; 0 takes a free one
     #[arg(long, value_name = "PORT", default_value_t = 0)]
     kv_transfer_port: u16,
-    /// The name that decode workers dial for it [default: the address that each request came to]
+    /// The name that other workers dial for it [default: the address that each request came to]
     #[arg(long, value_name = "HOST")]
     kv_transfer_host: Option<String>,
     /// How long KV waits for a decode worker that never comes

@@ -29,11 +29,11 @@ pub(crate) fn start(command: &str, model: &TempDir, flags: &[&str]) -> Server {
 }
 
 /// Tokens of the tiny vocabulary.
-fn text(seed: u64, count: usize) -> Vec<u32> {
+pub(crate) fn text(seed: u64, count: usize) -> Vec<u32> {
     tokens(seed, count).into_iter().map(|token| token % 40).collect()
 }
 
-fn scored(prompt: &[u32]) -> Value {
+pub(crate) fn scored(prompt: &[u32]) -> Value {
     let mut body = completion(prompt, 20);
     body["logprobs"] = json!(2);
     body

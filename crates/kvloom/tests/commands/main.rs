@@ -12,6 +12,7 @@ mod measuring;
 mod precise;
 mod pricing;
 mod publishing;
+mod pulls;
 mod ranks;
 mod released;
 mod routing;

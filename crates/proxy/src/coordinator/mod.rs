@@ -114,6 +114,7 @@ async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Bo
 fn prepare_headers(headers: &mut HeaderMap) -> String {
     *headers = headers.keys().map(|name| (name.clone(), headers[name].clone())).collect();
     headers.remove(STAGE_HEADER);
+    headers.remove(headers::SOURCE);
     let fit = |id: &&str| {
         (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     };

@@ -6,6 +6,7 @@ use axum::body::Body;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request};
+use kvloom_api::kv_routes::PREFIX_HEADER;
 use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, TENANT_HEADER, Warm};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Incoming, Prepared};
@@ -53,6 +54,9 @@ impl ClientRequest {
         if routing.streamed {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
         }
+        // Only the router names a source or labels a prompt. The worker may be behind a sidecar, which obeys the first.
+        head.headers.remove(headers::SOURCE);
+        head.headers.remove(PREFIX_HEADER);
         let holder = head.extensions.get().copied();
         let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
         if let Some(KeyHolder(number)) = holder {

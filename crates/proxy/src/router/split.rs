@@ -1,4 +1,4 @@
-//! Runs a request's prefill and decode legs through the KV connector.
+//! Runs a request's prefill and decode legs through the KV connector, and names the peer to pull its prompt from.
 
 use std::sync::Arc;
 
@@ -7,10 +7,10 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Request;
-use kvloom_disagg::{Address, Failure, LegFailure, Link, SendError, Unsplit};
+use kvloom_disagg::{Address, Call, Failure, LegFailure, Link, SendError, Source, Unsplit};
 use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::refuse;
-use kvloom_fleet::{Leg, Route};
+use kvloom_fleet::{Leg, Member, Route};
 use kvloom_net::Upstream;
 use kvloom_route::Role;
 use parking_lot::Mutex;
@@ -23,12 +23,11 @@ impl Gateway {
     /// The outcome of the decode leg, or a prefill worker's verdict on the request. `None` if the decode worker is to
     /// be sent the request as it is.
     pub(super) async fn split(&self, client: &ClientRequest, route: &mut Route) -> Option<Result<Response, SendError>> {
-        let source =
-            route.source.as_ref().filter(|_| self.protocol.pulls_from_peers()).map(|peer| peer.upstream.address());
-        let whole = client.for_connector().map(|whole| kvloom_disagg::Call { source, ..whole });
+        let (whole, was_split) = (client.for_connector(), route.prefill.is_some());
         let (decoder, mut retries) = (route.decode.member.upstream.clone(), self.config.retries);
         while let Some((leg, whole)) = route.prefill.take().zip(whole.clone()) {
             let (member, placement) = (leg.member.clone(), leg.placement);
+            let whole = Call { source: self.source(client, route.source.as_deref(), &member).await, ..whole };
             let link = PrefillLink { upstream: member.upstream.clone(), leg: Mutex::new(Some(leg)) };
             let mut response = match self.protocol.split(whole, Arc::new(link), decoder.clone()).await {
                 Ok(response) => response,
@@ -55,9 +54,23 @@ impl Gateway {
             }
             return Some(Ok(response));
         }
-        route.decode.unsplit();
-        let pulling = whole.filter(|whole| whole.source.as_ref().is_some_and(|source| *source != decoder.address()))?;
-        Some(self.protocol.decode(pulling, decoder).await.map_err(decode_error))
+        if was_split {
+            route.decode.unsplit();
+        }
+        let whole = whole?;
+        let source = Some(self.source(client, route.source.as_deref(), &route.decode.member).await?);
+        let mut sent = self.protocol.decode(Call { source, ..whole }, decoder).await.map_err(decode_error);
+        sent.iter_mut().for_each(|response| label_miss(response, route.decode.placement.miss));
+        Some(sent)
+    }
+
+    /// How `puller` can pull from `holder`, if it can.
+    async fn source(&self, client: &ClientRequest, holder: Option<&Member>, puller: &Member) -> Option<Source> {
+        let holder = holder.filter(|holder| holder.id != puller.id)?;
+        if holder.serves_pulls() {
+            return holder.pull_source(client.request.headers()).await;
+        }
+        self.protocol.p2p_source(&holder.upstream.address(), holder.upstream.rank(), self.fleet.has(Role::Prefill))
     }
 }
 
@@ -78,6 +91,10 @@ struct PrefillLink {
 impl Link for PrefillLink {
     fn address(&self) -> Address {
         self.upstream.address()
+    }
+
+    fn rank(&self) -> Option<usize> {
+        self.upstream.rank()
     }
 
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {

@@ -39,6 +39,10 @@ impl ErrorReply {
         }
     }
 
+    pub(super) fn no_handover() -> Self {
+        Self::Own(StatusCode::FORBIDDEN, "This route is for the endpoint picker, and needs --allow-handover.".into())
+    }
+
     pub(super) fn unknown_rank(header: HeaderName) -> Self {
         Self::Own(StatusCode::BAD_REQUEST, format!("The header {header} names no rank of this pod."))
     }

@@ -2,9 +2,10 @@
 
 mod error;
 mod resolver;
+mod source;
 pub(crate) mod targets;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::body::Body;
 use axum::extract::State;
@@ -12,7 +13,7 @@ use axum::response::Response;
 use axum::routing::get;
 use bytes::Bytes;
 use http::{Method, Request};
-use kvloom_api::{ApiType, STAGE_HEADER, metrics_response};
+use kvloom_api::{ApiType, STAGE_HEADER, kv_routes, metrics_response};
 use kvloom_disagg::{Address, Call, Failure, Link, Protocol};
 use kvloom_fleet::discovery::PoolWatch;
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK};
@@ -50,6 +51,8 @@ pub struct SidecarConfig {
     pub reply_timeouts: ReplyTimeouts,
     /// Whether a request that names its stage is a coordinator's leg, and so keeps its transfer parameters.
     pub behind_coordinator: bool,
+    /// Whether the calls that hand over a kvloom engine's cache are passed on.
+    pub allow_handover: bool,
     pub dns: DnsConfig,
     /// The allowlist: if it is given, only this pool's pods are called.
     pub pool: Option<PoolWatch>,
@@ -72,6 +75,8 @@ pub struct Sidecar {
     prefillers: StageDialer,
     /// The local decode worker, with an entry for each rank.
     decoders: Vec<Arc<Upstream>>,
+    /// Whether the decode worker is a kvloom engine that can pull from peers, once it has said.
+    can_pull: OnceLock<bool>,
 }
 
 /// How to connect to the workers of one stage.
@@ -118,7 +123,8 @@ impl Sidecar {
         let prefillers = StageDialer::new(config.prefiller_tls, &config)?;
         let encoders = StageDialer::new(config.encoder_tls, &config)?;
         let intake = Intake::new(config.max_body_size, config.max_total_body_size);
-        let sidecar = Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders });
+        let sidecar =
+            Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders, can_pull: OnceLock::new() });
         let app = |rank| {
             let health = get(async || ()).fallback(proxy);
             axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
@@ -130,7 +136,12 @@ impl Sidecar {
 
     async fn answer(&self, rank: u16, mut request: Request<Bytes>) -> Result<Response, ErrorReply> {
         let targets = Targets::take(request.headers_mut());
-        let api = ApiType::from_path(request.uri().path()).filter(|_| request.method() == Method::POST);
+        let path = request.uri().path();
+        // Other sidecars come for tickets, which admit only to the KV of prompts that the holder knows.
+        if kv_routes::has_path(path) && path != kv_routes::TICKETS && !self.config.allow_handover {
+            return Err(ErrorReply::no_handover());
+        }
+        let api = ApiType::from_path(path).filter(|_| request.method() == Method::POST);
         let Some(api) = api else { return self.pass_on(rank, request).await };
 
         let rank = self.decoding_rank(rank, &targets)?;
@@ -139,25 +150,25 @@ impl Sidecar {
         if prefiller.as_ref().is_some_and(|address| !self.may_call(address)) {
             return Err(ErrorReply::OutsidePool);
         }
+        let puller = prefiller.clone().unwrap_or_else(|| self.own_address(rank));
         let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
         let prefiller = prefiller.transpose().map_err(|_| ErrorReply::malformed_header(PREFILLERS))?;
         let encoders = self.encoders(&targets)?;
-        if !encoders.is_empty() {
-            let call = self.protocol.encode(Call::new(api, request)?, &encoders, prefiller.is_some()).await;
-            return Ok(match (call.map_err(ErrorReply::encoder)?, prefiller) {
-                (call, Some(prefiller)) => self.protocol.split(call, prefiller, decoder).await?,
-                (call, None) => self.protocol.decode(call, decoder).await?,
-            });
-        }
-        let source = targets.source().filter(|source| self.protocol.pulls_from_peers() && self.may_call(source));
-        if let Some(prefiller) = prefiller {
-            return Ok(self.protocol.split(Call { source, ..Call::new(api, request)? }, prefiller, decoder).await?);
-        }
-        let source = source.filter(|source| *source != self.own_address(rank));
-        if source.is_none() && !self.protocol.chunks(api) {
+        let source = match targets.source().filter(|holder| *holder != puller && self.may_call(holder)) {
+            Some(holder) => Box::pin(self.source(&holder, rank, request.headers())).await,
+            None => None,
+        };
+        if source.is_none() && prefiller.is_none() && encoders.is_empty() && !self.protocol.chunks(api) {
             return self.pass_on(rank, request).await;
         }
-        Ok(self.protocol.decode(Call { source, ..Call::new(api, request)? }, decoder).await?)
+        let mut call = Call::new(api, request)?;
+        if !encoders.is_empty() {
+            call = self.protocol.encode(call, &encoders, prefiller.is_some()).await.map_err(ErrorReply::encoder)?;
+        }
+        Ok(match prefiller {
+            Some(prefiller) => self.protocol.split(Call { source, ..call }, prefiller, decoder).await?,
+            None => self.protocol.decode(Call { source, ..call }, decoder).await?,
+        })
     }
 
     /// The encoders that a request names and the allowlist has. There are none without an EC connector.

@@ -71,6 +71,7 @@ async fn transfer_parameters_are_removed_wherever_a_worker_reads_them() {
         (r#"{"sampling_params":{"vllm_xargs":{"kv_transfer_params":1}}}"#, r#"{"sampling_params":{"vllm_xargs":{}}}"#),
         (r#"{"bootstrap_host":"a","a":1,"bootstrap_port":1,"bootstrap_room":2}"#, r#"{"a":1}"#),
         (r#"{"bootstrap_r\u006fom":2,"bootstrap_other":1}"#, r#"{"bootstrap_other":1}"#),
+        (r#"{"kv_hints":{"actions":[]},"a":1}"#, r#"{"a":1}"#),
         (schema, schema),
     ] {
         for (proxy, api) in proxies.into_iter().flat_map(|proxy| ApiType::ALL.map(|api| (proxy, api))) {

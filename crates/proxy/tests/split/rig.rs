@@ -52,6 +52,7 @@ pub(crate) fn sidecar_config(protocol: Config, decode: SocketAddr) -> SidecarCon
         max_total_body_size: 64 << 20,
         reply_timeouts: Default::default(),
         behind_coordinator: false,
+        allow_handover: false,
         pool: None,
         dns: DnsConfig { ttl: Duration::from_secs(30), timeout: Duration::from_secs(60) },
     }

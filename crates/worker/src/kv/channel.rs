@@ -1,4 +1,4 @@
-//! The prefill side of a transfer: a TCP port on which leased blocks, and images' embeddings, are served.
+//! The TCP port on which leased blocks, cached blocks and images' embeddings are served.
 
 use std::collections::HashMap;
 use std::io;
@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::serve::Listener;
-use kvloom_engine::{BlockHash, Encoder};
+use kvloom_api::kv_routes::Ticket;
+use kvloom_engine::Encoder;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::embeddings;
 use super::lease::Leases;
-use super::wire::{MAX_BLOCKS, Wire};
+use super::tickets::{Permit, Tickets};
+use super::wire::Wire;
+use super::{embeddings, supply};
 
 #[derive(Clone, Debug)]
 pub struct ChannelOptions {
@@ -32,6 +34,7 @@ impl Default for ChannelOptions {
 #[derive(Clone)]
 pub struct KvChannel {
     pub(super) leases: Leases,
+    pub(super) tickets: Arc<Tickets>,
     encoders: Arc<Mutex<Vec<Encoder>>>,
     pub(super) address: SocketAddr,
     advertised_host: Option<String>,
@@ -41,7 +44,8 @@ impl KvChannel {
     /// Serves on `listener` for as long as the runtime lives.
     pub fn start(mut listener: TcpListener, options: ChannelOptions) -> io::Result<Self> {
         let (leases, address) = (Leases::new(options.lease_duration), listener.local_addr()?);
-        let channel = Self { leases, encoders: Arc::default(), address, advertised_host: options.advertised_host };
+        let (tickets, encoders) = Default::default();
+        let channel = Self { leases, tickets, encoders, address, advertised_host: options.advertised_host };
         let served = channel.clone();
         tokio::spawn(async move {
             loop {
@@ -63,6 +67,15 @@ impl KvChannel {
         drop(self.leases.take(id));
     }
 
+    pub(super) fn ticket(&self, permit: Permit) -> Ticket {
+        let knows_its_host = self.advertised_host.is_some() || !self.address.ip().is_unspecified();
+        Ticket {
+            remote_host: knows_its_host.then(|| self.host(None)),
+            remote_port: self.address.port(),
+            kvloom_ticket: self.tickets.issue(permit),
+        }
+    }
+
     /// Where a peer finds the channel, given the address by which its proxy found this process.
     pub(super) fn host(&self, reached_at: Option<IpAddr>) -> String {
         let ip = match self.address.ip() {
@@ -82,6 +95,9 @@ async fn serve(stream: TcpStream, channel: KvChannel) -> io::Result<()> {
         let encoders = channel.encoders.lock().unwrap_or_else(PoisonError::into_inner).clone();
         return embeddings::serve(wire, hash, &encoders).await;
     }
+    if let Some(ticket) = supply::ticket_in(&opening) {
+        return supply::serve(wire, ticket, &channel.tickets).await;
+    }
     let Some(lease) = channel.leases.take(&opening) else { return Ok(()) };
     wire.greet(lease.engine.kv_format()).await?;
     let held: HashMap<_, _> = (lease.prompts.iter())
@@ -89,9 +105,8 @@ async fn serve(stream: TcpStream, channel: KvChannel) -> io::Result<()> {
         .collect();
     let mut block = Vec::new();
     loop {
-        let mut wanted = vec![[0; size_of::<BlockHash>()]; wire.receive_count(MAX_BLOCKS).await?];
-        wire.receive(wanted.as_flattened_mut()).await?;
-        let found: Vec<_> = wanted.into_iter().map_while(|hash| held.get(&BlockHash(hash))).collect();
+        let wanted = wire.receive_hashes().await?;
+        let found: Vec<_> = wanted.iter().map_while(|hash| held.get(hash)).collect();
         wire.send_count(found.len()).await?;
         for &(prompt, index) in found {
             prompt.read(index, &mut block);

@@ -1,10 +1,12 @@
 //! Bringing a request's KV into the cache before it runs.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvloom_engine::{Chain, DiskTier, Import};
 
+use super::handshake::wants_lease;
+use super::peer::Peer;
 use super::pull::Source;
 use crate::State;
 use crate::plan::Plan;
@@ -14,13 +16,15 @@ use crate::submit::engine_request;
 const ROOM_WAIT: Duration = Duration::from_secs(10);
 const ROOM_POLL: Duration = Duration::from_millis(5);
 
-/// Fetches what the cache lacks from the prefill worker and from disk. Returns whether the request may run, which it
-/// may not if less of it is then cached than its `cache_hit_threshold` asks.
+/// Fetches what the cache lacks from the prefill worker, from disk and from a peer. Returns whether the request may run,
+/// which it may not if less of it is then cached than its `cache_hit_threshold` asks.
 pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source>) -> bool {
     let (request, disk) = (&plan.request, state.options.disk.as_ref());
     let threshold = request.cache_hit_threshold.unwrap_or(0.0);
+    let mut peer = Peer::named_in(request);
+    let has_nowhere_to_look = source.is_none() && peer.is_none() && disk.is_none();
     // Scoring a prompt computes all of it anyway.
-    if request.options.prompt_logprobs.is_some() || (source.is_none() && disk.is_none() && threshold == 0.0) {
+    if request.options.prompt_logprobs.is_some() || (has_nowhere_to_look && threshold == 0.0) {
         return threshold == 0.0;
     }
     // An urgent request gets room sooner from the scheduler, which preempts for it.
@@ -38,16 +42,33 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
             if let Some(disk) = disk {
                 load(state, disk, &chain, patience).await;
             }
-            cached +=
-                (state.engine.store().matched(&chain) * info.block_size).min(chain.tokens().len().saturating_sub(1));
+            if let Some(holder) = &mut peer {
+                // A prefill leg cannot resume beyond the checkpoint that it has to hand over.
+                let cut = || Arc::new(chain.resuming_after(state.engine.store().handover(&chain)));
+                let wanted = if wants_lease(request, disk.is_some()) { cut() } else { chain.clone() };
+                if holder.pull(state, &wanted, patience).await.is_err() {
+                    peer = None;
+                }
+            }
+            cached += reusable_tokens(state, &chain);
         }
         total += sequence.prompt.len();
     }
     cached as f64 >= threshold * total as f64
 }
 
+/// The tokens of `chain` that need no computing.
+pub(super) fn reusable_tokens(state: &State, chain: &Chain) -> usize {
+    tokens_in(chain, state.engine.store().matched(chain))
+}
+
+/// The tokens in the first `blocks` blocks of `chain`. A span's start token does not count.
+pub(super) fn tokens_in(chain: &Chain, blocks: usize) -> usize {
+    (blocks * chain.block_size()).min(chain.tokens().len().saturating_sub(1))
+}
+
 /// An import of what resuming after `blocks` blocks takes, unless the cache reaches that far already.
-async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize, patience: Duration) -> Option<Import> {
+pub(super) async fn room_for(state: &State, chain: &Arc<Chain>, blocks: usize, patience: Duration) -> Option<Import> {
     let store = Some(state.engine.store()).filter(|store| store.matched(chain) < blocks)?;
     let wait = async {
         loop {
@@ -64,7 +85,8 @@ async fn load(state: &State, disk: &Arc<DiskTier>, chain: &Arc<Chain>, patience:
     let (store, folder, wanted) = (state.engine.store().clone(), disk.clone(), chain.clone());
     let blocks = tokio::task::spawn_blocking(move || store.reachable(&wanted, |name| folder.has(name))).await;
     let Some(mut import) = room_for(state, chain, blocks.unwrap_or(0), patience).await else { return };
-    let disk = disk.clone();
+    let (disk, before, began) = (disk.clone(), reusable_tokens(state, chain), Instant::now());
     let loaded = tokio::task::spawn_blocking(move || disk.load(&mut import)).await;
+    state.metrics.kv.loads.note(reusable_tokens(state, chain).saturating_sub(before), began.elapsed());
     state.metrics.kv.loaded_blocks.inc_by(loaded.unwrap_or(0) as u64);
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kvloom_engine::{Engine, Export};
 
+use crate::exchange::random_id;
 use crate::metrics::WorkerMetrics;
 
 /// One request's prompts. Their blocks stay in the pool for as long as this lives.
@@ -39,9 +40,7 @@ impl Leases {
     /// Opens an empty lease. Its time runs from now, so that blocks are never held for longer, whatever happens to
     /// the request. The id is all that guards the KV, so it is 128 bits from the system's random source.
     pub(super) fn grant(&self, engine: Engine, metrics: Arc<WorkerMetrics>) -> Grant {
-        let mut id = [0; 16];
-        getrandom::fill(&mut id).expect("the system has a random source");
-        let id = hex::encode(id);
+        let id = random_id();
         metrics.kv.leases.inc();
         self.lock().insert(id.clone(), Lease { engine, metrics, prompts: Vec::new() });
         let (leases, expiring) = (self.clone(), id.clone());

@@ -43,8 +43,7 @@ impl Source {
             self.wire = Some(wire);
         }
         let Some(mut wire) = self.wire.take() else { return Ok(()) };
-        wire.send_count(import.missing().len()).await?;
-        wire.send(&import.missing().iter().flat_map(|hash| hash.0).collect::<Vec<_>>()).await?;
+        wire.send_hashes(import.missing()).await?;
         let mut block = Vec::new();
         for _ in 0..wire.receive_count(import.missing().len()).await? {
             block.resize(import.block_bytes(), 0);

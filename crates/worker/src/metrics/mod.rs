@@ -17,6 +17,7 @@ use prometheus_client::registry::Registry;
 use self::series::{Histograms, ImageMetrics, KvMetrics};
 pub(crate) use self::series::{Outcome, WorkerMetrics};
 pub(crate) use self::timeline::Timeline;
+use crate::WorkerOptions;
 
 /// One page for all the workers of a process. Clones share it.
 #[derive(Clone, Default)]
@@ -36,17 +37,19 @@ impl Metrics {
         &self,
         engine: Engine,
         encoder: Option<Encoder>,
-        model_name: &str,
+        options: &WorkerOptions,
         index: usize,
     ) -> Arc<WorkerMetrics> {
         let worker = Arc::new(WorkerMetrics {
-            labels: [("engine", index.to_string()), ("model_name", model_name.into())],
+            labels: [("engine", index.to_string()), ("model_name", options.model_name().into())],
             histograms: Histograms::new(engine.info().max_model_len),
             prompt_tokens: Counter::default(),
             cached_tokens: Counter::default(),
             repaired_tokens: Counter::default(),
             outcomes: Default::default(),
             kv: KvMetrics::default(),
+            serves_pulls: options.channel.is_some(),
+            disk_tokens: options.disk_tokens(engine.info()),
             pinned_tokens: Gauge::default(),
             images: ImageMetrics { encoder, ..ImageMetrics::default() },
             engine,

@@ -37,7 +37,7 @@ const GAUGES: [Series<Read<f64>>; 8] = [
     }),
 ];
 
-const COUNTERS: [Series<Read<u64>>; 24] = [
+const COUNTERS: [Series<Read<u64>>; 26] = [
     ("vllm:prompt_tokens", "Prompt tokens, cached or computed.", |worker, _| worker.prompt_tokens.get()),
     ("vllm:prompt_tokens_cached", "Prompt tokens taken from the cache.", |worker, _| worker.cached_tokens.get()),
     ("vllm:generation_tokens", "Tokens generated.", |_, stats| stats.generated_tokens),
@@ -54,8 +54,10 @@ const COUNTERS: [Series<Read<u64>>; 24] = [
     }),
     ("kvloom_span_tokens_repaired", "Span tokens recomputed in context.", |worker, _| worker.repaired_tokens.get()),
     ("kvloom_kv_leases_expired", "Leases that nobody took or released.", |worker, _| worker.kv.expired_leases.get()),
-    ("kvloom_kv_blocks_served", "Blocks sent to decode workers.", |worker, _| worker.kv.served_blocks.get()),
-    ("kvloom_kv_blocks_pulled", "Blocks taken from prefill workers.", |worker, _| worker.kv.pulled_blocks.get()),
+    ("kvloom_kv_blocks_served", "Blocks sent to other workers.", |worker, _| worker.kv.served_blocks.get()),
+    ("kvloom_kv_blocks_pulled", "Blocks taken from other workers.", |worker, _| worker.kv.pulled_blocks.get()),
+    ("kvloom_kv_pulled_tokens", "Tokens taken from the caches of peers.", |worker, _| worker.kv.pulls.tokens.get()),
+    ("kvloom_kv_loaded_tokens", "Tokens read from disk.", |worker, _| worker.kv.loads.tokens.get()),
     ("kvloom_kv_pulls_failed", "Pulls that gave way to a recompute.", |worker, _| worker.kv.failed_pulls.get()),
     ("kvloom_kv_blocks_stored", "Blocks written to disk.", |worker, _| worker.kv.stored_blocks.get()),
     ("kvloom_kv_blocks_loaded", "Blocks read from disk.", |worker, _| worker.kv.loaded_blocks.get()),
@@ -68,6 +70,11 @@ const COUNTERS: [Series<Read<u64>>; 24] = [
     ("kvloom_images_pulled", "Embeddings taken from other workers.", |worker, _| worker.images.pulled.get()),
     ("kvloom_image_pulls_failed", "Pulls of embeddings that failed.", |worker, _| worker.images.failed_pulls.get()),
     ("kvloom_images_loaded", "Embeddings read from disk.", |worker, _| worker.images.loaded.get()),
+];
+
+const TIMES: [Series<Read<f64>>; 2] = [
+    ("kvloom_kv_pull_seconds", "Time spent on the pulled tokens.", |worker, _| worker.kv.pulls.seconds.get()),
+    ("kvloom_kv_load_seconds", "Time spent on the tokens read from disk.", |worker, _| worker.kv.loads.seconds.get()),
 ];
 
 const HISTOGRAMS: [Series<Pick>; 13] = [
@@ -95,6 +102,16 @@ pub(super) fn encode(encoder: DescriptorEncoder, workers: &[Arc<WorkerMetrics>])
     for (name, help, read) in COUNTERS {
         page.family(name, help, |worker, stats| [(vec![], ConstCounter::new(read(worker, stats)))])?;
     }
+    for (name, help, read) in TIMES {
+        page.family(name, help, |worker, stats| [(vec![], ConstCounter::new(read(worker, stats)))])?;
+    }
+    page.family("kvloom_kv_pull_info", "Engines of one format can pull KV from each other.", |worker, _| {
+        let labels = vec![("format", worker.engine.kv_format().to_string())];
+        worker.serves_pulls.then_some((labels, ConstGauge::new(1.0)))
+    })?;
+    page.family("kvloom_kv_disk_capacity_tokens", "Tokens that the disk tier may hold.", |worker, _| {
+        worker.disk_tokens.map(|tokens| (vec![], ConstGauge::new(tokens as f64)))
+    })?;
     page.family("vllm:request_success", "Sequences that ended, by reason.", |worker, _| {
         let labels = |outcome: Outcome| vec![("finished_reason", outcome.label().into())];
         Outcome::ALL.map(|outcome| (labels(outcome), worker.outcomes[outcome as usize].clone()))
@@ -131,11 +148,11 @@ struct Page<'a, 'b> {
 
 impl Page<'_, '_> {
     /// Writes every worker's series of one name. `series` gives their labels beyond the worker's own.
-    fn family<M: EncodeMetric + TypedMetric, const N: usize>(
+    fn family<M: EncodeMetric + TypedMetric, S: IntoIterator<Item = (Labels, M)>>(
         &mut self,
         name: &str,
         help: &str,
-        series: impl Fn(&WorkerMetrics, &Stats) -> [(Labels, M); N],
+        series: impl Fn(&WorkerMetrics, &Stats) -> S,
     ) -> fmt::Result {
         let mut family = self.encoder.encode_descriptor(name, help, None, M::TYPE)?;
         for (worker, stats) in &self.workers {

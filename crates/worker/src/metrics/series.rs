@@ -1,5 +1,7 @@
 //! The counters, gauges and histograms of one worker.
 
+use std::time::Duration;
+
 use kvloom_engine::{Encoder, EncoderStats, Engine};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -16,6 +18,9 @@ pub(crate) struct WorkerMetrics {
     pub(super) outcomes: [Counter; Outcome::ALL.len()],
     pub(super) histograms: Histograms,
     pub(crate) kv: KvMetrics,
+    pub(super) serves_pulls: bool,
+    /// The capacity of the disk tier, if there is one.
+    pub(super) disk_tokens: Option<u64>,
     pub(crate) pinned_tokens: Gauge,
     pub(crate) images: ImageMetrics,
 }
@@ -48,6 +53,26 @@ pub(crate) struct KvMetrics {
     pub(crate) stored_blocks: Counter,
     pub(crate) loaded_blocks: Counter,
     pub(crate) failed_stores: Counter,
+    /// From peers' caches. A decode leg's pull from its prefill worker is not among them.
+    pub(crate) pulls: Transfers,
+    pub(crate) loads: Transfers,
+}
+
+/// Totals from which a router learns a rate of transfer.
+#[derive(Default)]
+pub(crate) struct Transfers {
+    pub(super) tokens: Counter,
+    pub(super) seconds: Counter<f64>,
+}
+
+impl Transfers {
+    /// A transfer that brought no token says nothing of the rate, and does not count.
+    pub(crate) fn note(&self, tokens: usize, time: Duration) {
+        if tokens > 0 {
+            self.seconds.inc_by(time.as_secs_f64());
+            self.tokens.inc_by(tokens as u64);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -133,6 +133,10 @@ pub(crate) struct Options {
     /// must then be able to reach only the coordinator
     #[arg(long)]
     pub behind_coordinator: Option<bool>,
+    /// Pass on the endpoint picker's calls that hand over a kvloom engine's cache. Whoever can reach this port can then
+    /// read and fill that cache
+    #[arg(long)]
+    pub allow_handover: Option<bool>,
     /// Has no effect. Trace headers are always passed on, and no spans are exported
     #[arg(long)]
     pub tracing: Option<bool>,

@@ -84,6 +84,7 @@ impl Settings {
                 stall: options.stall_timeout.unwrap_or(ReplyTimeouts::default().stall),
             },
             behind_coordinator: options.behind_coordinator == Some(true),
+            allow_handover: options.allow_handover == Some(true),
             pool: None,
             dns: DnsConfig {
                 ttl: seconds("MORIIO_DNS_RESOLVE_TTL_SECONDS", 30),
@@ -144,6 +145,7 @@ impl Options {
             stall_timeout: self.stall_timeout.or(yaml.stall_timeout),
             client_timeout: self.client_timeout.or(yaml.client_timeout),
             behind_coordinator: self.behind_coordinator.or(yaml.behind_coordinator),
+            allow_handover: self.allow_handover.or(yaml.allow_handover),
             tracing: self.tracing.or(yaml.tracing),
             metrics_port: self.metrics_port.or(yaml.metrics_port),
         }

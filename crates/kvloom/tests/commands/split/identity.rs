@@ -10,7 +10,7 @@ use crate::transfer::{COMPUTED, engine, holds_nothing, with};
 const BLOCK: f64 = 16.0;
 
 /// A reply less its ids and times. Numbers are compared as the worker wrote them, to the last bit.
-fn repeatable(reply: Value) -> Value {
+pub(crate) fn repeatable(reply: Value) -> Value {
     let varies = |key: &str| ["id", "request_id", "created", "created_at", "completed_at"].contains(&key);
     match reply {
         Value::Object(members) => {
@@ -28,8 +28,8 @@ fn usages(stream: &str) -> Vec<Value> {
     events.filter_map(usage).collect()
 }
 
-fn with_logprobs(api: ApiType) -> Value {
-    let mut body = request(api, STORY, &tokens(0, 50), 3);
+pub(crate) fn with_logprobs(api: ApiType, text: &str, tokens: &[u32]) -> Value {
+    let mut body = request(api, text, tokens, 3);
     match api {
         ApiType::Chat => body = with(with(body, "logprobs", json!(true)), "top_logprobs", json!(3)),
         ApiType::Completions => body["logprobs"] = json!(3),
@@ -44,7 +44,7 @@ async fn check(connector: &str, flags: &[&str]) {
     let samples = json!({"prompt": STORY, "n": 4, "seed": 7, "temperature": 1.5, "max_tokens": 3, "logprobs": 1});
     for face in FACES {
         let proxy = Proxy::start(face, connector, prefill.port(), decode.port());
-        let bodies = ApiType::ALL.map(|api| (api.path(), with_logprobs(api)));
+        let bodies = ApiType::ALL.map(|api| (api.path(), with_logprobs(api, STORY, &tokens(0, 50))));
         for (number, (path, body)) in bodies.into_iter().chain([(COMPLETIONS, samples.clone())]).enumerate() {
             let case = format!("{face:?} {number}");
             let body = with(body, "cache_salt", json!(case));

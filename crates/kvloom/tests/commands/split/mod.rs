@@ -2,7 +2,7 @@
 
 mod faults;
 mod gate;
-mod identity;
+pub(crate) mod identity;
 mod vllm;
 
 use kvloom_api::ApiType;
@@ -45,7 +45,7 @@ impl Proxy {
 }
 
 /// A greedy request for `length` tokens. Generate has `tokens` for its prompt, and the others `text`.
-fn request(api: ApiType, text: &str, tokens: &[u32], length: usize) -> Value {
+pub(crate) fn request(api: ApiType, text: &str, tokens: &[u32], length: usize) -> Value {
     let messages = json!([{"role": "user", "content": text}]);
     match api {
         ApiType::Chat => json!({"messages": messages, "max_completion_tokens": length, "temperature": 0}),
@@ -56,5 +56,5 @@ fn request(api: ApiType, text: &str, tokens: &[u32], length: usize) -> Value {
     }
 }
 
-const STORY: &str = "The ferry to Ostrey leaves at nine and takes two hours. Its captain, Mara Quill, has a grey parrot \
+pub(crate) const STORY: &str = "The ferry to Ostrey leaves at nine and takes two hours. Its captain, Mara Quill, has a grey parrot \
     and drinks only cold tea. The ferry is painted yellow and carries sheep, post and coal. What colour is the ferry?";
