@@ -197,6 +197,27 @@ def test_a_client_cannot_have_a_worker_dial_a_port(face, is_split):
             assert has_dialled == (face.name == "engine")
 
 
+def test_a_client_cannot_name_a_source(face):
+    """The client has a good ticket and knows the picker's header. The engine itself obeys the first."""
+    ticket = json.loads(fetch(f"{face.engines.prefill}/kvloom/kv/tickets", {}).text)
+    body = greedy(prompt=list(range(100, 140)))
+    face.reply(body, face.engines.prefill)
+    before = face.metric("kvloom_kv_pulled_tokens_total")
+    # The header is a sidecar's order, which is why only the gateway may reach one.
+    header = {} if face.name == "sidecar" else {"x-kv-cache-source-host-port": urlsplit(face.engines.prefill).netloc}
+    reply = fetch(face.url + COMPLETIONS, body | {"kv_transfer_params": {"remote_kv_source": ticket}}, header)
+    assert reply.status == 200, reply.text
+    assert face.metric("kvloom_kv_pulled_tokens_total") == [before[0], before[1] + 32 * (face.name == "engine")]
+
+
+@pytest.mark.parametrize("route", ["tickets", "offers", "pulls", "done"])
+def test_a_client_cannot_reach_the_routes_that_move_kv(face, route):
+    # The picker calls them through the sidecar, which tells a client by the header that any picker sets.
+    header = {"x-gateway-destination-endpoint": "127.0.0.1:1"} if face.name == "sidecar" else {}
+    status = fetch(f"{face.url}/kvloom/kv/{route}", {"model": MODEL, "tokens": 1}, header).status
+    assert status in ((200, 400) if face.name == "engine" else (403, 404))
+
+
 def test_a_byte_order_mark_and_gzip_are_undone_and_other_encodings_named(face):
     body = json.dumps(chat())
 
