@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -59,6 +59,8 @@ pub struct Fleet {
     pub(crate) pool: watch::Sender<Option<Arc<Pool>>>,
     /// How many members take each [`Role`].
     pub(crate) stages: [AtomicUsize; 3],
+    /// Whether any member has been able to hand its cache over.
+    pub(crate) has_handovers: AtomicBool,
     pub(crate) sharing: Sharing,
     epoch: Instant,
     state: Mutex<State>,
@@ -85,6 +87,7 @@ impl Fleet {
             feed_clients,
             pool,
             stages,
+            has_handovers: AtomicBool::new(false),
             sharing: Sharing::default(),
             epoch,
             state,

@@ -1,6 +1,7 @@
 //! A worker, or one data-parallel rank of it, as the fleet knows it.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use http::HeaderValue;
@@ -39,6 +40,10 @@ pub struct Member {
     pub(crate) has_fixed_cache: bool,
     /// Whether it is a kvloom engine that says that it can pull and serve KV.
     pub(crate) serves_pulls: AtomicBool,
+    /// Whether the operator or the pool has told it to leave.
+    pub(crate) is_dismissed: AtomicBool,
+    /// Whether its last health check said that it is shutting down.
+    pub(crate) is_stopping: AtomicBool,
     pub(crate) counters: Counters,
     /// Set if it publishes KV events.
     pub(crate) events: OnceLock<Subscription>,
@@ -47,6 +52,15 @@ pub struct Member {
 impl Member {
     pub fn name(&self) -> &str {
         self.upstream.name()
+    }
+
+    /// Whether it can offer its cache to others. The engines in this process come and go together.
+    pub(crate) fn hands_over(&self) -> bool {
+        self.serves_pulls.load(Relaxed) && self.upstream.url().is_some()
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_dismissed.load(Relaxed) || self.is_stopping.load(Relaxed)
     }
 
     /// Whether its `/v1/models` has the name. `None` if it has listed no models.

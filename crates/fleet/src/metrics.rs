@@ -19,6 +19,8 @@ pub struct Metrics {
     pub(crate) broken_streams: CountersBy<&'static str>,
     pub shed: Counter,
     pub untokenized: Counter,
+    pub(crate) handed_over_tokens: Counter,
+    pub(crate) warmed_tokens: Counter,
     pub queue_time: Histogram,
     pub first_token_time: Histogram,
     /// The time that the scheduler takes over each look at its queue that a timer sets off.
@@ -39,6 +41,8 @@ impl Default for Metrics {
             broken_streams,
             shed,
             untokenized,
+            handed_over_tokens: Counter::default(),
+            warmed_tokens: Counter::default(),
             queue_time: seconds(),
             first_token_time: seconds(),
             cycle_time: Histogram::new(exponential_buckets(0.000_01, 2.0, 15)),

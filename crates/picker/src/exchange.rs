@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use kvloom_api::kv_routes::PREFIX_HEADER;
 use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID, kv_routes};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Member, Prepared, Route};
@@ -205,7 +206,11 @@ impl Exchange<'_> {
         if !self.head.headers.contains_key(REQUEST_ID) {
             headers.push((REQUEST_ID.to_string(), uuid::Uuid::new_v4().to_string()));
         }
-        let remove = was_encoded.then(|| CONTENT_ENCODING.to_string()).into_iter().collect();
+        let mut remove = Vec::from_iter(was_encoded.then(|| CONTENT_ENCODING.to_string()));
+        match picker.fleet.label(&request.prompt) {
+            Some(label) => headers.push((PREFIX_HEADER.to_string(), label)),
+            None => remove.push(PREFIX_HEADER.to_string()),
+        }
         self.say([replies::destination(&to, headers, remove)]).await?;
         self.say(replies::chunks(body, is_last, Reply::RequestBody)).await
     }

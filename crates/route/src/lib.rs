@@ -38,6 +38,7 @@ pub use queue::flow_config::{Band, Ceiling, Fairness, FlowControl, Holdback, Lim
 pub use request::{Ending, RoutingRequest, Subset, Usage};
 pub use role::{Labels, Role};
 pub use scheduler::Scheduler;
+pub use scheduler::handover::{Handover, Label};
 pub use scheduler::replicas::{ReplicaId, Update};
 
 /// A count of tokens. Text that was not tokenized counts as one token for every four bytes.

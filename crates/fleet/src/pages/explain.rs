@@ -23,6 +23,7 @@ pub async fn explain(fleet: &Fleet, intake: &Intake, request: Request) -> Result
     let api = Fields::read(&Outline::of(&body))?.and_then(|fields| fields.api());
     let api = api.ok_or_else(|| ApiError::schema("body", "The body is not a request of any inference API."))?;
     let request = Arc::new(fleet.read_request(Incoming::new(Some(api), &head.headers, body)).await?.request);
+    fleet.peek(|scheduler, now| scheduler.follow_moves(now, &request.prompt));
     let [decode, prefill] = match fleet.peek(|scheduler, now| scheduler.explain(now, request.clone())) {
         Ok(explanations) => explanations,
         Err(rejection) => return Ok(refuse(fleet, None, &request, rejection)),

@@ -31,6 +31,8 @@ impl Collector for FleetCollector {
         page.add("cache_missed_tokens", "Estimated uncached tokens of requests, by reason.", &metrics.missed_tokens)?;
         page.add("broken_streams", "Streams whose worker failed, by outcome.", &metrics.broken_streams)?;
         page.add("shed", "Requests refused because the queue was full.", &metrics.shed)?;
+        page.add("handed_over_tokens", "Cached tokens that leaving workers passed on.", &metrics.handed_over_tokens)?;
+        page.add("warmed_tokens", "Tokens of popular prefixes that new workers pulled.", &metrics.warmed_tokens)?;
         page.add("queue_requests", "Requests held.", &ConstGauge::new(queue.requests as u64))?;
         page.add("queue_bytes", "The bodies of the held requests.", &ConstGauge::new(queue.bytes))?;
         page.add("queue_time_seconds", "From arrival to placement.", &metrics.queue_time)?;

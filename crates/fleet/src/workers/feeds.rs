@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::response::Parts;
 use kvloom_api::scrape::Scrape;
 use kvloom_config::{Engine, Extractor, Feed, Source};
 use kvloom_net::fetcher::{Credentials, read_file};
@@ -111,11 +112,14 @@ impl Scraper {
         }
     }
 
-    async fn fetch(&self, fleet: &Fleet) -> Result<Bytes, String> {
+    async fn fetch(&self, fleet: &Arc<Fleet>) -> Result<Bytes, String> {
         match &self.page {
             Page::Own(path) => {
-                let (status, page) =
+                let (Parts { status, headers, .. }, page) =
                     fleet.get(&self.ranks[0], path, TIMEOUT).await.map_err(|error| error.to_string())?;
+                if !fleet.config.checks_health && status.is_success() && fleet.note_stopping(&self.ranks, &headers) {
+                    tokio::spawn(fleet.hand_over(&self.ranks, true));
+                }
                 page.filter(|_| status.is_success())
                     .ok_or_else(|| format!("it answered {status} with no readable page"))
             }
@@ -128,7 +132,7 @@ impl Scraper {
         }
     }
 
-    fn read(&mut self, fleet: &Fleet, page: &str) {
+    fn read(&mut self, fleet: &Arc<Fleet>, page: &str) {
         match &mut self.reader {
             Reader::Metrics { engine, last, slow_due } => {
                 for member in &self.ranks {

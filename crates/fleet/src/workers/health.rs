@@ -1,13 +1,15 @@
 //! Checks that a worker is up, ends its requests when it is frozen, and lets it leave once it has drained.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::StatusCode;
+use http::response::Parts;
 use kvloom_api::scrape::Scrape;
 use kvloom_net::lifeline::Cut;
 use kvloom_net::upstream::SendError;
-use kvloom_route::Status;
+use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::{Fleet, Member};
@@ -24,14 +26,22 @@ struct Watcher {
     /// When the first of a run of checks that timed out began.
     silent_since: Option<Instant>,
     last_scrape: Scrape,
+    /// Set from the moment that the worker is seen to drain. Dropping it ends the handover.
+    handover: Option<JoinSet<()>>,
 }
 
 impl Fleet {
     /// Resolves after one check of the worker. Checks go on until the worker has drained or the fleet is gone.
     pub(super) fn watch(self: &Arc<Self>, ranks: Vec<Arc<Member>>) -> impl Future<Output = ()> + use<> {
         let fleet = self.clone();
-        let mut watcher =
-            Watcher { ranks, strikes: 0, failing_since: None, silent_since: None, last_scrape: Scrape::default() };
+        let mut watcher = Watcher {
+            ranks,
+            strikes: 0,
+            failing_since: None,
+            silent_since: None,
+            last_scrape: Scrape::default(),
+            handover: None,
+        };
         async move {
             if let Err(cause) = watcher.check(&fleet).await {
                 tracing::warn!("{} is not up yet: {cause}", watcher.name());
@@ -46,7 +56,7 @@ impl Watcher {
         loop {
             tokio::time::sleep(interval).await;
             let Some(fleet) = fleet.upgrade() else { return };
-            if self.leave_if_drained(&fleet) {
+            if self.follow_drain(&fleet) && self.leave_if_drained(&fleet) {
                 return tracing::info!("{} has drained", self.name());
             }
             let began = Instant::now();
@@ -73,6 +83,7 @@ impl Watcher {
                 }
             };
             self.end_stranded_requests(fleet.config.worker_timeout, failed, is_silent);
+            self.follow_drain(&fleet);
         }
     }
 
@@ -90,33 +101,47 @@ impl Watcher {
 
     /// Returns whether the worker had been down. Any answer but a server error will do: not every OpenAI-compatible
     /// server has `/health`, or leaves it open.
-    async fn check(&mut self, fleet: &Fleet) -> Result<bool, SendError> {
+    async fn check(&mut self, fleet: &Arc<Fleet>) -> Result<bool, SendError> {
         let get = |path| fleet.get(&self.ranks[0], path, fleet.config.health_timeout);
-        let (status, _) = get("/health").await?;
+        let (Parts { status, headers, .. }, _) = get("/health").await?;
         if status.is_server_error() {
             return Err(SendError::Failed(format!("/health answered {status}")));
         }
         self.strikes = 0;
-        if let Ok((StatusCode::OK, Some(page))) = get("/v1/models").await {
+        if let Ok((Parts { status: StatusCode::OK, .. }, Some(page))) = get("/v1/models").await {
             fleet.note_models(&self.ranks, &page);
         }
         // The engines in this process share one page, and never restart.
         let is_remote = self.ranks[0].upstream.url().is_some();
         if (is_remote || !self.ranks[0].has_fixed_cache)
-            && let Ok((StatusCode::OK, Some(page))) = get("/metrics").await
+            && let Ok((Parts { status: StatusCode::OK, .. }, Some(page))) = get("/metrics").await
         {
             fleet.note_metrics(&self.ranks, &String::from_utf8_lossy(&page), &mut self.last_scrape, None);
         }
+        fleet.note_stopping(&self.ranks, &headers);
         let news = self.ranks.iter().filter(|rank| fleet.update(|scheduler, now| scheduler.set_up(now, rank.id, true)));
         Ok(news.count() > 0)
     }
 
-    /// Returns whether all the worker's ranks were draining and idle, and so have left.
+    /// Starts the handover of a worker that has begun to drain, or ends that of one that no longer does. Returns whether
+    /// it drains and has nothing left to hand over.
+    fn follow_drain(&mut self, fleet: &Arc<Fleet>) -> bool {
+        let first = &self.ranks[0];
+        if !first.is_draining() || !first.hands_over() {
+            self.handover = None;
+            return first.is_draining();
+        }
+        let start = || JoinSet::from_iter([fleet.hand_over(&self.ranks, first.is_stopping.load(Relaxed))]);
+        let handover = self.handover.get_or_insert_with(start);
+        handover.try_join_next();
+        handover.is_empty()
+    }
+
+    /// Returns whether all the worker's ranks were dismissed and idle, and so have left.
     fn leave_if_drained(&self, fleet: &Fleet) -> bool {
         fleet.change(|state, now| {
-            let is_drained = |status: Status| status.draining && status.load.requests == 0;
-            let all_drained =
-                self.ranks.iter().all(|rank| state.scheduler.status(now, rank.id).is_some_and(is_drained));
+            let is_idle = |rank: &Member| state.scheduler.status(now, rank.id).is_some_and(|it| it.load.requests == 0);
+            let all_drained = self.ranks.iter().all(|rank| rank.is_dismissed.load(Relaxed) && is_idle(rank));
             all_drained.then(|| fleet.remove(state, now, &self.ranks)).is_some()
         })
     }

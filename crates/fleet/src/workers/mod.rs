@@ -2,6 +2,7 @@
 
 mod feeds;
 mod figures;
+mod handover;
 mod health;
 mod pool;
 mod reports;
@@ -10,6 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
+use http::HeaderMap;
+use kvloom_api::kv_routes::DRAINING_HEADER;
 use kvloom_config::{Events, Renderer};
 use kvloom_net::{BaseUrl, Upstream};
 use kvloom_route::{CacheSize, Labels, Pod, Role, Seconds};
@@ -55,8 +58,22 @@ impl Fleet {
     pub fn set_draining(&self, worker: &str, draining: bool) -> bool {
         self.change(|State { scheduler, members, .. }, now| {
             let ranks = members.values().filter(|member| member.upstream.worker() == worker);
-            ranks.map(|rank| scheduler.set_draining(now, rank.id, draining)).count() > 0
+            let dismiss = |rank: &Arc<Member>| {
+                rank.is_dismissed.store(draining, Relaxed);
+                scheduler.set_draining(now, rank.id, rank.is_draining());
+            };
+            ranks.map(dismiss).count() > 0
         })
+    }
+
+    /// A worker that says that it is stopping is drained, but stays a member, since it may start again.
+    /// `headers` are those of its latest page. Returns whether it has just begun to stop.
+    fn note_stopping(&self, ranks: &[Arc<Member>], headers: &HeaderMap) -> bool {
+        let stopping = headers.contains_key(DRAINING_HEADER);
+        let changed = ranks.iter().filter(|rank| rank.is_stopping.swap(stopping, Relaxed) != stopping);
+        let apply =
+            |rank: &Arc<Member>| self.update(|scheduler, now| scheduler.set_draining(now, rank.id, rank.is_draining()));
+        changed.map(apply).count() > 0 && stopping
     }
 
     /// Adds a member for each of a worker's ranks, with its subscription and its scrapers. `found` is the worker's
@@ -105,6 +122,8 @@ impl Fleet {
                     stages: Role::ALL.map(|role| role.is_taken_by(labels)),
                     has_fixed_cache: cache.is_some() || config.data.cache.is_fixed,
                     serves_pulls: is_own_engine.into(),
+                    is_dismissed: false.into(),
+                    is_stopping: false.into(),
                     counters: Default::default(),
                     events: Default::default(),
                 });

@@ -43,10 +43,10 @@ impl Fleet {
                 let same = wanted.get(address).filter(|endpoint| endpoint.name == *name);
                 same.is_some_and(|endpoint| ranks.iter().all(|rank| scheduler.relabel(rank.id, &endpoint.labels)))
             };
-            enlisted.extract_if(|address, known| !stays(address, known)).flat_map(|(_, (_, ranks))| ranks).collect()
+            enlisted.extract_if(|address, known| !stays(address, known)).map(|(_, (_, ranks))| ranks).collect()
         });
         if self.config.checks_health {
-            leaving.iter().for_each(|member| _ = self.set_draining(member.upstream.worker(), true));
+            leaving.iter().for_each(|ranks| _ = self.set_draining(ranks[0].upstream.worker(), true));
         }
         let mut is_settled = true;
         for endpoint in endpoints {
@@ -58,7 +58,8 @@ impl Fleet {
         }
         // The old leave after the new have come, so that no waiting request is refused in between.
         if !self.config.checks_health {
-            self.change(|state, now| self.remove(state, now, &leaving));
+            leaving.iter().for_each(|ranks| _ = tokio::spawn(self.hand_over(ranks, true)));
+            self.change(|state, now| self.remove(state, now, &leaving.concat()));
         }
         self.pool.send_replace(pool);
         is_settled

@@ -5,10 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::Request;
+use http::request::Builder;
+use http::response::Parts;
 use kvloom_api::scrape::{CacheShape, Scrape};
 use kvloom_net::upstream::SendError;
-use kvloom_route::{CacheSize, TierSize, TransferTotals, Transferred};
+use kvloom_route::{CacheSize, Pulls, TierSize, TransferTotals, Transferred};
 use serde_json::Value;
 
 use crate::{Fleet, Member};
@@ -16,22 +18,29 @@ use crate::{Fleet, Member};
 /// A longer page is not read.
 pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
 
+type Page = (Parts, Option<Bytes>);
+
 impl Fleet {
-    /// The status of a worker's page, and its body if that could be read.
-    pub(super) async fn get(
+    /// The head of a worker's page, and its body if that could be read.
+    pub(super) async fn get(&self, member: &Member, path: &str, patience: Duration) -> Result<Page, SendError> {
+        self.exchange(member, Request::get(path), Bytes::new(), patience).await
+    }
+
+    pub(super) async fn exchange(
         &self,
         member: &Member,
-        path: &str,
+        request: Builder,
+        body: Bytes,
         patience: Duration,
-    ) -> Result<(StatusCode, Option<Bytes>), SendError> {
-        let mut request =
-            Request::get(path).body(Bytes::new()).map_err(|error| SendError::Failed(error.to_string()))?;
+    ) -> Result<Page, SendError> {
+        let mut request = request.body(body).map_err(|error| SendError::Failed(error.to_string()))?;
         self.config.authorize(request.headers_mut());
+        let uri = request.uri().clone();
         let exchange = async {
             let (head, body) = member.upstream.send(request).await?.into_parts();
-            Ok((head.status, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.ok()))
+            Ok((head, axum::body::to_bytes(body, MAX_PAGE_BYTES).await.ok()))
         };
-        let timed_out = |_| SendError::Failed(format!("{path} did not answer in time"));
+        let timed_out = |_| SendError::Failed(format!("{uri} did not answer in time"));
         tokio::time::timeout(patience, exchange).await.map_err(timed_out)?
     }
 
@@ -53,7 +62,7 @@ impl Fleet {
     /// Takes in a worker's metrics: whether it has restarted since `last`, the size of its cache, and what it fetches.
     /// `per_rank` is that size as the series that a config names give it.
     pub(super) fn note_metrics(
-        &self,
+        self: &Arc<Self>,
         ranks: &[Arc<Member>],
         page: &str,
         last: &mut Scrape,
@@ -94,6 +103,10 @@ impl Fleet {
                 }
                 size.filter(|_| !rank.has_fixed_cache).inspect(|&size| scheduler.set_cache_size(rank.id, size));
             });
+            if rank.hands_over() && (has_restarted || last.kv_format.is_none()) {
+                self.has_handovers.store(self.config.scheduler.pulls != Pulls::Off, Relaxed);
+                tokio::spawn(self.clone().warm(rank.clone()));
+            }
         }
         *last = scrape;
     }

@@ -5,6 +5,7 @@ mod chat;
 mod compare;
 mod config_files;
 mod descriptors;
+mod handover;
 mod hybrids;
 mod images;
 mod limits;

@@ -57,6 +57,9 @@ impl ClientRequest {
         // Only the router names a source or labels a prompt. The worker may be behind a sidecar, which obeys the first.
         head.headers.remove(headers::SOURCE);
         head.headers.remove(PREFIX_HEADER);
+        if let Some(label) = fleet.label(&routing.prompt) {
+            head.headers.insert(PREFIX_HEADER, label.try_into().expect("a label is hex digits and dots"));
+        }
         let holder = head.extensions.get().copied();
         let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
         if let Some(KeyHolder(number)) = holder {

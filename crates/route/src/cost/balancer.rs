@@ -18,7 +18,7 @@ use crate::index::recency::Fork;
 use crate::index::recency::recap::PackedRun;
 use crate::{
     AffinityCandidate, AffinityCharge, AffinityChoice, AffinityConfig, AffinityTable, ConversationId, EndpointId, Miss,
-    Placement, PolicyConfig, PrefixMatch, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
+    Placement, PolicyConfig, PrefixMatch, Prompt, Quote, Rejection, RequestId, Role, RoutingRequest, Seconds,
 };
 
 /// An endpoint's own speed is believed until it has been passed over for this many rounds, so that one thought slow
@@ -406,6 +406,14 @@ impl Balancer {
             self.endpoints.find(id).and_then(|one| one.role).zip(self.directory_tokens(id))
         {
             self.directories[role as usize].adopt(runs, id, fleet_tokens);
+        }
+    }
+
+    /// Enters a prefix that an endpoint has pulled from one that left.
+    pub(crate) fn inherit(&mut self, id: EndpointId, prefix: &Prompt) {
+        let role = self.endpoints.update(id, |heir| (heir.index.insert(prefix), heir.role).1).flatten();
+        if let Some((role, fleet_tokens)) = role.zip(self.directory_tokens(id)) {
+            self.directories[role as usize].record(prefix, id, fleet_tokens);
         }
     }
 

@@ -82,6 +82,12 @@ impl Prompt {
         Self { kind, whole_blocks: blocks.len().saturating_sub(is_cut.into()), tokens, blocks, ..Self::default() }
     }
 
+    /// The start of a longer prompt, or one of its spans.
+    pub(crate) fn of_blocks(blocks: &[Block]) -> Self {
+        let tokens = blocks.last().map_or(0, |block| block.end);
+        Self { blocks: blocks.to_vec(), whole_blocks: blocks.len(), tokens, ..Self::default() }
+    }
+
     pub fn tokens(&self) -> Tokens {
         self.tokens
     }
@@ -95,6 +101,11 @@ impl Prompt {
     pub(crate) fn key_at(&self, tokens: Tokens) -> Option<u64> {
         let within = self.blocks.partition_point(|block| block.end <= tokens);
         self.blocks[..within].last().map(|block| block.key)
+    }
+
+    /// A name for its tools and its system prompt, if it has any.
+    pub(crate) fn preamble_key(&self) -> Option<u64> {
+        self.key_at(self.turns.preamble?)
     }
 
     pub fn has_spans(&self) -> bool {

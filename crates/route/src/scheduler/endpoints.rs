@@ -94,6 +94,7 @@ impl Scheduler {
     /// The endpoint has restarted, or its cache was reset.
     pub fn clear_cache(&mut self, id: EndpointId) {
         self.change(id, |endpoint| endpoint.index.clear());
+        self.moved.forget(id);
         self.balancer.homes.evacuate(id.0);
     }
 

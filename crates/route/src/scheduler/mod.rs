@@ -1,13 +1,14 @@
 //! The one scheduler. A request is submitted, admitted, placed leg by leg, answered and finished.
 //!
 //! `endpoints` keeps the workers, `admission` decides when a request may be placed, `by_policy` and `by_profiles` are
-//! the two selectors, and `legs` keeps the accounts of what has been placed. `replicas` shares all of it with other
-//! schedulers.
+//! the two selectors, and `legs` keeps the accounts of what has been placed. `handover` moves caches between
+//! workers that come and go. `replicas` shares all of it with other schedulers.
 
 mod admission;
 mod by_policy;
 mod by_profiles;
 mod endpoints;
+pub(crate) mod handover;
 mod legs;
 pub(crate) mod replicas;
 mod stored;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hashbrown::HashMap;
 
+use self::handover::Moved;
 use self::replicas::Replicas;
 use crate::affinity::responses::Holders;
 use crate::cost::balancer::Balancer;
@@ -45,6 +47,7 @@ pub struct Scheduler {
     blame: Blame,
     replicas: Replicas,
     responses: Holders,
+    moved: Moved,
     outcomes: VecDeque<(RequestId, Outcome)>,
     rng: Rng,
     endpoints_added: usize,
@@ -79,6 +82,7 @@ impl Scheduler {
             blame: Blame::default(),
             replicas: Replicas::default(),
             responses: Holders::default(),
+            moved: Moved::default(),
             outcomes: VecDeque::new(),
             rng: Rng::with_seed(seed),
             endpoints_added: 0,
@@ -88,6 +92,7 @@ impl Scheduler {
 
     /// Asks for endpoints for all of a request's legs, none of which is among `avoid`.
     pub fn submit(&mut self, now: Seconds, request: Arc<RoutingRequest>, avoid: &[EndpointId]) -> RequestId {
+        self.follow_moves(now, &request.prompt);
         let (id, avoid, needs_encoders) = (self.new_id(), self.to_avoid(&request, avoid), !request.media.is_empty());
         self.requests
             .insert(id, Entry { request: request.clone(), avoid, decision: None, queued_as: id, needs_encoders });

@@ -1,4 +1,5 @@
 mod blame;
+mod handover;
 mod homes;
 mod index;
 mod learning;

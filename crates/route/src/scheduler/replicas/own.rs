@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::update::{Change, HeldLeg, PlacedLeg, Update};
+use super::update::{Change, EndpointKey, HeldLeg, PlacedLeg, Update};
 use crate::cost::balancer::PendingLeg;
 use crate::endpoint::InFlight;
 use crate::index::packed::{PackedPrompt, narrow};
@@ -69,6 +69,10 @@ impl Scheduler {
 
     pub(crate) fn share_stored(&mut self, response: ResponseId, holder: EndpointId) {
         self.publish(|this| Some(Change::Stored(response, this.balancer.endpoints.find(holder)?.key)));
+    }
+
+    pub(crate) fn share_moves(&mut self, moves: Vec<(u64, EndpointKey)>) {
+        self.publish(|_| (!moves.is_empty()).then_some(Change::Moved(moves)));
     }
 
     pub(crate) fn share_prefill(&mut self, id: RequestId) {

@@ -81,6 +81,7 @@ impl Scheduler {
             Change::Endpoint { key, ref index, ref timings } => self.adopt_endpoint(key, index, timings),
             Change::Homes(ref homes) => self.adopt_homes(now, homes),
             Change::Holders(ref holders) => self.adopt_holders(holders),
+            Change::Moved(ref moves) => self.adopt_moves(now, moves),
         }
     }
 

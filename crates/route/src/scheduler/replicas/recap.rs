@@ -17,7 +17,7 @@ impl Scheduler {
         Some(Update(Change::Endpoint { key: endpoint.key, index, timings }))
     }
 
-    /// The homes of all conversations and sessions, and the holders of all stored responses.
+    /// The homes of all conversations and sessions, the holders of all stored responses, and the heirs of prefixes.
     pub fn recap_homes(&self, now: Seconds) -> Vec<Update> {
         let key = |id| Some(self.balancer.endpoints.find(id)?.key);
         let home = |(conversation, place, seen)| Some((conversation, key(EndpointId(place))?, (now - seen) as u32));
@@ -25,7 +25,9 @@ impl Scheduler {
         let holders = Vec::from_iter(self.responses.iter().filter_map(|(response, id)| Some((response, key(id)?))));
         let homes = homes.chunks(HOMES_AT_ONCE).map(|homes| Change::Homes(homes.to_vec()));
         let holders = holders.chunks(HOMES_AT_ONCE).map(|holders| Change::Holders(holders.to_vec()));
-        homes.chain(holders).map(Update).collect()
+        let moves = self.recap_moves();
+        let moves = moves.chunks(HOMES_AT_ONCE).map(|moves| Change::Moved(moves.to_vec()));
+        homes.chain(holders).chain(moves).map(Update).collect()
     }
 
     pub(super) fn adopt_endpoint(&mut self, key: EndpointKey, index: &IndexRecap, timings: &[Sample]) {

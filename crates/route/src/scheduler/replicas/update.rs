@@ -66,6 +66,8 @@ pub(super) enum Change {
         pulled: u32,
         source: Option<EndpointKey>,
     },
+    /// The keys of prefixes and spans that were handed over, each with its heir.
+    Moved(Vec<(u64, EndpointKey)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -116,6 +118,7 @@ impl Update {
                 Change::Homes(homes) => size_of_val(&homes[..]),
                 Change::Holders(holders) => size_of_val(&holders[..]),
                 Change::Bound(..) | Change::Stored(..) | Change::Fetching { .. } => 0,
+                Change::Moved(moves) => size_of_val(&moves[..]),
                 Change::PrefillStarted(_) | Change::FirstToken(..) | Change::Ended { .. } => 0,
             }
     }
