@@ -34,7 +34,9 @@ def ask(url: str, prompt: list[int]) -> Reply:
     body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 2}
     sent = time.perf_counter()
     with send(f"{url}/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}) as response:
-        events = [(time.perf_counter() - sent, json.loads(line[6:])) for line in response if line.startswith(b"data: {")]
+        events = [
+            (time.perf_counter() - sent, json.loads(line[6:])) for line in response if line.startswith(b"data: {")
+        ]
         worker = response.headers["x-kvloom-worker"]
     cached = events[-1][1]["usage"]["prompt_tokens_details"]["cached_tokens"]
     return Reply(worker, events[0][0], cached, [event["choices"] for _, event in events])
@@ -76,7 +78,8 @@ def main() -> None:
     computed, pulled = ([pair[side].first_token for pair in pairs] for side in (0, 1))
     ratios = [slow / fast for slow, fast in zip(computed, pulled, strict=True)]
     print(f"first token: computed {statistics.median(computed):.3f} s, pulled {statistics.median(pulled):.3f} s")
-    print(f"{statistics.median(ratios):.1f}x sooner (median of {args.pairs} pairs; {min(ratios):.1f} to {max(ratios):.1f})")
+    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+    print(f"{statistics.median(ratios):.1f}x sooner (median of {args.pairs} pairs; {spread})")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ def test_an_engine_pulls_from_the_source_that_the_picker_names_with_or_without_a
         salted = body | {"cache_salt": uuid.uuid4().hex}
         cold, *later = [json.loads(fetch(f"{url}/v1/completions", salted).text) for _ in range(3)]
         for reply in later:
-            assert (reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (cold["choices"], 144)
+            assert (reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]) == (
+                cold["choices"],
+                144,
+            )
         if all(metric("kvloom_kv_pulled_tokens_total")):
             break
     assert all(metric("kvloom_kv_pulled_tokens_total"))

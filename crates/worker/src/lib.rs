@@ -66,7 +66,7 @@ impl Worker {
             let cache_tokens = cache_size(engine.info()).tokens + options.disk_tokens(engine.info()).unwrap_or(0);
             Arc::new(State {
                 metrics: metrics.add_worker(engine.clone(), encoder.take(), &options, index),
-                ledger: Ledger::new(cache_tokens.try_into().unwrap_or(usize::MAX)),
+                ledger: Ledger::new((cache_tokens as usize).max(engine.info().max_model_len)),
                 page: metrics.clone(),
                 started,
                 engine: engine.clone(),

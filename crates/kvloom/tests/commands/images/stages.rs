@@ -177,3 +177,18 @@ async fn embeddings_that_cannot_be_had_are_encoded_again() {
     decode.reply(CHAT, &showing(Chat, "The file has been mended", &[1])).await;
     assert_eq!(decode.metric(ENCODED).await, 0.0);
 }
+
+#[tokio::test]
+async fn a_peer_gives_the_kv_of_the_same_images_only() {
+    let [source, puller, alone] = [(); 3].map(|()| start("engine", &[]));
+    source.reply(CHAT, &showing(Chat, "Look", &[0, 1])).await;
+    let ticket = source.reply("/kvloom/kv/tickets", &json!({})).await;
+    let (params, mut unpulled) = (json!({"kv_transfer_params": {"remote_kv_source": ticket}}), Vec::new());
+    for seeds in [[2, 1], [0, 1]] {
+        let body = showing(Chat, "Look", &seeds);
+        let pulled = puller.reply(CHAT, &with(body.clone(), params.clone())).await;
+        assert_eq!(answer(&pulled), answer(&alone.reply(CHAT, &body).await));
+        unpulled.push(pulled["usage"]["prompt_tokens"].as_u64().unwrap() - cached_tokens(&pulled));
+    }
+    assert!(unpulled[0] > 96 && unpulled[1] <= 16, "{unpulled:?}");
+}

@@ -116,6 +116,31 @@ async fn a_prefill_leg_pulls_what_it_hands_over() {
     }
 }
 
+#[tokio::test]
+async fn the_router_names_a_source_to_a_prefill_worker() {
+    let (model, body, config) = (model(DENSE), scored(&text(0, 700)), NamedTempFile::new().unwrap());
+    let text = "apiVersion: llm-d.ai/v1
+kind: EndpointPickerConfig
+plugins:
+- {type: p2p-source-producer}
+- {type: always-disagg-pd-decider}
+- {type: disagg-profile-handler, parameters: {deciders: {prefill: always-disagg-pd-decider}}}
+- {type: prefill-filter}
+- {type: decode-filter}
+- {type: random-picker}
+schedulingProfiles:
+- {name: prefill, plugins: [{pluginRef: prefill-filter}, {pluginRef: random-picker}]}
+- {name: decode, plugins: [{pluginRef: decode-filter}, {pluginRef: random-picker}]}";
+    std::fs::write(&config, text).unwrap();
+    let served = start("serve", &model, &["--prefill=2", &flag(&config)]);
+    let cold = served.reply(COMPLETIONS, &body).await;
+    for _ in 0..30 {
+        let reply = served.reply(COMPLETIONS, &body).await;
+        assert_eq!((&reply["choices"], cached_tokens(&reply)), (&cold["choices"], 688));
+    }
+    assert_eq!(served.metric(PULLED).await, 688.0);
+}
+
 /// A stand-in for vLLM, which answers with the body that it was sent.
 async fn echo() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

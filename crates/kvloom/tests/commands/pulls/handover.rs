@@ -157,6 +157,20 @@ async fn what_has_been_evicted_is_not_offered_and_a_lost_offer_is_an_error() {
 }
 
 #[tokio::test]
+async fn only_the_latest_conversations_are_remembered() {
+    let (model, system) = (model(DENSE), text(0, 100));
+    let source = start("engine", &model, &["--kv-cache-memory=64KiB"]);
+    for seed in 1..=40 {
+        turn(&source, &seed.to_string(), &[system.clone(), text(seed, 20)].concat()).await;
+    }
+    // Their shared start stays cached, so each one that is remembered is offered.
+    let offers = offers(&source, 100_000, false).await;
+    let remembered = Vec::from_iter(offers.iter().filter_map(|offer| offer["label"].as_str()?.parse::<usize>().ok()));
+    assert!((16..=30).contains(&remembered.len()), "{remembered:?}");
+    assert_eq!(remembered.iter().min(), Some(&(41 - remembered.len())));
+}
+
+#[tokio::test]
 async fn each_rank_offers_and_takes_its_own() {
     let model = model(DENSE);
     let (engine, body) = (start("engine", &model, &["--data-parallel-size=2"]), scored(&text(0, 100)));

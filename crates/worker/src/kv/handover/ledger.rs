@@ -61,7 +61,7 @@ pub(super) enum Listing {
 }
 
 impl Ledger {
-    /// `cache_tokens` is what the rank's memory and disk hold.
+    /// `cache_tokens` is what the rank's memory and disk hold, or its context if that is longer, as with sliding layers.
     pub(crate) fn new(cache_tokens: usize) -> Self {
         let (has_labels, running, book) = Default::default();
         let most_tokens = cache_tokens.saturating_mul(TOKENS_PER_CACHED_TOKEN).min(MOST_TOKENS);
