@@ -33,7 +33,7 @@ pub(crate) struct PlacementFlags {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     max_queue_time: Option<Duration>,
     /// Never tell a worker to pull a prefix from another. It computes what it lacks
-    #[arg(long)]
+    #[arg(long, default_value = "false")]
     no_pulls: bool,
 }
 
