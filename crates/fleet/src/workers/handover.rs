@@ -27,6 +27,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The pause before a worker that had nothing more is asked again. Requests that were placed to pull from it have
 /// this long to do so.
 const PAUSE: Duration = Duration::from_millis(250);
+/// How long a first heir is waited for. A deploy stops a worker as its replacement comes up, whose format is not yet known.
+const HEIR_WAIT: Duration = Duration::from_millis(1250);
 /// How long the requests that a worker has from elsewhere are waited for.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 
@@ -83,6 +85,9 @@ impl Fleet {
 
     async fn empty(&self, source: Arc<Member>, mut handover: Handover, awaits_all: bool) {
         let (began, mut moved, mut was_idle) = (Instant::now(), 0, false);
+        while began.elapsed() < HEIR_WAIT && !self.peek(|scheduler, _| scheduler.has_heirs(&handover)) {
+            sleep(PAUSE).await;
+        }
         loop {
             let Offers { offers, running } = match self.offers(&source, BATCH_TOKENS, false).await {
                 Ok(offers) => offers,

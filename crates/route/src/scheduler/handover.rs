@@ -71,6 +71,10 @@ impl Handover {
         self.heirs.entry(heir).and_modify(|heir| heir.failures = if succeeded { 0 } else { heir.failures + 1 });
     }
 
+    fn is_heir(&self, endpoint: &Endpoint) -> bool {
+        endpoint.takes_requests() && self.is_peer(endpoint)
+    }
+
     fn is_peer(&self, endpoint: &Endpoint) -> bool {
         endpoint.id != self.source && endpoint.role == self.role && endpoint.format == Some(self.format)
     }
@@ -108,13 +112,17 @@ impl Scheduler {
         Some(Handover { source, role: endpoint.role, format: endpoint.format?, heirs: BTreeMap::new() })
     }
 
+    pub fn has_heirs(&self, handover: &Handover) -> bool {
+        self.balancer.endpoints.iter().any(|endpoint| handover.is_heir(endpoint))
+    }
+
     /// The endpoint that is to pull the next so many tokens, which is the one with the emptiest cache. `None` once all
     /// have their share.
     ///
     /// An heir fills its free room. If that is little, one of `n` heirs gives up the oldest `1/(n + 1)` of its cache,
     /// which is what it would lose if all the caches were one.
     pub fn choose_heir(&self, handover: &mut Handover, tokens: Tokens) -> Option<EndpointId> {
-        let heirs = self.balancer.endpoints.iter().filter(|one| one.takes_requests() && handover.is_peer(one));
+        let heirs = self.balancer.endpoints.iter().filter(|endpoint| handover.is_heir(endpoint));
         let count = heirs.clone().count() as Tokens;
         let fullness = |endpoint: &Endpoint| {
             let Heir { given, failures } = handover.heirs.get(&endpoint.id).copied().unwrap_or_default();
