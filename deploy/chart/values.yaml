@@ -54,9 +54,40 @@ workers:
   args: []
   env: []
   resources: {}
+  # With `autoscaling`, the fewest of each role.
   replicas:
     decode: 2
     prefill: 0
+  # The time for a pod that is deleted to finish its requests and hand its cache over. A kvloom engine gets 5 s less as
+  # its --shutdown-timeout, unless `args` has one.
+  terminationGracePeriodSeconds: 120
+
+# Sizes each role of the workers above by the picker's kvloom_router_workers_needed. Prometheus must scrape the picker.
+autoscaling:
+  enabled: false
+  # HorizontalPodAutoscaler needs an adapter for external metrics. ScaledObject needs KEDA.
+  kind: HorizontalPodAutoscaler
+  maxReplicas:
+    decode: 16
+    prefill: 16
+  # The share of requests that should have their first token, and each later one, within so many seconds.
+  attainment: 0.9
+  ttftTarget: 5
+  tpotTarget: 0.1
+  # From a pod's creation until it is ready.
+  startupSeconds: 120
+  # An HPA's `behavior`.
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 60}
+  # The labels that Prometheus gives this picker's series. Empty is a ServiceMonitor's `namespace` and `service`.
+  metricLabels: {}
+  # Where KEDA asks, such as http://prometheus.monitoring:9090.
+  prometheus: ""
+  # Has the picker annotate each worker's pod with the worth of its cache, so that the cheapest is removed first. That
+  # lets the picker patch every pod of the namespace. It works with any autoscaler, also if `enabled` is false.
+  deletionCost:
+    enabled: false
+    interval: 30s
 
 # Beside each decode worker, to run the stages that the picker names.
 sidecar:

@@ -64,6 +64,13 @@ def assert_shares(sender, receiver, topic):
     assert receiver.send(topic) == worker
 
 
+def test_a_replica_counts_its_peers_requests_in_what_caches_are_worth(rig):
+    first, second = rig.router(), rig.router()
+    assert second.metric("cache_worth_tokens") == 0 and second.metric('workers_needed{role="decode"}') == 3
+    worker = first.send("topic")
+    eventually(lambda: second.metric(f'cache_worth_tokens{{worker="http://{worker}"}}') > 0)
+
+
 def test_replicas_follow_each_others_prefixes_and_a_new_one_starts_warm(rig):
     first, second = rig.router(), rig.router(workers=rig.addresses[::-1])
     for number in range(3):

@@ -54,10 +54,35 @@ impl Shape {
     }
 }
 
+/// How an autoscaled fleet's size changed. A worker counts from when it is asked for until it has drained.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Scaled {
+    /// Each new size, with its time.
+    pub sizes: Vec<(Seconds, usize)>,
+    /// The time that was measured, and the integrals over it of the size and of what the signal asked for.
+    seconds: Seconds,
+    worker_seconds: Seconds,
+    needed_seconds: Seconds,
+}
+
+impl Scaled {
+    /// The fleet has so many `workers` from `now` on, for a `measured` time.
+    pub(crate) fn note(&mut self, now: Seconds, workers: usize, needed: f64, measured: Option<Seconds>) {
+        if self.sizes.last().is_none_or(|&(_, last)| last != workers) {
+            self.sizes.push((now, workers));
+        }
+        let time = measured.unwrap_or(0.0);
+        self.seconds += time;
+        self.worker_seconds += time * workers as f64;
+        self.needed_seconds += time * needed;
+    }
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Run {
     pub(crate) name: String,
     pub(crate) shape: Option<Shape>,
+    pub(crate) scaled: Option<Scaled>,
     pub(crate) served: Vec<Served>,
     /// How many failed of each cause.
     pub(crate) failures: BTreeMap<String, u64>,
@@ -84,6 +109,14 @@ pub struct Summary {
     pub errors: u64,
     pub error_causes: BTreeMap<String, u64>,
     pub duration_s: Seconds,
+    /// What a simulated fleet costs over `duration_s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker_hours: Option<f64>,
+    /// The most workers that an autoscaled fleet had, and the mean of what its signal asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers_max: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers_needed_mean: Option<f64>,
     pub prompt_tokens: Tokens,
     pub output_tokens: Tokens,
     pub hit_rate: Option<f64>,
@@ -144,6 +177,7 @@ impl Run {
         let (errors, good) = (self.failures.values().sum(), served().filter(is_good).count() as f64);
         let (requests, output_tokens) = (self.served.len() as u64 + errors, total(served().map(|one| one.output)));
         let rate = |count: f64| if count > 0.0 { count / self.duration } else { 0.0 };
+        let (scaled, fixed) = (self.scaled.as_ref(), self.shape.map(|shape| shape.size() as f64 * self.duration));
         Summary {
             name: self.name.clone(),
             shape: self.shape,
@@ -151,6 +185,9 @@ impl Run {
             errors,
             error_causes: self.failures.clone(),
             duration_s: self.duration,
+            worker_hours: scaled.map(|scaled| scaled.worker_seconds).or(fixed).map(|seconds| seconds / 3600.0),
+            workers_max: scaled.and_then(|scaled| scaled.sizes.iter().map(|&(_, size)| size).max()),
+            workers_needed_mean: scaled.map(|scaled| scaled.needed_seconds / scaled.seconds.max(1.0)),
             prompt_tokens: total(served().map(|one| one.prompt)),
             output_tokens,
             hit_rate: hit_rate(served()),

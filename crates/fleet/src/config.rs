@@ -9,11 +9,11 @@ use kvloom_api::AutoSpans;
 use kvloom_config::{DataLayer, RequestRules};
 use kvloom_net::keys::X_API_KEY;
 use kvloom_net::{ApiKey, ReplyTimeouts};
-use kvloom_route::SchedulerConfig;
+use kvloom_route::{ScalingGoal, SchedulerConfig};
 
-use crate::SharedState;
 use crate::discovery::PoolWatch;
 use crate::events::EventSources;
+use crate::{DeletionCosts, SharedState};
 
 #[derive(Clone, Debug)]
 pub struct FleetConfig {
@@ -34,6 +34,10 @@ pub struct FleetConfig {
     pub pool: Option<PoolWatch>,
     /// Where replicas share what they know.
     pub shared_state: Option<SharedState>,
+    /// The targets for which the metrics say how many workers are needed.
+    pub scaling: ScalingGoal,
+    /// Set if the pool's pods are told what their caches are worth.
+    pub deletion_costs: Option<DeletionCosts>,
     /// The least pause between two fetches of a page that `data` names.
     pub refresh_interval: Duration,
     /// Whether workers are checked, and drained when they leave. If not, discovery alone says which are up.
@@ -63,6 +67,8 @@ impl Default for FleetConfig {
             events: None,
             pool: None,
             shared_state: None,
+            scaling: ScalingGoal::default(),
+            deletion_costs: None,
             refresh_interval: Duration::from_millis(50),
             checks_health: true,
             health_interval: Duration::from_secs(1),

@@ -52,6 +52,8 @@ struct Guard {
     id: RequestId,
     submitted: Seconds,
     ending: Ending,
+    /// The line ends in its reply. An event of a stream has two.
+    line_ends: u64,
     /// Set if the request goes into the live page's journal.
     record: Option<RequestRecord>,
 }
@@ -60,6 +62,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         let (now, miss) = self.fleet.change(|state, now| {
             state.waiters.remove(&self.id);
+            state.scheduler.count_events(self.id, self.line_ends / 2);
             (now, state.scheduler.finish(now, self.id, self.ending))
         });
         miss.inspect(|&miss| self.fleet.metrics.missed(miss));
@@ -82,7 +85,7 @@ impl Fleet {
             let id = state.scheduler.submit(now, request, avoid);
             (id, now, state.wait_for(id))
         });
-        let guard = Guard { fleet: self.clone(), id, submitted, ending: Ending::Abandoned, record: None };
+        let guard = Guard { fleet: self.clone(), id, submitted, ending: Ending::Abandoned, line_ends: 0, record: None };
         async move {
             let Placed { decision, decode, others, eviction } = answer.await.unwrap_or(Err(Rejection::NoEndpoint))?;
             guard.fleet.metrics.queue_time.observe(guard.fleet.now() - submitted);
@@ -158,6 +161,7 @@ impl Leg {
             id: placement.leg,
             submitted: *submitted,
             ending: Ending::Abandoned,
+            line_ends: 0,
             record: None,
         };
         Self::new(guard, role, placement, member)
@@ -192,6 +196,7 @@ impl Leg {
 
     /// Looks at the next chunk of a good reply, before the client can have it and follow it up.
     pub fn note_chunk(&mut self, chunk: &[u8]) {
+        self.guard.line_ends += memchr::memchr_iter(b'\n', chunk).count() as u64;
         if let Some(found) = self.id_search.as_mut().and_then(|search| search.push(chunk)) {
             self.id_search = None;
             found

@@ -17,6 +17,7 @@ pub mod profiles;
 mod queue;
 mod request;
 mod role;
+mod scaling;
 mod scheduler;
 
 pub use affinity::ledger::{AffinityCandidate, AffinityCharge, ConversationId};
@@ -37,6 +38,7 @@ pub use index::prompt::{Author, Prompt, PromptBuilder, PromptKind};
 pub use queue::flow_config::{Band, Ceiling, Fairness, FlowControl, Holdback, Limits, Order, ProgramAware};
 pub use request::{Ending, RoutingRequest, Subset, Usage};
 pub use role::{Labels, Role};
+pub use scaling::{Demand, Need, ScalingGoal, Sizer};
 pub use scheduler::Scheduler;
 pub use scheduler::handover::{Handover, Label};
 pub use scheduler::replicas::{ReplicaId, Update};

@@ -96,6 +96,17 @@ spec:
             - --ha-enable-leader-election={{ $elects }}
             - --metrics-endpoint-auth={{ .Values.picker.metricsAuth }}
             - --allow-experimental-plugins={{ $byStage }}
+            {{- with .Values.autoscaling }}
+            {{- if .enabled }}
+            - --attainment={{ .attainment }}
+            - --ttft-target={{ .ttftTarget }}
+            - --tpot-target={{ .tpotTarget }}
+            - --startup-time={{ .startupSeconds }}
+            {{- end }}
+            {{- if .deletionCost.enabled }}
+            - --pod-deletion-cost-interval={{ .deletionCost.interval }}
+            {{- end }}
+            {{- end }}
             {{- include "kvloom.flags" .Values.picker.flags | indent 12 }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

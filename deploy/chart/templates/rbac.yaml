@@ -2,6 +2,11 @@
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
     resources: [inferenceobjectives, inferencemodelrewrites]
     verbs: [list, watch]
+  {{- if .Values.autoscaling.deletionCost.enabled }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  {{- end }}
   {{- if include "kvloom.elects" . }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

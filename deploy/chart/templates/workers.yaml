@@ -1,5 +1,8 @@
 {{- if .Values.workers.enabled }}
 {{- $port := first .Values.pool.targetPorts | int }}
+{{- $grace := int .Values.workers.terminationGracePeriodSeconds }}
+{{- $isKvloom := eq (first .Values.workers.command | default "" | base) "kvloom" }}
+{{- $hasTimeout := contains "--shutdown-timeout" (toJson .Values.workers.args) }}
 {{- range $role, $replicas := .Values.workers.replicas }}
 {{- if $replicas }}
 {{- $me := list $ $role }}
@@ -11,7 +14,9 @@ apiVersion: apps/v1
 kind: Deployment
 {{ include "kvloom.metadata" $me }}
 spec:
+  {{- if not $.Values.autoscaling.enabled }}
   replicas: {{ $replicas }}
+  {{- end }}
   selector:
     matchLabels: {{- include "kvloom.labels" $me | nindent 6 }}
   template:
@@ -21,6 +26,7 @@ spec:
         {{- include "kvloom.poolLabels" $ | nindent 8 }}
         llm-d.ai/role: {{ $role }}
     spec:
+      terminationGracePeriodSeconds: {{ $grace }}
       automountServiceAccountToken: {{ $isWatching }}
       {{- if $isWatching }}
       serviceAccountName: {{ $.Release.Name }}-sidecar
@@ -57,6 +63,9 @@ spec:
             - {{ $.Values.workers.model | quote }}
             - --host=0.0.0.0
             - --port={{ $enginePort }}
+            {{- if and $isKvloom (not $hasTimeout) }}
+            - --shutdown-timeout={{ max 0 (sub $grace 5) }}
+            {{- end }}
             {{- range $.Values.workers.args }}
             - {{ . | quote }}
             {{- end }}

@@ -39,7 +39,7 @@ impl Load {
         let mut due = session.start;
         loop {
             for turn in &session.turns[session.first_turn..] {
-                due += turn.pause;
+                due = agents.due(&session, due + turn.pause);
                 self.wait_until(due).await;
                 let (_, answer) = history.current.insert((due, Answer::default()));
                 let outcome = self.insist(&session, turn, answer).await.map(|()| self.served(due, answer));

@@ -49,11 +49,14 @@ const AGENT_FIGURES: [Figure; 3] = [
 ];
 
 /// Further rows, for the runs that have any of them.
-const FETCH_FIGURES: [Figure; 2] = [
+const OPTIONAL_FIGURES: [Figure; 5] = [
     ("pulled", |run| run.pulled_tokens.map(|tokens| percent(tokens as f64 / run.prompt_tokens.max(1) as f64))),
     ("loaded from a tier", |run| {
         run.loaded_tokens.map(|tokens| percent(tokens as f64 / run.prompt_tokens.max(1) as f64))
     }),
+    ("worker-hours", |run| run.worker_hours.map(|hours| format!("{hours:.2}"))),
+    ("workers, most", |run| run.workers_max.map(|count| count.to_string())),
+    ("workers asked for, mean", |run| run.workers_needed_mean.map(|count| format!("{count:.1}"))),
 ];
 
 impl Report {
@@ -88,12 +91,12 @@ impl Report {
             [label.to_owned()].into_iter().chain(cells).collect()
         };
         let has_agents = self.summaries.iter().any(|run| run.agents_unserved.is_some());
-        let fetches =
-            FETCH_FIGURES.into_iter().filter(|(_, cell)| self.summaries.iter().any(|run| cell(run).is_some()));
+        let optional =
+            OPTIONAL_FIGURES.into_iter().filter(|(_, cell)| self.summaries.iter().any(|run| cell(run).is_some()));
         [heading]
             .into_iter()
             .chain(FIGURES)
-            .chain(fetches)
+            .chain(optional)
             .chain(AGENT_FIGURES.into_iter().filter(|_| has_agents))
             .map(row)
             .collect()

@@ -36,7 +36,7 @@ impl Report {
 
     fn plots(&self) -> anyhow::Result<Vec<Value>> {
         let by_run = |line: fn(&Run) -> Line| self.runs.iter().map(|run| (run.name.clone(), line(run))).collect();
-        let plots: [(_, Vec<_>, _, _); 5] = [
+        let plots: [(_, Vec<_>, _, _); 6] = [
             ("Requests within the targets, by size of fleet", self.attempt_lines(), [COUNT, SHARE], Some(1.0)),
             (
                 "Requests with a first token by this time",
@@ -62,6 +62,7 @@ impl Report {
                 [TIME, SHARE],
                 None,
             ),
+            ("Workers, over the run", by_run(sizes), [TIME, COUNT], None),
         ];
         let plot = |(title, named, units, top): (&str, Vec<(String, Line)>, _, _)| {
             let (names, lines): (Vec<_>, Vec<_>) = named.into_iter().unzip();
@@ -88,6 +89,18 @@ fn distribution(times: impl Iterator<Item = f64>) -> Line {
     (0..100)
         .map(|percent| f64::from(percent) / 100.0)
         .filter_map(|share| Some((times.quantile(share)?, share)))
+        .collect()
+}
+
+/// The steps of an autoscaled fleet's size.
+fn sizes(run: &Run) -> Line {
+    let sizes = run.scaled.as_ref().map_or(&[][..], |scaled| &scaled.sizes);
+    let last_token = run.served.iter().map(|one| one.last_token).fold(0.0, f64::max);
+    let ends = sizes.iter().skip(1).map(|&(time, _)| time).chain([last_token]);
+    sizes
+        .iter()
+        .zip(ends)
+        .flat_map(|(&(start, size), end)| [(start, size as f64), (end.max(start), size as f64)])
         .collect()
 }
 

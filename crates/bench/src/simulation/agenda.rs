@@ -34,6 +34,10 @@ impl<E> Agenda<E> {
         *alarm = time.map(|time| self.add(time, event));
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
     pub(super) fn pop(&mut self) -> Option<(Seconds, E)> {
         self.events.pop_first().map(|(Slot(time, _), event)| (Seconds::from_bits(time), event))
     }

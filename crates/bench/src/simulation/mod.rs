@@ -2,10 +2,12 @@
 //! each request, runs the legs of the decision, and reports first tokens, usage and the workers' metrics.
 
 mod agenda;
+mod autoscaler;
 mod cache;
 mod fetches;
 mod links;
 mod replica;
+mod scaling;
 mod worker;
 
 use std::sync::Arc;
@@ -21,9 +23,11 @@ use slab::Slab;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::agenda::{Agenda, Slot};
+pub use self::autoscaler::{Autoscaler, Signal, UnknownSignal};
 use self::cache::Block;
 use self::fetches::Fetches;
 use self::replica::Replica;
+use self::scaling::Scaling;
 use self::worker::{News, Task, Worker};
 use crate::progress;
 use crate::run::{Run, Served, Shape};
@@ -77,6 +81,8 @@ enum Event {
     Wake(usize),
     /// A replica's updates reach the others.
     Share(usize, Vec<Update>),
+    /// Workers may start or leave, and the autoscaler may decide.
+    Scale,
 }
 
 /// A request from its sending to its end.
@@ -103,6 +109,7 @@ struct Simulation<'a> {
     next_scrape: Seconds,
     /// By endpoint, each with its alarm.
     workers: Vec<(Worker<'a>, Option<Slot>)>,
+    scaling: Option<Scaling<'a>>,
     flights: Slab<Flight>,
     fetches: Fetches,
     sessions_begun: usize,
@@ -115,10 +122,22 @@ struct Simulation<'a> {
 impl Fleet<'_> {
     /// The same arguments give the same run.
     pub fn simulate(&self, workload: &Workload, seed: u64) -> Run {
+        self.run(workload, None, seed)
+    }
+
+    /// The fleet starts at its own size, within the autoscaler's bounds. A role that it lacks is not added.
+    pub fn autoscale(&self, workload: &Workload, scaler: Autoscaler, seed: u64) -> Run {
+        let bounded = |count: usize| if count == 0 { 0 } else { count.clamp(scaler.min_workers, scaler.max_workers) };
+        let fleet = Self { workers: bounded(self.workers), prefill_workers: bounded(self.prefill_workers), ..*self };
+        fleet.run(workload, Some(scaler), seed)
+    }
+
+    fn run(&self, workload: &Workload, scaler: Option<Autoscaler>, seed: u64) -> Run {
         let Self { workers, prefill_workers, ranks, speeds, routers, .. } = *self;
         let (policy, share_delay) = (self.scheduler.name(), routers.share_delay.filter(|_| routers.replicas > 1));
-        let name = match prefill_workers {
-            0 => format!("{policy} on {workers}"),
+        let name = match (scaler, prefill_workers) {
+            (Some(Autoscaler { signal, .. }), _) => format!("{policy} by {signal}"),
+            (None, 0) => format!("{policy} on {workers}"),
             _ => format!("{policy} on {prefill_workers}P+{workers}D"),
         };
         let mut simulation = Simulation {
@@ -134,6 +153,7 @@ impl Fleet<'_> {
             config: self.scheduler,
             next_scrape: 0.0,
             workers: (0..(workers + prefill_workers) * ranks).map(|_| (Worker::new(speeds), None)).collect(),
+            scaling: scaler.map(|scaler| Scaling::new(*self, scaler)),
             flights: Slab::new(),
             fetches: Fetches::default(),
             sessions_begun: 0,
@@ -154,6 +174,7 @@ impl Fleet<'_> {
 impl Simulation<'_> {
     fn play(&mut self) {
         (0..self.workload.concurrency.unwrap_or(1)).for_each(|_| self.begin_session());
+        self.scale();
         let window = self.workload.agents.as_ref().map(|agents| &agents.window);
         while let Some((time, event)) = self.agenda.pop().filter(|(time, _)| window.is_none_or(|open| *time < open.end))
         {
@@ -166,6 +187,7 @@ impl Simulation<'_> {
                 Event::Fetched => self.end_fetches(),
                 Event::Wake(replica) => self.poll(replica),
                 Event::Share(from, updates) => self.share(from, &updates),
+                Event::Scale => self.scale(),
             }
         }
         if let Some(window) = window {
@@ -186,7 +208,9 @@ impl Simulation<'_> {
 
     /// The turn is sent once its pause has passed since `time`.
     fn schedule(&mut self, time: Seconds, session: Session, turn: usize) {
-        self.agenda.add(time + session.turns[turn].pause, Event::Send(session, turn));
+        let ready = time + session.turns[turn].pause;
+        let due = self.workload.agents.as_ref().map_or(ready, |agents| agents.due(&session, ready));
+        self.agenda.add(due, Event::Send(session, turn));
     }
 
     fn send(&mut self, session: Session, turn: usize) {

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use kvloom_route::Seconds;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Session, Turn, Workload, recordings};
+use super::{Session, Turn, Wave, Workload, recordings};
 
 const MAX_AGENTS: usize = 100_000;
 /// How long an agent waits after a request that was refused or failed.
@@ -31,11 +31,14 @@ pub struct AgentOptions {
     pub speedup: f64,
     /// Divides the lengths.
     pub shrink: u32,
+    /// Makes the number of active agents rise and fall.
+    pub wave: Option<Wave>,
 }
 
 impl Default for AgentOptions {
     fn default() -> Self {
-        Self { agents: None, copies: 1, warmup: 400.0, duration: 1200.0, max_pause: 60.0, speedup: 1.0, shrink: 1 }
+        let (warmup, duration, max_pause) = (400.0, 1200.0, 60.0);
+        Self { agents: None, copies: 1, warmup, duration, max_pause, speedup: 1.0, shrink: 1, wave: None }
     }
 }
 
@@ -45,9 +48,17 @@ pub(crate) struct Agents {
     recordings: Vec<Arc<[Turn]>>,
     /// The time that is measured. The run stops at its end.
     pub window: Range<Seconds>,
+    count: usize,
+    wave: Option<Wave>,
 }
 
 impl Agents {
+    /// When an agent sends a request that is ready at `time`. One that is not active waits for the load to rise.
+    pub(crate) fn due(&self, session: &Session, time: Seconds) -> Seconds {
+        let threshold = (session.conversation as f64 + 0.5) / self.count as f64;
+        self.wave.map_or(time, |wave| wave.next_active(threshold, time))
+    }
+
     /// The session that the same agent runs next, in text that no other session has.
     pub(crate) fn after(&self, ended: &Session) -> Session {
         let mut rng = Rng::with_seed(xxh3_64_with_seed(&[], ended.salt));
@@ -72,6 +83,7 @@ impl Workload {
         };
         let sessions = (0..count).map(session).collect();
         let window = options.warmup..options.warmup + options.duration;
-        Ok(Self { sessions, concurrency: Some(count), agents: Some(Arc::new(Agents { recordings, window })) })
+        let agents = Agents { recordings, window, count, wave: options.wave };
+        Ok(Self { sessions, concurrency: Some(count), agents: Some(Arc::new(agents)) })
     }
 }

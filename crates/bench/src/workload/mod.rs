@@ -4,6 +4,7 @@ mod agents;
 mod recordings;
 mod synthetic;
 mod trace;
+mod wave;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ pub(crate) use self::agents::{Agents, RETRY_PAUSE};
 pub use self::recordings::holds_sessions;
 pub use self::synthetic::{Kind, Synthetic};
 pub use self::trace::TraceOptions;
+pub use self::wave::Wave;
 
 /// The most requests in a workload, and tokens in a prompt or a reply.
 pub const MAX_REQUESTS: usize = 20_000_000;

@@ -1,6 +1,7 @@
 mod agents;
 mod load;
 mod policies;
+mod scaling;
 mod simulation;
 mod traces;
 mod transfers;

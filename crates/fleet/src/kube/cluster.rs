@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use http::StatusCode;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Patch, PatchParams};
 use kube::config::{Kubeconfig, KubeconfigError};
-use kube::{Client, Config};
+use kube::{Api, Client, Config};
+use serde_json::json;
 
 use super::review::Reviewer;
 
@@ -32,6 +35,16 @@ impl Cluster {
     /// Whether the holder of a bearer token may get `path`: 200, 401 or 403.
     pub async fn review(&self, token: &str, path: &str) -> Result<StatusCode, KubeError> {
         self.reviewer.review(token, path).await.map_err(|error| KubeError(error.to_string()))
+    }
+
+    /// A pod that is gone is no error.
+    pub(crate) async fn annotate_pod(&self, namespace: &str, pod: &str, key: &str, value: &str) -> kube::Result<()> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {key: value}}}));
+        match pods.patch_metadata(pod, &PatchParams::default(), &patch).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What kvloom asks of Kubernetes: fresh copies of objects, a lease, and access reviews.
+//! What kvloom asks of Kubernetes: fresh copies of objects, a lease, access reviews, and annotations on pods.
 
 mod cluster;
 mod lease;

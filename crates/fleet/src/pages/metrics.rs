@@ -3,24 +3,25 @@
 use std::fmt;
 use std::sync::Arc;
 
-use kvloom_route::{Coverage, Status};
+use kvloom_route::{Coverage, Need, Sizer, Status};
+use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
-use prometheus_client::metrics::TypedMetric;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::{MetricType, TypedMetric};
 use prometheus_client::registry::Registry;
 
 use crate::metrics::Counters;
 use crate::{Fleet, Member};
 
 pub fn register_metrics(fleet: &Arc<Fleet>, registry: &mut Registry) {
-    registry.register_collector(Box::new(FleetCollector(fleet.clone())));
+    registry.register_collector(Box::new(FleetCollector(fleet.clone(), Mutex::new(Sizer::new(fleet.config.scaling)))));
 }
 
 /// Reads the gauges from the router at each scrape, so there is no second copy to keep in step.
 #[derive(Debug)]
-struct FleetCollector(Arc<Fleet>);
+struct FleetCollector(Arc<Fleet>, Mutex<Sizer>);
 
 impl Collector for FleetCollector {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
@@ -38,6 +39,7 @@ impl Collector for FleetCollector {
         page.add("queue_time_seconds", "From arrival to placement.", &metrics.queue_time)?;
         page.add("time_to_first_token_seconds", "From arrival, for streams.", &metrics.first_token_time)?;
         page.sharing(&self.0)?;
+        page.scaling(&self.0, &self.0.needs(&mut self.1.lock()))?;
 
         page.count("requests", "Requests placed.", |counters| &counters.requests)?;
         page.count("failures", "Requests that the worker failed.", |counters| &counters.failures)?;
@@ -84,6 +86,22 @@ impl Page<'_> {
         self.add("shared_state_losses", "Times that the store was unreachable or emptied.", &sharing.losses)?;
         self.add("shared_state_malformed", "Unreadable entries in the store.", &sharing.malformed)?;
         self.add("shared_state_peers", "Other replicas that are alive.", &ConstGauge::new(peers))
+    }
+
+    /// The series for an autoscaler.
+    fn scaling(&mut self, fleet: &Fleet, needs: &[(Need, usize)]) -> fmt::Result {
+        let mut by_role = |name, help, read: fn(&(Need, usize)) -> u64| {
+            let name = full_name(name);
+            let mut family = self.encoder.encode_descriptor(&name, help, None, MetricType::Gauge)?;
+            needs.iter().try_for_each(|one| {
+                ConstGauge::new(read(one)).encode(family.encode_family(&[("role", one.0.role.name())])?)
+            })
+        };
+        by_role("workers_needed", "The workers that the role needs to meet the targets.", |one| one.1 as u64)?;
+        by_role("working_set_tokens", "Tokens of the live conversations.", |one| one.0.working_set)?;
+        self.by_worker("cache_worth_tokens", "Tokens of the live conversations that it served last.", |member, _| {
+            ConstGauge::new(fleet.cache_worth(member))
+        })
     }
 
     /// The series about KV events, which are left out if no worker publishes any.

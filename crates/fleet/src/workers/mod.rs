@@ -45,6 +45,7 @@ impl Fleet {
         join_all(checks).await;
         fleet.follow_pool();
         fleet.start_sharing().await;
+        fleet.keep_deletion_costs();
         Ok(fleet)
     }
 

@@ -46,7 +46,8 @@ pub(crate) const BENCH: &str = "Examples:
 pub(crate) const SIMULATE: &str = "Examples:
   kvloom simulate trace.jsonl --workers 8 --policy all
   kvloom simulate trace.jsonl --plan --ttft-target 4 --calibration speeds.json
-  kvloom simulate --workload multi-turn --rate 40 --requests 10000 --workers 2,4";
+  kvloom simulate --workload multi-turn --rate 40 --requests 10000 --workers 2,4
+  kvloom simulate trace.jsonl --swing 5 --autoscale kvloom,queue=0.5";
 
 pub(crate) const COMPLETIONS: &str = "Examples:
   kvloom completions bash > ~/.local/share/bash-completion/completions/kvloom

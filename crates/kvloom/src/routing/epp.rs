@@ -21,6 +21,7 @@ use crate::cli::listen::{bind, stop_signal};
 use crate::cli::values::time_limit;
 use crate::routing::placement::{SchedulerFlags, note_unused, read_picker_config};
 use crate::routing::pool::{Found, PoolFlags, pod_name};
+use crate::routing::scaling::DeletionCostFlag;
 use crate::routing::shared::SharedFlags;
 use crate::worker::ranks::AffinityFlags;
 
@@ -70,6 +71,8 @@ pub(crate) struct Command {
     pool: PoolFlags,
     #[command(flatten)]
     shared: SharedFlags,
+    #[command(flatten)]
+    deletion_costs: DeletionCostFlag,
     #[command(flatten)]
     tolerated: ToleratedFlags,
 }
@@ -150,6 +153,7 @@ impl Command {
         let mut fleet = self.scheduler.fleet(&self.conversations, Some(&config), self.kv_connector)?;
         let (tls, metrics_tls) = ports.tls()?;
         let found = self.pool.open(config.endpoints_file.clone())?;
+        fleet.deletion_costs = self.deletion_costs.open(found.as_ref())?;
         let Found { pool, name, identity, cluster } =
             found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;
         fleet.shared_state = self.shared.open(Some(&identity), [].iter())?;

@@ -12,6 +12,7 @@ use kvloom_fleet::FleetConfig;
 use kvloom_route::{Policy, PolicyConfig, Pulls, QueueSize, SchedulerConfig};
 
 use crate::cli::yaml::read_text;
+use crate::routing::scaling::GoalFlags;
 use crate::worker::ranks::AffinityFlags;
 
 #[derive(clap::Args)]
@@ -84,6 +85,8 @@ pub(crate) struct SchedulerFlags {
     routing_seed: Option<u64>,
     #[command(flatten)]
     pub(crate) placement: PlacementFlags,
+    #[command(flatten)]
+    scaling: GoalFlags,
 }
 
 impl SchedulerFlags {
@@ -101,6 +104,7 @@ impl SchedulerFlags {
         Ok(FleetConfig {
             scheduler,
             seed: self.routing_seed,
+            scaling: self.scaling.goal(),
             data: config.map(|config| config.data.clone()).unwrap_or_default(),
             rules: config.map(|config| config.rules.clone()),
             ..FleetConfig::default()

@@ -18,6 +18,7 @@ use crate::cli::values::time_limit;
 use crate::disagg::connector_ports::ConnectorPorts;
 use crate::routing::placement::{PickerConfigFlag, SchedulerFlags};
 use crate::routing::pool::PoolFlags;
+use crate::routing::scaling::DeletionCostFlag;
 use crate::routing::shared::SharedFlags;
 use crate::routing::subscribe::SubscribeFlags;
 use crate::worker::ranks::RankFlags;
@@ -50,6 +51,8 @@ pub(crate) struct Command {
     #[command(flatten)]
     shared: SharedFlags,
     #[command(flatten)]
+    deletion_costs: DeletionCostFlag,
+    #[command(flatten)]
     listen: ListenFlags,
 }
 
@@ -68,6 +71,7 @@ impl Command {
         let found = self.pool.open(picker.and_then(|picker| picker.endpoints_file))?;
         let identity = found.as_ref().map(|found| found.identity.as_str());
         fleet.shared_state = self.shared.open(identity, urls.into_iter().chain(&self.encode))?;
+        fleet.deletion_costs = self.deletion_costs.open(found.as_ref())?;
         fleet.pool = found.map(|found| found.pool);
         fleet.worker_key.clone_from(&self.worker_api_key);
         ensure!(

@@ -1,5 +1,6 @@
 //! The commands that serve nothing: they measure, simulate, check a file or talk to a server.
 
+mod autoscale;
 pub(crate) mod bench;
 pub(crate) mod chat;
 pub(crate) mod check;

@@ -12,6 +12,7 @@ use kvloom_route::{Policy, SchedulerConfig, UnknownPolicy};
 
 use crate::cli::values::{named, number, whole};
 use crate::routing::placement::{PickerConfigFlag, PlacementFlags};
+use crate::tools::autoscale::AutoscaleFlags;
 use crate::tools::report::ReportFlags;
 use crate::tools::transfers::TransferFlags;
 use crate::tools::workload::WorkloadFlags;
@@ -59,16 +60,18 @@ pub(crate) struct Command {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Find the smallest fleet that meets the targets, unsplit and with the best share of prefill workers
-    #[arg(long, help_heading = "Planning", conflicts_with_all = ["workers", "prefill"])]
+    #[arg(long, help_heading = "Planning", group = "sizing", conflicts_with_all = ["workers", "prefill"])]
     plan: bool,
-    /// The share of requests that must meet the latency targets
-    #[arg(long, value_name = "SHARE", help_heading = "Planning", requires = "plan")]
+    /// The share of requests that must meet the latency targets, with --plan or --autoscale
+    #[arg(long, value_name = "SHARE", help_heading = "Planning", requires = "sizing")]
     #[arg(default_value_t = 0.9, value_parser = number(0.01..=1.0))]
     attainment: f64,
-    /// The largest fleet to try
-    #[arg(long, value_name = "N", help_heading = "Planning", requires = "plan")]
+    /// The largest fleet that --plan tries, or the most workers that --autoscale gives each role
+    #[arg(long, value_name = "N", help_heading = "Planning", requires = "sizing")]
     #[arg(default_value_t = 256, value_parser = whole::<usize>(1..=MAX_WORKERS))]
     max_workers: usize,
+    #[command(flatten)]
+    autoscale: AutoscaleFlags,
     #[command(flatten)]
     transfers: TransferFlags,
     #[command(flatten)]
@@ -108,14 +111,19 @@ impl Command {
             let shared = if self.no_shared_state { "nothing" } else { "their state" };
             notes.push(format!("Routers: {} replicas, which share {shared}", self.replicas));
         }
+        let goal = Goal { targets, attainment: self.attainment, max_workers: self.max_workers };
         let Plan { runs, attempts } = if self.plan {
-            let goal = Goal { targets, attainment: self.attainment, max_workers: self.max_workers };
             let plan = goal.plan(&fleets, &workload, self.seed)?;
             notes.push(format!(
                 "The smallest fleets that keep {}% within the targets",
                 (100.0 * goal.attainment) as f32
             ));
             plan
+        } else if self.autoscale.is_on() {
+            let scalers = self.autoscale.autoscalers(goal)?;
+            let pairs = fleets.iter().flat_map(|fleet| scalers.iter().map(move |&scaler| (fleet, scaler)));
+            let runs = pairs.map(|(fleet, scaler)| fleet.autoscale(&workload, scaler, self.seed));
+            Plan { runs: runs.collect(), ..Plan::default() }
         } else {
             Plan { runs: fleets.iter().map(|fleet| fleet.simulate(&workload, self.seed)).collect(), ..Plan::default() }
         };
@@ -136,7 +144,11 @@ impl Command {
         let routers =
             Routers { replicas: self.replicas, share_delay: (!self.no_shared_state).then_some(self.share_delay) };
         for &workers in &self.workers {
-            let most = if self.plan { self.max_workers } else { workers + self.prefill };
+            let most = match (self.plan, self.autoscale.is_on()) {
+                (true, _) => self.max_workers,
+                (_, true) => self.max_workers * (1 + usize::from(self.prefill > 0)),
+                _ => workers + self.prefill,
+            };
             ensure!(
                 (most * ranks * self.replicas) as u64 <= MAX_WORKERS,
                 "a simulated fleet has at most {MAX_WORKERS} ranks in all, counted once for each replica"

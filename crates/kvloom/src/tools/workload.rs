@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 use kvloom_bench::workload::{
-    AgentOptions, Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Workload, holds_sessions,
+    AgentOptions, Kind, MAX_REQUESTS, MAX_TOKENS, Synthetic, TraceOptions, Wave, Workload, holds_sessions,
 };
 
 use crate::cli::values::{named, number, whole};
@@ -26,6 +26,12 @@ pub(crate) struct WorkloadFlags {
     /// Send this many times the traffic, from users who share no text
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(COUNT))]
     copies: usize,
+    /// Let the load rise and fall by this factor: from the workload's own load over FACTOR, to all of it, and back
+    #[arg(long, value_name = "FACTOR", value_parser = number(1.0..=1e6))]
+    swing: Option<f64>,
+    /// The time in which the load rises and falls once
+    #[arg(long, value_name = "SECONDS", requires = "swing", default_value_t = 3600.0, value_parser = number(0.001..=1e9))]
+    period: f64,
     #[command(flatten)]
     synthetic: SyntheticFlags,
     #[command(flatten)]
@@ -110,9 +116,21 @@ struct AgentFlags {
 impl WorkloadFlags {
     /// With a line that describes it. The command must have an argument called `trace`.
     pub(crate) fn build(&self, trace: Option<&Path>, seed: u64) -> anyhow::Result<(Workload, String)> {
-        if let Some(path) = trace.filter(|path| holds_sessions(path)) {
-            return self.build_agents(path, seed);
+        let (workload, mut line) = match trace.filter(|path| holds_sessions(path)) {
+            Some(path) => self.build_agents(path, seed)?,
+            None => self.build_requests(trace, seed)?,
+        };
+        if let Some(Wave { swing, period }) = self.wave() {
+            line += &format!("; the load rises to that and falls {swing}-fold every {period} s");
         }
+        Ok((workload, line))
+    }
+
+    fn wave(&self) -> Option<Wave> {
+        self.swing.map(|swing| Wave { swing, period: self.period })
+    }
+
+    fn build_requests(&self, trace: Option<&Path>, seed: u64) -> anyhow::Result<(Workload, String)> {
         let Self { requests, concurrency, copies, ref synthetic, .. } = *self;
         let TraceFlags { speedup, shrink, trace_block_tokens: block_tokens } = self.trace;
         ensure!(concurrency.is_none() || speedup == 1.0, "--concurrency cannot be used with --speedup on a trace");
@@ -130,7 +148,10 @@ impl WorkloadFlags {
         };
         // Only now, so that a session's file with a syntax error is refused for that.
         ensure!(self.agents == AgentFlags::default(), "--warmup, --duration and --max-pause need agent sessions");
-        let workload = workload.copied(copies, seed)?.in_closed_loop(concurrency);
+        let mut workload = workload.copied(copies, seed)?.in_closed_loop(concurrency);
+        if let Some(wave) = self.wave() {
+            workload = workload.in_waves(wave, seed)?;
+        }
         let pace = concurrency.map_or(pace, |users| format!("{users} at a time"));
         let line = format!("Workload: {source}, {} requests, {pace}", workload.requests());
         Ok((workload, line))
@@ -147,6 +168,7 @@ impl WorkloadFlags {
             max_pause: self.agents.max_pause.unwrap_or(usual.max_pause),
             speedup: self.trace.speedup,
             shrink: self.trace.shrink,
+            wave: self.wave(),
         };
         let workload = Workload::read_sessions(path, options, seed)?;
         let (source, agents) = (path.file_name().unwrap_or_default().display(), workload.concurrency().unwrap_or(0));

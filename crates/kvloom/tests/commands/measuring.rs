@@ -57,6 +57,24 @@ fn simulate_pulls_over_links_and_loads_from_tiers() {
 }
 
 #[test]
+fn simulate_compares_autoscalers_under_a_load_that_rises_and_falls() {
+    let command = "simulate --rate 20 --requests 4000 --swing 5 --period 200";
+    let compared = report(&format!("{command} --autoscale kvloom,queue=0.5 --startup-time 10 --min-workers 2"));
+    let names: Vec<_> = compared["runs"].as_array().unwrap().iter().map(|run| run["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["cost by kvloom", "cost by queue=0.5"]);
+    assert!(compared["worker_hours"].as_f64() < report(command)["worker_hours"].as_f64());
+    for (flags, cause) in [
+        ("--autoscale queue=0", "queue=N"),
+        ("--autoscale kvloom --plan", "cannot be used with"),
+        ("--autoscale kvloom --min-workers 3 --max-workers 2", "at most --max-workers"),
+        ("--swing 5 --concurrency 2", "--concurrency"),
+    ] {
+        let output = kvloom(&["simulate"]).args(flags.split(' ')).output().unwrap();
+        assert!(failure(output).contains(cause), "{flags}");
+    }
+}
+
+#[test]
 fn simulate_replays_agent_sessions_through_replicas() {
     let folder = tempfile::tempdir().unwrap();
     let step = |blocks: u64| serde_json::json!({"in": 64 * blocks, "out": 9, "hash_ids": Vec::from_iter(0..blocks), "think_time": 2});

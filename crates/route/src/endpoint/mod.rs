@@ -15,6 +15,8 @@ use crate::cost::warmth::ReplyPace;
 use crate::endpoint::breaker::Breaker;
 use crate::index::approximate::Receipt;
 use crate::index::recency::Fork;
+use crate::scaling::meter::Visit;
+use crate::scaling::worth::Worth;
 use crate::scheduler::replicas::EndpointKey;
 use crate::{
     AffinityCharge, Coverage, Ending, EndpointId, Miss, Placement, Pod, PreciseIndex, PrefixIndex, PrefixMatch,
@@ -82,6 +84,7 @@ pub(crate) struct InFlight {
     pub is_peers: bool,
     /// Its timing, until the peers have been told of it.
     pub timing: Option<Sample>,
+    pub visit: Visit,
     receipt: Receipt,
     /// Whether it waits for an earlier leg, such as the one that computes its prompt.
     is_deferred: bool,
@@ -137,6 +140,9 @@ pub(crate) struct Endpoint {
     /// The held leg of a peer for which it is left free, and until when.
     pub reserved: Option<(RequestId, Seconds)>,
     pub backlog: Backlog,
+    /// The predicted time of all the prefill that it has ever been sent.
+    pub prefill_sent: Seconds,
+    pub worth: Worth,
     pub breaker: Breaker,
     /// The last request that it was given.
     pub last_request: RequestId,
@@ -167,6 +173,8 @@ impl Endpoint {
             timings: VecDeque::new(),
             reserved: None,
             backlog: Backlog::default(),
+            prefill_sent: 0.0,
+            worth: Worth::default(),
             breaker: Breaker::default(),
             last_request: RequestId(0),
             requests: 0,
@@ -282,6 +290,7 @@ impl Endpoint {
             streamed,
             is_peers: false,
             timing: None,
+            visit: Visit::default(),
             receipt,
             is_deferred: true,
             timer: None,
@@ -311,6 +320,7 @@ impl Endpoint {
         flight.timer = Some(Timer { sent: now, backlog: self.backlog.remaining(now), overlapped_until });
         self.backlog.push(now, leg, prefix, flight.request.priority, flight.streamed, &self.speed);
         self.speed.sent();
+        self.prefill_sent += self.speed.prefill_time(prefix.work());
     }
 
     /// Unless the pod's tokens in flight count output, the leg now adds nothing to them.

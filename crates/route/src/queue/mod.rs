@@ -15,6 +15,7 @@ use hashbrown::HashMap;
 
 use self::order::Charge;
 use crate::cost::balancer::{Choice, PendingLeg};
+use crate::scaling::meter::Waiting;
 use crate::{QueueSize, RequestId, Role, RoutingRequest, Seconds, Tokens};
 
 /// What a request waits for.
@@ -40,6 +41,14 @@ impl Wait {
         match self {
             Self::Admission { request, .. } => &request.tenant,
             Self::Endpoint { leg, .. } => &leg.tenant,
+        }
+    }
+
+    /// A request that waits for admission counts as its decode leg.
+    fn role(&self) -> Role {
+        match self {
+            Self::Admission { .. } => Role::Decode,
+            Self::Endpoint { leg, .. } => leg.role,
         }
     }
 
@@ -100,6 +109,10 @@ pub(crate) struct Queue {
     work: Seconds,
     /// How many legs are held for each role.
     held: [usize; 3],
+    /// For each role, how many have ever joined the queue, less those that left it to be served.
+    unplaced: [i64; 3],
+    /// The last to have left unserved. If it joins again, it has only changed its place.
+    dropped: Option<RequestId>,
     /// Whether cold legs go in order of arrival, and not the cheapest first.
     by_arrival: bool,
 }
@@ -120,6 +133,27 @@ impl Queue {
 
     pub(crate) fn awaits(&self, role: Role) -> bool {
         self.held[role as usize] > 0
+    }
+
+    pub(crate) fn unplaced(&self, role: Role) -> i64 {
+        self.unplaced[role as usize]
+    }
+
+    /// Takes time linear in the length of the queue.
+    pub(crate) fn waiting(&self, role: Role) -> Waiting {
+        let (mut legs, mut microseconds) = (0, 0);
+        for (wait, _) in self.waiting.values().filter(|(wait, _)| wait.role() == role) {
+            legs += 1;
+            // A sum of whole numbers does not depend on the table's order.
+            microseconds += if let Wait::Endpoint { work, .. } = wait { u128::from((work * 1e6) as u64) } else { 0 };
+        }
+        Waiting { legs, prefill: microseconds as f64 / 1e6, unplaced: self.unplaced(role) }
+    }
+
+    /// When a request or a leg began to wait.
+    pub(crate) fn since(&self, id: RequestId) -> Option<Seconds> {
+        let (Wait::Admission { since, .. } | Wait::Endpoint { since, .. }) = self.waiting.get(&id)?.0;
+        Some(since)
     }
 
     /// Holds a leg until an endpoint has room. It has waited `since` that moment.
@@ -153,6 +187,7 @@ impl Queue {
             *bytes += request.bytes;
         }
         self.sizes[stage].requests += 1;
+        self.unplaced[wait.role() as usize] += i64::from(self.dropped != Some(id));
         self.waiting.insert(id, (wait, place));
     }
 
@@ -173,6 +208,8 @@ impl Queue {
             *bytes -= request.bytes;
         }
         self.sizes[stage].requests -= 1;
+        self.unplaced[wait.role() as usize] -= i64::from(is_served);
+        self.dropped = (!is_served).then_some(id);
         if flow.arrivals.is_empty() {
             flows.by_tenant.remove(wait.flow());
         }

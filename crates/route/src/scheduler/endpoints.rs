@@ -95,6 +95,7 @@ impl Scheduler {
     pub fn clear_cache(&mut self, id: EndpointId) {
         self.change(id, |endpoint| endpoint.index.clear());
         self.moved.forget(id);
+        self.change(id, |endpoint| endpoint.worth = Default::default());
         self.balancer.homes.evacuate(id.0);
     }
 

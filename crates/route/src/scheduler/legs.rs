@@ -102,7 +102,8 @@ impl Scheduler {
             }
             flight
         });
-        let flight = flight.expect("its endpoint has just been chosen");
+        let mut flight = flight.expect("its endpoint has just been chosen");
+        self.meter_start(now, self.requests[&parent].arrived, &mut flight);
         if let Some(source) = placement.source {
             self.balancer.occupy_links(now, placement.endpoint, source, placement.prefix.pulled);
         }
@@ -140,6 +141,7 @@ impl Scheduler {
 
     fn close_leg(&mut self, now: Seconds, id: RequestId, ending: Ending) -> Option<Miss> {
         let mut flight = self.legs.remove(&id)?;
+        self.meter_end(now, &flight, ending);
         if let Some(charge) = flight.charge {
             self.balancer.homes.finish(charge, flight.output(ending));
         }

@@ -7,6 +7,7 @@
 mod admission;
 mod by_policy;
 mod by_profiles;
+mod demand;
 mod endpoints;
 pub(crate) mod handover;
 mod legs;
@@ -27,6 +28,7 @@ use crate::endpoint::InFlight;
 use crate::endpoint::blame::Blame;
 use crate::queue::Queue;
 use crate::queue::flow_control::FlowController;
+use crate::scaling::meter::Meter;
 use crate::{
     Decision, Ending, EndpointId, Explanation, Outcome, QueueSize, Rejection, RequestId, Role, RoutingRequest,
     SchedulerConfig, Seconds,
@@ -45,6 +47,8 @@ pub struct Scheduler {
     requests: HashMap<RequestId, Entry>,
     legs: HashMap<RequestId, InFlight>,
     blame: Blame,
+    /// The traffic of each [`Role`].
+    meters: [Meter; 3],
     replicas: Replicas,
     responses: Holders,
     moved: Moved,
@@ -58,6 +62,7 @@ pub struct Scheduler {
 #[derive(Debug)]
 struct Entry {
     request: Arc<RoutingRequest>,
+    arrived: Seconds,
     /// The endpoints that must not get it, in order of id.
     avoid: Vec<EndpointId>,
     /// Its legs so far, from the moment that its decode leg is placed.
@@ -80,6 +85,7 @@ impl Scheduler {
             requests: HashMap::new(),
             legs: HashMap::new(),
             blame: Blame::default(),
+            meters: Default::default(),
             replicas: Replicas::default(),
             responses: Holders::default(),
             moved: Moved::default(),
@@ -94,8 +100,9 @@ impl Scheduler {
     pub fn submit(&mut self, now: Seconds, request: Arc<RoutingRequest>, avoid: &[EndpointId]) -> RequestId {
         self.follow_moves(now, &request.prompt);
         let (id, avoid, needs_encoders) = (self.new_id(), self.to_avoid(&request, avoid), !request.media.is_empty());
-        self.requests
-            .insert(id, Entry { request: request.clone(), avoid, decision: None, queued_as: id, needs_encoders });
+        let entry =
+            Entry { request: request.clone(), arrived: now, avoid, decision: None, queued_as: id, needs_encoders };
+        self.requests.insert(id, entry);
         self.admit(now, id, request);
         id
     }

@@ -11,6 +11,7 @@ mod properties;
 mod queue;
 mod ranks;
 mod replicas;
+mod scaling;
 mod spans;
 mod transfers;
 

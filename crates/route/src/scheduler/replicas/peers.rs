@@ -107,6 +107,7 @@ impl Scheduler {
 
     fn open_peers(&mut self, now: Seconds, peer: &mut Peer, leg: &PlacedLeg, request: RoutingRequest, is_home: bool) {
         let &PlacedLeg { number, role, priority, streamed, .. } = leg;
+        let arrived = peer.held.get(&number).and_then(|&id| self.queue.since(id)).unwrap_or(now);
         self.release_peers(peer.held.remove(&number), true);
         peer.placed.remove(&number).into_iter().for_each(|flight| self.close_peers(now, flight, UNHEARD));
         let Some(&endpoint) = self.replicas.endpoints.get(&leg.endpoint) else { return };
@@ -125,7 +126,10 @@ impl Scheduler {
             }
             flight
         });
-        peer.placed.extend(flight.map(|flight| (number, Box::new(flight))));
+        if let Some(mut flight) = flight {
+            self.meter_start(now, arrived, &mut flight);
+            peer.placed.insert(number, Box::new(flight));
+        }
     }
 
     fn fetch_peers(
@@ -163,6 +167,7 @@ impl Scheduler {
 
     /// A peer's failure trips no breaker here, since the fault may lie between the peer and the worker.
     fn close_peers(&mut self, now: Seconds, mut flight: Box<InFlight>, ending: Ending) {
+        self.meter_end(now, &flight, ending);
         if let Some(charge) = flight.charge {
             self.balancer.homes.finish(charge, flight.output(ending));
         }
