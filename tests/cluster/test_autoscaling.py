@@ -175,3 +175,14 @@ def test_an_engine_stops_within_its_pods_grace_period():
     assert timeouts(terminationGracePeriodSeconds=300) == (300, ["--shutdown-timeout=295"])
     assert timeouts(args=["--shutdown-timeout=9"]) == (120, ["--shutdown-timeout=9"])
     assert timeouts(command=["vllm", "serve"]) == (120, [])
+
+
+def test_a_sidecar_passes_handovers_on_only_for_a_kvloom_engine_behind_a_picker_that_fails_closed():
+    def flags(workers=(), **values):
+        pod = render(workers={"enabled": True, **dict(workers)}, **values)["Deployment", "demo-decode"]
+        return [flag for flag in pod["template"]["spec"]["initContainers"][0]["args"] if "handover" in flag]
+
+    assert flags() == ["--allow-handover"]
+    assert flags(pool={"failureMode": "FailOpen"}) == []
+    assert flags(workers={"command": ["vllm", "serve"]}) == []
+    assert flags(sidecar={"flags": {"allow-handover": False}}) == ["--allow-handover=false"]

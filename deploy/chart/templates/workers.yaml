@@ -44,6 +44,9 @@ spec:
             {{- if $.Values.coordinator.enabled }}
             - --behind-coordinator
             {{- end }}
+            {{- if and $isKvloom (eq $.Values.pool.failureMode "FailClose") (not (hasKey $.Values.sidecar.flags "allow-handover")) }}
+            - --allow-handover
+            {{- end }}
             - --enable-ssrf-protection={{ $isWatching }}
             - --inference-pool={{ $.Release.Namespace }}/{{ include "kvloom.pool" $ }}
             {{- include "kvloom.flags" $.Values.sidecar.flags | indent 12 }}
