@@ -61,6 +61,7 @@ pub struct Fleet {
     pub(crate) stages: [AtomicUsize; 3],
     /// Whether any member has been able to hand its cache over.
     pub(crate) has_handovers: AtomicBool,
+    pub(crate) has_had_prefill: AtomicBool,
     pub(crate) sharing: Sharing,
     epoch: Instant,
     state: Mutex<State>,
@@ -88,6 +89,7 @@ impl Fleet {
             pool,
             stages,
             has_handovers: AtomicBool::new(false),
+            has_had_prefill: AtomicBool::new(false),
             sharing: Sharing::default(),
             epoch,
             state,
@@ -125,6 +127,11 @@ impl Fleet {
     /// Whether any member takes this stage of a request.
     pub fn has(&self, role: Role) -> bool {
         self.stages[role as usize].load(Relaxed) > 0
+    }
+
+    /// Whether it has ever had a prefill worker.
+    pub fn has_had_prefill(&self) -> bool {
+        self.has_had_prefill.load(Relaxed)
     }
 
     /// `None` while the pool is unknown or does not exist, and if none is followed.

@@ -44,6 +44,8 @@ pub struct Member {
     pub(crate) is_dismissed: AtomicBool,
     /// Whether its last health check said that it is shutting down.
     pub(crate) is_stopping: AtomicBool,
+    /// Held while its worker's cache is being handed over.
+    pub(crate) handing_over: tokio::sync::Mutex<()>,
     pub(crate) counters: Counters,
     /// Set if it publishes KV events.
     pub(crate) events: OnceLock<Subscription>,

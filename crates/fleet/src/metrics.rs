@@ -15,7 +15,7 @@ pub struct Metrics {
     pub(crate) misses: CountersBy<&'static str>,
     pub(crate) missed_tokens: CountersBy<&'static str>,
     /// The counters of `misses` and of `missed_tokens` for each reason, so that a request looks none up.
-    by_reason: [[Counter; 2]; MissReason::ALL.len()],
+    by_reason: [[Counter; 2]; MissReason::COMPUTED.len()],
     pub(crate) broken_streams: CountersBy<&'static str>,
     pub shed: Counter,
     pub untokenized: Counter,
@@ -34,7 +34,7 @@ impl Default for Metrics {
         let counter =
             |family: &CountersBy<_>, reason: MissReason| family.get_or_create_owned(&[("reason", reason.name())]);
         Self {
-            by_reason: MissReason::ALL.map(|reason| [counter(&misses, reason), counter(&missed_tokens, reason)]),
+            by_reason: MissReason::COMPUTED.map(|reason| [counter(&misses, reason), counter(&missed_tokens, reason)]),
             responses,
             misses,
             missed_tokens,
@@ -60,8 +60,8 @@ impl Metrics {
     }
 
     pub fn missed(&self, miss: Miss) {
-        let main_reason = miss.reason();
-        for (reason, [requests, tokens]) in MissReason::ALL.into_iter().zip(&self.by_reason) {
+        let main_reason = miss.largest(&MissReason::COMPUTED);
+        for (reason, [requests, tokens]) in MissReason::COMPUTED.into_iter().zip(&self.by_reason) {
             requests.inc_by((main_reason == Some(reason)).into());
             tokens.inc_by(miss.tokens(reason));
         }

@@ -61,14 +61,13 @@ impl DeletionCosts {
             for (pod, worth) in outdated(&worths, &written, round) {
                 let cost = worth.min(i32::MAX as Tokens).to_string();
                 match timeout(PATIENCE, self.cluster.annotate_pod(&self.namespace, pod, ANNOTATION, &cost)).await {
-                    Ok(Ok(())) => {
-                        written.insert(pod.clone(), (worth, round));
-                        continue;
-                    }
+                    Ok(Ok(())) => _ = written.insert(pod.clone(), (worth, round)),
                     Ok(Err(error)) => tracing::warn!("cannot set the deletion cost of {pod}: {error}"),
-                    Err(_) => tracing::warn!("cannot set the deletion cost of {pod} in time"),
+                    Err(_) => {
+                        tracing::warn!("cannot set the deletion cost of {pod} in time");
+                        break;
+                    }
                 }
-                break;
             }
         }
     }

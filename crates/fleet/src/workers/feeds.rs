@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http::response::Parts;
 use kvloom_api::scrape::Scrape;
 use kvloom_config::{Engine, Extractor, Feed, Source};
@@ -117,8 +118,8 @@ impl Scraper {
             Page::Own(path) => {
                 let (Parts { status, headers, .. }, page) =
                     fleet.get(&self.ranks[0], path, TIMEOUT).await.map_err(|error| error.to_string())?;
-                if !fleet.config.checks_health && status.is_success() && fleet.note_stopping(&self.ranks, &headers) {
-                    tokio::spawn(fleet.hand_over(&self.ranks, true));
+                if status.is_success() {
+                    self.note_stopping(fleet, &headers);
                 }
                 page.filter(|_| status.is_success())
                     .ok_or_else(|| format!("it answered {status} with no readable page"))
@@ -126,9 +127,20 @@ impl Scraper {
             Page::Elsewhere(client, url) => {
                 let response =
                     client.get(url).timeout(TIMEOUT).send().await.and_then(reqwest::Response::error_for_status);
-                let body = axum::body::Body::from_stream(response.map_err(|error| root_cause(&error))?.bytes_stream());
+                let response = response.map_err(|error| root_cause(&error))?;
+                // A page that is elsewhere may be another program's, which would never say so.
+                if matches!(self.reader, Reader::Metrics { .. }) {
+                    self.note_stopping(fleet, response.headers());
+                }
+                let body = axum::body::Body::from_stream(response.bytes_stream());
                 axum::body::to_bytes(body, MAX_PAGE_BYTES).await.map_err(|error| root_cause(&error))
             }
+        }
+    }
+
+    fn note_stopping(&self, fleet: &Arc<Fleet>, headers: &HeaderMap) {
+        if !fleet.config.checks_health && fleet.note_stopping(&self.ranks, headers) {
+            tokio::spawn(fleet.hand_over(&self.ranks, true));
         }
     }
 

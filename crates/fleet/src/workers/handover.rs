@@ -2,6 +2,7 @@
 //!
 //! The fleet only says who pulls what. The KV goes from engine to engine.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use kvloom_route::{EndpointId, Handover, Label, Prompt, Tokens};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{Fleet, Member};
 
@@ -27,6 +28,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The pause before a worker that had nothing more is asked again. Requests that were placed to pull from it have
 /// this long to do so.
 const PAUSE: Duration = Duration::from_millis(250);
+/// While pulls are slow, the source is called this often. An engine that is stopping exits after 3 s without a call.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// How long a first heir is waited for. A deploy stops a worker as its replacement comes up, whose format is not yet known.
 const HEIR_WAIT: Duration = Duration::from_millis(1250);
 /// How long the requests that a worker has from elsewhere are waited for.
@@ -53,8 +56,8 @@ impl Fleet {
         self.has_handovers.load(Relaxed).then(|| Some(Label::of(prompt)?.to_string()))?
     }
 
-    /// Notes the worker's ranks at once, so they may be removed before the future runs. With `awaits_all`, the handover
-    /// lasts until the worker has no request at all, and otherwise until it has none of this fleet's.
+    /// With `awaits_all`, the handover lasts until the worker has no request at all, and otherwise until it has none of
+    /// this fleet's. If one is under way, this only waits for it.
     pub(super) fn hand_over(
         self: &Arc<Self>,
         ranks: &[Arc<Member>],
@@ -65,6 +68,7 @@ impl Fleet {
         let fleet = self.clone();
         async move {
             let Some(first) = ranks.first().map(|(rank, _)| rank.clone()) else { return };
+            let Ok(_running) = first.handing_over.try_lock() else { return drop(first.handing_over.lock().await) };
             join_all(ranks.into_iter().map(|(rank, handover)| fleet.empty(rank, handover, awaits_all))).await;
             _ = fleet.call::<IgnoredAny>(&first, DONE, json!({})).await;
         }
@@ -114,30 +118,41 @@ impl Fleet {
         tracing::info!("{} has handed over {moved} tokens of its cache", source.name());
     }
 
-    /// Returns the tokens that were pulled, and whether the heirs have room for more.
+    /// Returns the tokens that were pulled, and whether the heirs have room for more. An offer that one heir fails to
+    /// pull goes to one other.
     async fn distribute(&self, source: &Member, handover: &mut Handover, offers: Vec<Offer>) -> (Tokens, bool) {
-        let (mut offers, mut pulls) = (offers.into_iter(), FuturesUnordered::new());
-        let (mut moves, mut tokens, mut has_room) = (Vec::new(), 0, true);
+        let mut offers = VecDeque::from_iter(offers.into_iter().map(|offer| (offer, None)));
+        let (mut pulls, mut tokens, mut has_room) = (FuturesUnordered::new(), 0, true);
         loop {
-            while has_room
-                && pulls.len() < PULLS_AT_ONCE
-                && let Some(offer) = offers.next()
+            while pulls.len() < PULLS_AT_ONCE
+                && let Some((offer, failed_by)) = offers.pop_front()
             {
-                let heir = self.peek(|scheduler, _| scheduler.choose_heir(handover, offer.tokens));
-                has_room = heir.is_some();
-                let pull = |heir: Arc<Member>| async move { (self.pull(&heir, source, &offer).await, heir.id, offer) };
+                let heir = self.peek(|scheduler, _| scheduler.choose_heir(handover, offer.tokens, failed_by));
+                has_room &= heir.is_some() || failed_by.is_some();
+                let pull = |heir: Arc<Member>| async move {
+                    (self.pull(&heir, source, &offer).await, heir.id, offer, failed_by.is_some())
+                };
                 pulls.extend(heir.and_then(|id| self.member(id)).map(pull));
             }
-            let Some((succeeded, heir, offer)) = pulls.next().await else { break };
-            handover.pulled(heir, succeeded);
+            let Ok(ended) = timeout(KEEP_ALIVE, pulls.next()).await else {
+                // Listing the popular prefixes takes nothing off the source's list.
+                _ = timeout(KEEP_ALIVE, self.offers(source, 0, true)).await;
+                continue;
+            };
+            let Some((succeeded, heir, offer, was_retry)) = ended else { return (tokens, has_room) };
             if succeeded {
+                handover.pulled(heir);
                 tokens = offer.tokens.saturating_add(tokens);
-                moves.extend(offer.label.map(|label| (Label::parse(&label), heir)));
+                self.metrics.handed_over_tokens.inc_by(offer.tokens);
+                let moved = offer.label.map(|label| (Label::parse(&label), heir));
+                self.update(|scheduler, now| scheduler.handed_over(now, moved.as_slice()));
+            } else {
+                handover.failed(heir, offer.tokens);
+                if !was_retry {
+                    offers.push_front((offer, Some(heir)));
+                }
             }
         }
-        self.metrics.handed_over_tokens.inc_by(tokens);
-        self.update(|scheduler, now| scheduler.handed_over(now, &moves));
-        (tokens, has_room)
     }
 
     async fn offers(&self, source: &Member, tokens: Tokens, popular: bool) -> Result<Offers, SendError> {
@@ -147,10 +162,22 @@ impl Fleet {
     /// Returns whether `heir` now holds what was offered.
     async fn pull(&self, heir: &Member, source: &Member, Offer { label, grant, .. }: &Offer) -> bool {
         let body = json!({ "source": source.upstream.worker(), "grant": grant, "label": label });
-        let pulled = self.call::<IgnoredAny>(heir, PULLS, body).await;
+        let pulled = tokio::select! {
+            pulled = self.call::<IgnoredAny>(heir, PULLS, body) => pulled,
+            () = self.goes_down(heir) => Err(SendError::Failed("it is down".into())),
+        };
         pulled
             .inspect_err(|cause| tracing::warn!("{} could not pull from {}: {cause}", heir.name(), source.name()))
             .is_ok()
+    }
+
+    async fn goes_down(&self, member: &Member) {
+        loop {
+            sleep(KEEP_ALIVE).await;
+            if !self.peek(|scheduler, now| scheduler.status(now, member.id)).is_some_and(|status| status.up) {
+                return;
+            }
+        }
     }
 
     async fn call<T: DeserializeOwned>(&self, member: &Member, path: &str, body: Value) -> Result<T, SendError> {

@@ -103,7 +103,7 @@ impl Watcher {
     /// server has `/health`, or leaves it open.
     async fn check(&mut self, fleet: &Arc<Fleet>) -> Result<bool, SendError> {
         let get = |path| fleet.get(&self.ranks[0], path, fleet.config.health_timeout);
-        let (Parts { status, headers, .. }, _) = get("/health").await?;
+        let (Parts { status, mut headers, .. }, _) = get("/health").await?;
         if status.is_server_error() {
             return Err(SendError::Failed(format!("/health answered {status}")));
         }
@@ -114,8 +114,10 @@ impl Watcher {
         // The engines in this process share one page, and never restart.
         let is_remote = self.ranks[0].upstream.url().is_some();
         if (is_remote || !self.ranks[0].has_fixed_cache)
-            && let Ok((Parts { status: StatusCode::OK, .. }, Some(page))) = get("/metrics").await
+            && let Ok((Parts { status: StatusCode::OK, headers: own, .. }, Some(page))) = get("/metrics").await
         {
+            // A sidecar answers `/health` itself, and leaves this page to its engine.
+            headers = own;
             fleet.note_metrics(&self.ranks, &String::from_utf8_lossy(&page), &mut self.last_scrape, None);
         }
         fleet.note_stopping(&self.ranks, &headers);

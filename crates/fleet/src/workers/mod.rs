@@ -125,6 +125,7 @@ impl Fleet {
                     serves_pulls: is_own_engine.into(),
                     is_dismissed: false.into(),
                     is_stopping: false.into(),
+                    handing_over: Default::default(),
                     counters: Default::default(),
                     events: Default::default(),
                 });
@@ -132,6 +133,7 @@ impl Fleet {
                     .iter()
                     .zip(member.stages)
                     .for_each(|(count, takes)| _ = count.fetch_add(takes.into(), Relaxed));
+                self.has_had_prefill.fetch_or(member.stages[Role::Prefill as usize], Relaxed);
                 members.insert(id, member.clone());
                 member
             };
@@ -144,9 +146,8 @@ impl Fleet {
     }
 
     fn remove(&self, state: &mut State, now: Seconds, ranks: &[Arc<Member>]) {
-        for member in ranks {
+        for member in ranks.iter().filter_map(|rank| state.members.remove(&rank.id)) {
             state.scheduler.remove(now, member.id);
-            state.members.remove(&member.id);
             state.scrapers.remove(&member.id);
             self.stages.iter().zip(member.stages).for_each(|(count, takes)| _ = count.fetch_sub(takes.into(), Relaxed));
         }

@@ -3,22 +3,30 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use kvloom_net::{Dialer, Trust};
 use kvloom_route::Role;
+use tokio::task::JoinHandle;
 
 use crate::discovery::{Endpoint, Pool};
 use crate::{Fleet, Member};
 
-/// The pool's endpoints that have members: each one's name, and its ranks.
-type Enlisted = HashMap<SocketAddr, (String, Vec<Arc<Member>>)>;
+/// The members that the pool has brought, by their addresses.
+#[derive(Default)]
+struct Enlisted {
+    /// Each one's name, and its ranks.
+    present: HashMap<SocketAddr, (String, Vec<Arc<Member>>)>,
+    /// The ranks of each that has left the pool, and the task that hands its cache over and then removes it.
+    leaving: HashMap<SocketAddr, (Vec<Arc<Member>>, JoinHandle<()>)>,
+}
 
 impl Fleet {
     /// Applies the pool as it is now, and then each change of it.
     pub(super) fn follow_pool(self: &Arc<Self>) {
         let Some(mut pool) = self.config.pool.clone() else { return };
         let (dialer, mut enlisted) =
-            (Dialer::new(Trust::Nobody, usize::MAX).expect("it loads no certificates"), Enlisted::new());
+            (Dialer::new(Trust::Nobody, usize::MAX).expect("it loads no certificates"), Enlisted::default());
         let mut is_settled = self.apply(pool.borrow_and_update().clone(), &dialer, &mut enlisted);
         let (fleet, interval) = (Arc::downgrade(self), self.config.health_interval);
         tokio::spawn(async move {
@@ -43,26 +51,53 @@ impl Fleet {
                 let same = wanted.get(address).filter(|endpoint| endpoint.name == *name);
                 same.is_some_and(|endpoint| ranks.iter().all(|rank| scheduler.relabel(rank.id, &endpoint.labels)))
             };
-            enlisted.extract_if(|address, known| !stays(address, known)).map(|(_, (_, ranks))| ranks).collect()
+            enlisted.present.extract_if(|address, known| !stays(address, known)).collect()
         });
         if self.config.checks_health {
-            leaving.iter().for_each(|ranks| _ = self.set_draining(ranks[0].upstream.worker(), true));
+            leaving.iter().for_each(|(_, (_, ranks))| _ = self.set_draining(ranks[0].upstream.worker(), true));
         }
         let mut is_settled = true;
         for endpoint in endpoints {
-            if !enlisted.contains_key(&endpoint.address) {
+            if !enlisted.present.contains_key(&endpoint.address) {
                 let ranks = self.enlist_found(dialer, endpoint);
                 is_settled &= ranks.is_some();
-                enlisted.extend(ranks.map(|ranks| (endpoint.address, (endpoint.name.clone(), ranks))));
+                enlisted.present.extend(ranks.map(|ranks| (endpoint.address, (endpoint.name.clone(), ranks))));
             }
         }
         // The old leave after the new have come, so that no waiting request is refused in between.
         if !self.config.checks_health {
-            leaving.iter().for_each(|ranks| _ = tokio::spawn(self.hand_over(ranks, true)));
-            self.change(|state, now| self.remove(state, now, &leaving.concat()));
+            let mut gone = Vec::new();
+            for (address, (_, ranks)) in leaving {
+                if ranks[0].hands_over() && !wanted.contains_key(&address) {
+                    enlisted.leaving.insert(address, (ranks.clone(), self.leave_after_handover(ranks)));
+                } else {
+                    gone.extend(ranks);
+                }
+            }
+            let has_ended = |address: &SocketAddr, (_, task): &mut (_, JoinHandle<()>)| {
+                task.is_finished() || wanted.contains_key(address)
+            };
+            for (_, (ranks, task)) in enlisted.leaving.extract_if(has_ended) {
+                task.abort();
+                gone.extend(ranks);
+            }
+            self.change(|state, now| self.remove(state, now, &gone));
         }
         self.pool.send_replace(pool);
         is_settled
+    }
+
+    /// Until it is removed, the worker gets no requests, but those that are placed elsewhere can pull from it.
+    fn leave_after_handover(self: &Arc<Self>, ranks: Vec<Arc<Member>>) -> JoinHandle<()> {
+        for rank in &ranks {
+            rank.is_dismissed.store(true, Relaxed);
+            self.update(|scheduler, now| scheduler.set_draining(now, rank.id, true));
+        }
+        let (fleet, handover) = (self.clone(), self.hand_over(&ranks, true));
+        tokio::spawn(async move {
+            handover.await;
+            fleet.change(|state, now| fleet.remove(state, now, &ranks));
+        })
     }
 
     /// A worker that is known at that address, and has the same roles, stops draining and is kept.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::precise::until;
 use crate::support::{CHAT, MODEL, Server, cached_tokens, kvloom};
+use crate::transfer::holds_nothing;
 
 const BLOCK: u64 = 16;
 const ADMIN: [(&str, &str); 1] = [("authorization", "Bearer admin")];
@@ -111,4 +112,50 @@ async fn a_new_worker_is_warmed_with_the_system_prompt_that_conversations_share(
     router.wait_for("kvloom_router_warmed_tokens_total", |tokens| tokens > 0.0).await;
     let (cached, _) = Conversation::new(&system).ask(&new, "Who built the first one?").await;
     assert!(cached >= 12 * 10 - BLOCK, "{cached}");
+}
+
+#[tokio::test]
+async fn what_a_dead_or_frozen_heir_was_given_goes_to_another() {
+    for signal in ["KILL", "STOP"] {
+        let (mut old, [faulty, sound]) = (engine(0), [engine(0), engine(0)]);
+        let (router, mut conversations) = (router(&[&old]), Vec::from_iter((0..4).map(Conversation::of)));
+        assert_all_cached(&router, &mut conversations).await;
+        for heir in [&faulty, &sound] {
+            order(&router, "/kvloom/workers", heir).await;
+        }
+        router.wait_for("kvloom_router_worker_up", |up| up == 3.0).await;
+        faulty.signal(signal);
+        stop(&mut old).await;
+        router.wait_for("kvloom_router_worker_up", |up| up == 1.0).await;
+        assert_all_cached(&router, &mut conversations).await;
+        holds_nothing(&sound).await;
+    }
+}
+
+#[tokio::test]
+async fn a_source_that_dies_or_freezes_as_it_drains_fails_no_request() {
+    for signal in ["KILL", "STOP"] {
+        let (old, heir) = (engine(0), engine(0));
+        let (router, mut conversations) = (router(&[&old]), Vec::from_iter((0..4).map(Conversation::of)));
+        assert_all_cached(&router, &mut conversations).await;
+        order(&router, "/kvloom/workers", &heir).await;
+        router.wait_for("kvloom_router_worker_up", |up| up == 2.0).await;
+        order(&router, "/kvloom/workers/drain", &old).await;
+        old.signal(signal);
+        join_all(conversations.iter_mut().map(|one| one.ask(&router, "Are you there?"))).await;
+        assert_all_cached(&router, &mut conversations).await;
+        holds_nothing(&heir).await;
+    }
+}
+
+#[tokio::test]
+async fn a_cache_is_handed_over_through_sidecars() {
+    let (mut old, heir) = (engine(0), engine(0));
+    let sidecars = [&old, &heir].map(|engine| crate::pulls::sidecar(engine, &["--allow-handover"]));
+    let (router, mut conversations) = (router(&[&sidecars[0]]), Vec::from_iter((0..2).map(Conversation::of)));
+    assert_all_cached(&router, &mut conversations).await;
+    order(&router, "/kvloom/workers", &sidecars[1]).await;
+    router.wait_for("kvloom_router_worker_up", |up| up == 2.0).await;
+    stop(&mut old).await;
+    assert_all_cached(&router, &mut conversations).await;
 }

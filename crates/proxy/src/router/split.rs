@@ -12,6 +12,7 @@ use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::refuse;
 use kvloom_fleet::{Leg, Member, Route};
 use kvloom_net::Upstream;
+use kvloom_net::headers::SOURCE;
 use kvloom_route::Role;
 use parking_lot::Mutex;
 
@@ -57,8 +58,10 @@ impl Gateway {
         if was_split {
             route.decode.unsplit();
         }
-        let whole = whole?;
-        let source = Some(self.source(client, route.source.as_deref(), &route.decode.member).await?);
+        let (mut whole, holder) = (whole?, route.source.as_deref()?);
+        let source = Some(self.source(client, Some(holder), &route.decode.member).await?);
+        // A sidecar before the worker removes the source from the body, and obeys this header instead.
+        whole.headers.extend(holder.address.parse().ok().map(|address| (SOURCE, address)));
         let mut sent = self.protocol.decode(Call { source, ..whole }, decoder).await.map_err(decode_error);
         sent.iter_mut().for_each(|response| label_miss(response, route.decode.placement.miss));
         Some(sent)
@@ -70,7 +73,7 @@ impl Gateway {
         if holder.serves_pulls() {
             return holder.pull_source(client.request.headers()).await;
         }
-        self.protocol.p2p_source(&holder.upstream.address(), holder.upstream.rank(), self.fleet.has(Role::Prefill))
+        self.protocol.p2p_source(&holder.upstream.address(), holder.upstream.rank(), self.fleet.has_had_prefill())
     }
 }
 

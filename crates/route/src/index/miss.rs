@@ -26,16 +26,9 @@ pub enum MissReason {
 }
 
 impl MissReason {
-    pub const ALL: [Self; 8] = [
-        Self::New,
-        Self::Rewritten,
-        Self::Evicted,
-        Self::RoutedAway,
-        Self::StaleIndex,
-        Self::PullFailed,
-        Self::Pulled,
-        Self::Loaded,
-    ];
+    /// The reasons for tokens that the worker had to compute.
+    pub const COMPUTED: [Self; 6] =
+        [Self::New, Self::Rewritten, Self::Evicted, Self::RoutedAway, Self::StaleIndex, Self::PullFailed];
 
     pub fn name(self) -> &'static str {
         self.into()
@@ -106,12 +99,13 @@ impl Miss {
 
     /// A pull or a load if there was one, or else the reason for the most tokens. `None` if all were in memory.
     pub fn reason(self) -> Option<MissReason> {
-        let precedence = |reason| match reason {
-            MissReason::Pulled | MissReason::PullFailed => 2,
-            MissReason::Loaded => 1,
-            _ => 0,
-        };
-        let reasons = MissReason::ALL.into_iter().filter(|&reason| self.tokens(reason) > 0);
-        reasons.max_by_key(|&reason| (precedence(reason), self.tokens(reason)))
+        self.largest(&[MissReason::PullFailed, MissReason::Pulled])
+            .or_else(|| self.largest(&[MissReason::Loaded]))
+            .or_else(|| self.largest(&MissReason::COMPUTED))
+    }
+
+    /// The one of `reasons` that accounts for the most tokens, if any does.
+    pub fn largest(self, reasons: &[MissReason]) -> Option<MissReason> {
+        reasons.iter().copied().filter(|&reason| self.tokens(reason) > 0).max_by_key(|&reason| self.tokens(reason))
     }
 }

@@ -33,7 +33,7 @@ impl Scheduler {
             Some(legs) if legs.prefill.is_none() && self.legs[&id].split => (Role::Prefill, entry.request.clone()),
             Some(_) if entry.needs_encoders => (Role::Encode, media_request(&entry.request, &entry.request.media[0])),
             Some(legs) => {
-                let source = legs.prefill.unwrap_or(legs.decode).source.filter(|&source| !has_left(source));
+                let source = legs.prefill.unwrap_or(legs.decode).source;
                 entry.decision.iter_mut().for_each(|legs| legs.source = source);
                 return self.decide(now, id);
             }

@@ -66,9 +66,15 @@ struct Heir {
 }
 
 impl Handover {
-    /// Notes how a pull by an heir of [`Scheduler::choose_heir`] has ended.
-    pub fn pulled(&mut self, heir: EndpointId, succeeded: bool) {
-        self.heirs.entry(heir).and_modify(|heir| heir.failures = if succeeded { 0 } else { heir.failures + 1 });
+    /// A pull by an heir of [`Scheduler::choose_heir`] has succeeded.
+    pub fn pulled(&mut self, heir: EndpointId) {
+        self.heirs.entry(heir).and_modify(|heir| heir.failures = 0);
+    }
+
+    /// An heir of [`Scheduler::choose_heir`] has failed to pull so many tokens.
+    pub fn failed(&mut self, heir: EndpointId, tokens: Tokens) {
+        let Heir { given, failures } = self.heirs.entry(heir).or_default();
+        (*given, *failures) = (given.saturating_sub(tokens), *failures + 1);
     }
 
     fn is_heir(&self, endpoint: &Endpoint) -> bool {
@@ -117,11 +123,16 @@ impl Scheduler {
     }
 
     /// The endpoint that is to pull the next so many tokens, which is the one with the emptiest cache. `None` once all
-    /// have their share.
+    /// have their share, or if the only one left is `except`.
     ///
     /// An heir fills its free room. If that is little, one of `n` heirs gives up the oldest `1/(n + 1)` of its cache,
     /// which is what it would lose if all the caches were one.
-    pub fn choose_heir(&self, handover: &mut Handover, tokens: Tokens) -> Option<EndpointId> {
+    pub fn choose_heir(
+        &self,
+        handover: &mut Handover,
+        tokens: Tokens,
+        except: Option<EndpointId>,
+    ) -> Option<EndpointId> {
         let heirs = self.balancer.endpoints.iter().filter(|endpoint| handover.is_heir(endpoint));
         let count = heirs.clone().count() as Tokens;
         let fullness = |endpoint: &Endpoint| {
@@ -129,7 +140,7 @@ impl Scheduler {
             let (held, capacity) = (endpoint.index.tokens(), endpoint.index.capacity().max(1));
             let share = capacity.saturating_sub(held).max(capacity / (count + 1));
             let fullness = held.saturating_add(given) as f64 / capacity as f64;
-            (given < share && failures < MAX_FAILURES).then_some((endpoint.id, fullness))
+            (given < share && failures < MAX_FAILURES && Some(endpoint.id) != except).then_some((endpoint.id, fullness))
         };
         let (id, _) = heirs.filter_map(fullness).min_by(|one, other| one.1.total_cmp(&other.1))?;
         let heir = handover.heirs.entry(id).or_default();

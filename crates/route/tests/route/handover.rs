@@ -28,7 +28,7 @@ fn turns(user: usize, count: usize) -> Prompt {
 /// Hands chains of `tokens` from the first worker to the others, until they take no more.
 fn shares(fleet: &Fleet, tokens: Tokens) -> Vec<Tokens> {
     let mut handover = fleet.scheduler.begin_handover(fleet.ids[0]).unwrap();
-    let heirs = Vec::from_iter(std::iter::from_fn(|| fleet.scheduler.choose_heir(&mut handover, tokens)));
+    let heirs = Vec::from_iter(std::iter::from_fn(|| fleet.scheduler.choose_heir(&mut handover, tokens, None)));
     fleet.ids.iter().map(|id| tokens * heirs.iter().filter(|&heir| heir == id).count() as Tokens).collect()
 }
 
@@ -41,7 +41,7 @@ fn each_conversation_follows_its_prefix_to_the_last_heir_after_the_source_has_go
             let mut handover = fleet.scheduler.begin_handover(source).unwrap();
             fleet.scheduler.remove(0.0, source);
             for (user, home) in homes.iter_mut().enumerate().filter(|(_, home)| **home == source) {
-                *home = fleet.scheduler.choose_heir(&mut handover, rng.u64(1..5000)).unwrap();
+                *home = fleet.scheduler.choose_heir(&mut handover, rng.u64(1..5000), None).unwrap();
                 fleet.scheduler.handed_over(0.0, &[(label(&turns(user, 1 + user % 4)), *home)]);
             }
         }
@@ -92,8 +92,12 @@ fn an_heir_that_keeps_failing_is_passed_over() {
     let fleet = pulling(3, ROOMY);
     let mut handover = fleet.scheduler.begin_handover(fleet.ids[0]).unwrap();
     let pull = |_| {
-        let heir = fleet.scheduler.choose_heir(&mut handover, 100).unwrap();
-        handover.pulled(heir, heir != fleet.ids[1]);
+        let heir = fleet.scheduler.choose_heir(&mut handover, 100, None).unwrap();
+        if heir == fleet.ids[1] {
+            handover.failed(heir, 100)
+        } else {
+            handover.pulled(heir)
+        }
         heir
     };
     let heirs: Vec<EndpointId> = (0..20).map(pull).collect();

@@ -87,6 +87,18 @@ async fn every_api_pulls_through_the_router_and_through_sidecars() {
 }
 
 #[tokio::test]
+async fn a_router_before_sidecars_names_the_source_and_counts_the_pull_as_no_miss() {
+    let (model, config, body) = (model(DENSE), scattering(), scored(&text(0, 700)));
+    let engines = [engine(&model), engine(&model)];
+    let sidecars = engines.each_ref().map(|engine| sidecar(engine, &[]));
+    let router = Server::start(&["route", &sidecars[0].url, &sidecars[1].url, &flag(&config)]);
+    let (_, cold, pulled) = on_two(&router, COMPLETIONS, &body).await;
+    assert_eq!((&pulled["choices"], cached_tokens(&pulled)), (&cold["choices"], 688));
+    let page = router.get("/metrics").await.text().await.unwrap();
+    assert!(page.contains(r#"reason="new""#) && !page.contains(r#"reason="pulled""#), "{page}");
+}
+
+#[tokio::test]
 async fn the_engines_and_the_ranks_of_one_process_pull_from_each_other() {
     let (model, config, body) = (model(DENSE), scattering(), scored(&text(0, 700)));
     let ranks = start("engine", &model, &["--data-parallel-size=2"]);

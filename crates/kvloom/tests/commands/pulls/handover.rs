@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 
 use super::identity::with_spans;
 use super::{DENSE, engine};
 use crate::hybrids::{FAMILIES, model, scored, start, text};
+use crate::precise::until;
 use crate::support::{CHAT, COMPLETIONS, Server, cached_tokens, completion};
 use crate::transfer::{self, COMPUTED, holds_nothing, with};
 
@@ -235,4 +237,18 @@ async fn an_engine_also_stops_when_no_router_comes_or_at_its_timeout() {
     busy.signal("TERM");
     exits(&mut busy).await;
     assert!(stream.bytes().await.is_err());
+}
+
+#[tokio::test]
+async fn a_busy_engine_that_no_router_asks_closes_its_port_and_finishes_its_requests() {
+    let engine = transfer::engine(&["--shutdown-timeout=3600"]);
+    let endless = with(completion(&text(0, 40), 7000), "stream", json!(true));
+    let mut stream = engine.post_with(COMPLETIONS, &[(LABEL, "a")], &endless).await;
+    terminate(&engine).await;
+    until("the port is closed", async || TcpStream::connect(("127.0.0.1", engine.port())).await.is_err()).await;
+    let mut text = String::new();
+    for _ in 0..20 {
+        text += &String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap());
+    }
+    assert!(!text.contains("[DONE]"), "{text}");
 }

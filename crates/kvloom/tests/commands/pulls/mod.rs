@@ -36,7 +36,7 @@ fn salted(body: &Value, salt: &str) -> Value {
     with(body.clone(), "cache_salt", json!(salt))
 }
 
-fn sidecar(before: &Server, flags: &[&str]) -> Server {
+pub(crate) fn sidecar(before: &Server, flags: &[&str]) -> Server {
     let port = format!("--model-server-port={}", before.port());
     Server::start(&[&["sidecar", "--host=127.0.0.1", "--secure-proxy=false", &port], flags].concat())
 }

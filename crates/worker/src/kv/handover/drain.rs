@@ -43,6 +43,7 @@ impl Drain {
         if !ranks.iter().any(|rank| rank.ledger.has_labels.load(SeqCst)) {
             return;
         }
+        ranks.iter().for_each(|rank| rank.ledger.forget_old_offers(Instant::now()));
         *self.lock() = Some(Stopping { asked: Instant::now(), is_done: false });
         tracing::info!("stopping once the cache has been handed over");
         while !self.has_ended(ranks) {
@@ -55,6 +56,7 @@ impl Drain {
         let pulls = ranks[0].options.channel.as_ref().map(|channel| channel.tickets.activity()).unwrap_or_default();
         let is_busy = |rank: &Arc<State>| rank.ledger.running.load(SeqCst) > 0 || rank.metrics.kv.leases.get() > 0;
         let is_quiet = pulls.last.map_or(asked, |last| last.max(asked)).elapsed() >= QUIET;
-        !pulls.is_serving && !ranks.iter().any(is_busy) && (is_quiet || (is_done && !pulls.has_unused_tickets))
+        // Whoever sends requests without asking for offers has not noticed, and stops only when the port closes.
+        !pulls.is_serving && (is_quiet || is_done && !pulls.has_unused_tickets && !ranks.iter().any(is_busy))
     }
 }
