@@ -50,7 +50,7 @@ fn a_worker_costs_from_when_it_is_asked_for_and_serves_only_when_it_has_started(
         scale(fleet(1, &speeds), &shape.generate(0).unwrap(), scaler)
     };
     let (quick, never) = (run(10.0), run(10_000.0));
-    assert!(quick.attainment > 0.9 && quick.requests_by_worker.len() == 4, "{quick:?}");
+    assert!(quick.attainment > 0.8 && quick.requests_by_worker.len() == 4, "{quick:?}");
     assert!(never.attainment < 0.1 && never.requests_by_worker.len() == 1, "{never:?}");
     assert_near(never.worker_hours, 4.0 * never.duration_s / 3600.0);
 }

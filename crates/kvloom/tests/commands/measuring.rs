@@ -70,7 +70,7 @@ fn simulate_compares_autoscalers_under_a_load_that_rises_and_falls() {
         ("--swing 5 --concurrency 2", "--concurrency"),
     ] {
         let output = kvloom(&["simulate"]).args(flags.split(' ')).output().unwrap();
-        assert!(failure(output).contains(cause), "{flags}");
+        assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains(cause), "{flags}");
     }
 }
 

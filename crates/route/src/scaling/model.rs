@@ -93,6 +93,13 @@ impl<'a> Model<'a> {
         round()
     }
 
+    /// As [`State::fullness`], but of the time that is left once replies have had their steps at the target's pace.
+    /// At 1, nearly every reply is late.
+    pub(super) fn strain(&self, state: &State) -> f64 {
+        let steps = if self.traffic.later_tokens < 1.0 { 0.0 } else { self.traffic.step.fixed / self.goal.tpot };
+        state.fullness.max((state.prefill + state.decode) / (1.0 - steps).max(f64::MIN_POSITIVE))
+    }
+
     /// The share of legs that miss a target.
     pub(super) fn late_share(&self, state: &State) -> f64 {
         if state.fullness >= 1.0 {
@@ -139,6 +146,9 @@ impl<'a> Model<'a> {
         }
         let (State { prefill, decode, .. }, allowed) = (*state, tokens * self.goal.tpot);
         let slack = allowed * (1.0 - prefill - decode) - tokens * self.traffic.step.fixed;
+        // The router sends each prompt to a worker that has none, which spaces a worker's stalls out. And however long a
+        // stall is, it takes no more than the whole of a reply.
+        let stall = 1.0 / (1.0 / (stall * (1.0 - prefill).powi(2)) + 2.0 / allowed);
         let variance =
             allowed * prefill * (1.0 - prefill) * stall + (BATCH_NOISE * allowed * (prefill + decode)).powi(2);
         // The logistic curve that is nearest to the normal one.

@@ -6,11 +6,16 @@ use super::traffic::{Traffic, idle_time};
 use crate::{Role, Seconds, Tokens};
 
 /// The share of the permitted late requests that the model may plan for. The rest is for what it cannot foresee.
-const PLANNED: f64 = 0.8;
+const PLANNED: f64 = 0.9;
 /// If even a fleet without limit would leave more late than that, the plan is within this share of its best.
 const NEAR_BEST: f64 = 0.25;
 /// The most of a worker's time, memory or slots that is planned for, whatever the targets allow.
 const MAX_FULLNESS: f64 = 0.9;
+/// Few requests are late until the strain is almost 1, and then all are. So a fleet that does better than the model says
+/// is not shrunk past this strain.
+const MAX_STRAIN: f64 = 0.85;
+/// Where no reply has told its length, a token is taken to last half of its target, and at least this long.
+const FASTEST_GUESS: Seconds = 1e-4;
 /// The trend may add at most this share to the rate.
 const MAX_GROWTH: f64 = 0.5;
 /// Until it has watched the traffic for this long, the sizer does not ask for fewer workers than there are.
@@ -117,7 +122,7 @@ impl Sizer {
     fn need(&mut self, demand: &Demand, permitted: f64) -> Need {
         let Demand { role, now, rate, serving, running, held, .. } = *demand;
         let (started, present) = (*self.started.get_or_insert(now), running as f64 + held as f64);
-        let traffic = Traffic::of(demand, self.goal.tpot / 2.0).filter(|_| rate.level > 0.0);
+        let traffic = Traffic::of(demand, FASTEST_GUESS.max(self.goal.tpot / 2.0)).filter(|_| rate.level > 0.0);
         let is_known = traffic.is_some() || present == 0.0;
         let least = if is_known && rate.watched.unwrap_or(now - started) >= SETTLING { 0.0 } else { serving as f64 };
         let Some(traffic) = traffic else {
@@ -127,7 +132,9 @@ impl Sizer {
         let (model, calibration) = (Model::new(demand, &traffic, &self.goal), &mut self.calibrations[role as usize]);
         calibration.learn(demand, &model, &self.goal);
         let growth = (rate.trend * self.goal.startup).clamp(0.0, MAX_GROWTH * rate.level);
-        let size = smallest(&model, rate.level + growth, permitted) / calibration.efficiency;
+        let planned = plan(&model, rate.level + growth, permitted);
+        let safe = smallest(|size| model.strain(&model.solve(size, rate.level + growth)) <= MAX_STRAIN);
+        let size = (planned / calibration.efficiency).max(planned.min(safe));
         let idle: f64 = traffic.idle.iter().enumerate().map(|(class, idle)| idle.tokens * idle_time(class)).sum();
         Need {
             role,
@@ -137,15 +144,22 @@ impl Sizer {
     }
 }
 
-/// By bisection. A larger fleet is taken to do no worse.
-fn smallest(model: &Model, rate: f64, permitted: f64) -> f64 {
+/// The size at which the model leaves few enough legs late.
+fn plan(model: &Model, rate: f64, permitted: f64) -> f64 {
     let best = model.late_share(&model.solve(100.0 * MAX_SIZE, rate));
     let aim = permitted.max(best + NEAR_BEST * permitted.max(0.001));
+    smallest(|size| {
+        let state = model.solve(size, rate);
+        state.fullness <= MAX_FULLNESS && model.late_share(&state) <= aim
+    })
+}
+
+/// By bisection. A larger fleet is taken to do no worse.
+fn smallest(is_enough: impl Fn(f64) -> bool) -> f64 {
     let (mut failed, mut passed) = (EFFICIENCIES.0, MAX_SIZE);
     while passed > failed * PRECISION {
         let size = (failed * passed).sqrt();
-        let state = model.solve(size, rate);
-        if state.fullness <= MAX_FULLNESS && model.late_share(&state) <= aim {
+        if is_enough(size) {
             passed = size;
         } else {
             failed = size;

@@ -10,7 +10,7 @@ const PER_TOKEN: Seconds = 1e-4;
 fn prompt(shared: u64, conversation: u64, own: u64) -> Prompt {
     Prompt::from_keys(
         PromptKind::Conversation,
-        (0..shared).chain((0..own).map(|block| (conversation + 1) << 32 | block)),
+        (0..shared).chain((0..own).map(|block| (conversation + 1) << 32 | shared << 16 | block)),
         64,
     )
 }

@@ -110,7 +110,8 @@ async fn stored_blocks_are_found_and_mean_the_same() {
         let (model, cache) = (tempfile::tempdir().unwrap(), copy_of(&record("kv-cache")));
         write_model(model.path(), kind);
         let paths = ["engine", model.path().to_str().unwrap(), "--kv-cache-dir", cache.path().to_str().unwrap()];
-        let engine = Server::start(&[&paths, flags].concat());
+        // The blocks were computed from f32 activations. The bf16 instructions round those, which int8 magnifies.
+        let engine = Server::start(&[&paths, flags, &["--kernels=portable"]].concat());
         let mut body = completion(&Vec::from_iter((0..34).map(|n| n * 7 % 64)), 1);
         (body["logprobs"], body["cache_salt"]) = (0.into(), json!(salt));
         let from_disk = engine.reply(COMPLETIONS, &body).await;
