@@ -150,7 +150,11 @@ def test_without_the_right_to_patch_pods_the_picker_says_so_and_serves_on(instal
 def render(**values):
     command = [TOOLS / "helm", "template", "demo", ROOT / "deploy/chart", "-n", "ns", "--kube-version=1.34", "-f-"]
     result = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-    objects = {(one["kind"], one["metadata"]["name"]): one["spec"] for one in yaml.safe_load_all(result.stdout) if "spec" in one}
+    objects = {
+        (one["kind"], one["metadata"]["name"]): one["spec"]
+        for one in yaml.safe_load_all(result.stdout)
+        if "spec" in one
+    }
     return objects or result.stderr
 
 

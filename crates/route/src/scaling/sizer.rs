@@ -29,7 +29,7 @@ const EFFICIENCIES: (f64, f64) = (0.4, 1.6);
 /// The efficiency's logarithm moves by the error in the late share, up to `MAX_ERROR`, in `LEARNING_TIME`. A late
 /// share is believed only as far as there was a leg for each second.
 const MAX_ERROR: f64 = 0.15;
-const LEARNING_TIME: Seconds = 150.0;
+const LEARNING_TIME: Seconds = 75.0;
 /// The time constant with which it returns to 1 while nothing is learned.
 const FORGETTING_TIME: Seconds = 7200.0;
 /// A predicted late share that counts as an overload. Its late requests teach nothing, until they have had time to end.
