@@ -6,7 +6,10 @@ import uuid
 from layouts import deploy
 from programs import MODEL, fetch, total
 
-SCATTERING = {"config": {"plugins": [{"type": "p2p-source-producer"}, {"type": "random-picker"}]}}
+SCATTERING = {
+    "config": {"plugins": [{"type": "p2p-source-producer"}, {"type": "random-picker"}]},
+    "flags": {"allow-experimental-plugins": True},
+}
 
 
 def test_an_engine_pulls_from_the_source_that_the_picker_names_with_or_without_a_sidecar(install, engines):

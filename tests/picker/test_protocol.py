@@ -16,6 +16,7 @@ ROUTING = [
     "x-encoder-hosts-ports",
     "x-data-parallel-host-port",
     "x-kv-cache-source-host-port",
+    "x-kvloom-prefix",
 ]
 SUBSET = "x-gateway-destination-endpoint-subset"
 ONE_AT_A_TIME = """featureGates: [flowControl]
