@@ -31,6 +31,8 @@ async fn streams_outlive_their_worker_and_greedy_ones_do_not_change() {
     let mut doomed = Server::start(&["engine", MODEL, "--threads", "1"]);
     let heir = Server::start(&["engine", MODEL, "--threads", "1"]);
     let router = Server::start(&["route", &doomed.url, "--admin-key", "key"]);
+    // An engine's first grammar is slow, and the other streams could end while the shaped one waited for it.
+    doomed.reply(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 1, "guided_regex": "b+"})).await;
     let messages = json!([{"role": "user", "content": "Tell a long story about a loom."}]);
     let requests = [
         (CHAT, json!({"messages": messages, "logprobs": true}), 0),
