@@ -90,13 +90,18 @@ class Cluster:
         self.kubectl("apply", "--server-side", "--validate=strict", "-f-", stdin=yaml.safe_dump_all(objects))
 
 
+def helm_template(name, namespace):
+    """The command that renders the chart with the values on its standard input."""
+    return [TOOLS / "helm", "template", name, ROOT / "deploy/chart", "-n", namespace, "--kube-version=1.34", "-f-"]
+
+
 class Release:
     """The chart, in a namespace of its own name. Its programs run with the chart's arguments and service accounts."""
 
     def __init__(self, stack, cluster, binary, name, values):
         self.stack, self.cluster, self.binary, self.name = stack, cluster, binary, name
-        command = [TOOLS / "helm", "template", name, ROOT / "deploy/chart", "-n", name, "--kube-version=1.34", "-f-"]
-        objects = list(yaml.safe_load_all(subprocess.check_output(command, input=json.dumps(values), text=True)))
+        rendered = subprocess.check_output(helm_template(name, name), input=json.dumps(values), text=True)
+        objects = list(yaml.safe_load_all(rendered))
         self.objects = {(one["kind"], one["metadata"]["name"].removeprefix(f"{name}-")): one for one in objects}
         cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}, *objects)
         self.folder = cluster.folder / f"{name}-files"

@@ -11,8 +11,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
-from cluster import TOOLS, Cluster, Release
-from programs import ROOT, Program, eventually, fetch, free_port
+from cluster import TOOLS, Cluster, Release, helm_template
+from programs import Program, eventually, fetch, free_port
 from stand_in import Handler, StandIn
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
@@ -148,8 +148,7 @@ def test_without_the_right_to_patch_pods_the_picker_says_so_and_serves_on(instal
 
 
 def render(**values):
-    command = [TOOLS / "helm", "template", "demo", ROOT / "deploy/chart", "-n", "ns", "--kube-version=1.34", "-f-"]
-    result = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    result = subprocess.run(helm_template("demo", "ns"), input=json.dumps(values), capture_output=True, text=True)
     objects = {
         (one["kind"], one["metadata"]["name"]): one["spec"]
         for one in yaml.safe_load_all(result.stdout)

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use kvloom_net::{Dialer, Trust};
 use kvloom_route::Role;
@@ -89,10 +88,7 @@ impl Fleet {
 
     /// Until it is removed, the worker gets no requests, but those that are placed elsewhere can pull from it.
     fn leave_after_handover(self: &Arc<Self>, ranks: Vec<Arc<Member>>) -> JoinHandle<()> {
-        for rank in &ranks {
-            rank.is_dismissed.store(true, Relaxed);
-            self.update(|scheduler, now| scheduler.set_draining(now, rank.id, true));
-        }
+        self.set_draining(ranks[0].upstream.worker(), true);
         let (fleet, handover) = (self.clone(), self.hand_over(&ranks, true));
         tokio::spawn(async move {
             handover.await;

@@ -63,15 +63,21 @@ async fn assert_all_cached(router: &Server, conversations: &mut [Conversation]) 
     }
 }
 
+/// A router before all of these, with so many conversations that `old` alone has served.
+async fn with_heirs(old: &Server, heirs: &[&Server], users: usize) -> (Server, Vec<Conversation>) {
+    let (router, mut conversations) = (router(&[old]), Vec::from_iter((0..users).map(Conversation::of)));
+    assert_all_cached(&router, &mut conversations).await;
+    for heir in heirs {
+        order(&router, "/kvloom/workers", heir).await;
+    }
+    router.wait_for("kvloom_router_worker_up", |up| up == 1.0 + heirs.len() as f64).await;
+    (router, conversations)
+}
+
 #[tokio::test]
 async fn a_drained_workers_conversations_go_on_from_the_caches_of_its_heirs() {
     let (old, heirs) = (engine(0), [engine(0), engine(0)]);
-    let (router, mut conversations) = (router(&[&old]), Vec::from_iter((0..4).map(Conversation::of)));
-    assert_all_cached(&router, &mut conversations).await;
-    for heir in &heirs {
-        order(&router, "/kvloom/workers", heir).await;
-    }
-    router.wait_for("kvloom_router_worker_up", |up| up == 3.0).await;
+    let (router, mut conversations) = with_heirs(&old, &heirs.each_ref(), 4).await;
     order(&router, "/kvloom/workers/drain", &old).await;
     router.wait_for("kvloom_router_worker_up", |up| up == 2.0).await;
     drop(old);
@@ -118,12 +124,7 @@ async fn a_new_worker_is_warmed_with_the_system_prompt_that_conversations_share(
 async fn what_a_dead_or_frozen_heir_was_given_goes_to_another() {
     for signal in ["KILL", "STOP"] {
         let (mut old, [faulty, sound]) = (engine(0), [engine(0), engine(0)]);
-        let (router, mut conversations) = (router(&[&old]), Vec::from_iter((0..4).map(Conversation::of)));
-        assert_all_cached(&router, &mut conversations).await;
-        for heir in [&faulty, &sound] {
-            order(&router, "/kvloom/workers", heir).await;
-        }
-        router.wait_for("kvloom_router_worker_up", |up| up == 3.0).await;
+        let (router, mut conversations) = with_heirs(&old, &[&faulty, &sound], 4).await;
         faulty.signal(signal);
         stop(&mut old).await;
         router.wait_for("kvloom_router_worker_up", |up| up == 1.0).await;
@@ -136,10 +137,7 @@ async fn what_a_dead_or_frozen_heir_was_given_goes_to_another() {
 async fn a_source_that_dies_or_freezes_as_it_drains_fails_no_request() {
     for signal in ["KILL", "STOP"] {
         let (old, heir) = (engine(0), engine(0));
-        let (router, mut conversations) = (router(&[&old]), Vec::from_iter((0..4).map(Conversation::of)));
-        assert_all_cached(&router, &mut conversations).await;
-        order(&router, "/kvloom/workers", &heir).await;
-        router.wait_for("kvloom_router_worker_up", |up| up == 2.0).await;
+        let (router, mut conversations) = with_heirs(&old, &[&heir], 4).await;
         order(&router, "/kvloom/workers/drain", &old).await;
         old.signal(signal);
         join_all(conversations.iter_mut().map(|one| one.ask(&router, "Are you there?"))).await;
@@ -152,10 +150,7 @@ async fn a_source_that_dies_or_freezes_as_it_drains_fails_no_request() {
 async fn a_cache_is_handed_over_through_sidecars() {
     let (mut old, heir) = (engine(0), engine(0));
     let sidecars = [&old, &heir].map(|engine| crate::pulls::sidecar(engine, &["--allow-handover"]));
-    let (router, mut conversations) = (router(&[&sidecars[0]]), Vec::from_iter((0..2).map(Conversation::of)));
-    assert_all_cached(&router, &mut conversations).await;
-    order(&router, "/kvloom/workers", &sidecars[1]).await;
-    router.wait_for("kvloom_router_worker_up", |up| up == 2.0).await;
+    let (router, mut conversations) = with_heirs(&sidecars[0], &[&sidecars[1]], 2).await;
     stop(&mut old).await;
     assert_all_cached(&router, &mut conversations).await;
 }

@@ -63,14 +63,19 @@ fn simulate_compares_autoscalers_under_a_load_that_rises_and_falls() {
     let names: Vec<_> = compared["runs"].as_array().unwrap().iter().map(|run| run["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["cost by kvloom", "cost by queue=0.5"]);
     assert!(compared["worker_hours"].as_f64() < report(command)["worker_hours"].as_f64());
+    let run = |flags: &str| kvloom(&["simulate"]).args(flags.split(' ')).output().unwrap();
+    for (flags, cause) in [("--autoscale queue=0", "queue=N"), ("--autoscale kvloom --plan", "cannot be used with")] {
+        let output = run(flags);
+        assert!(
+            output.status.code() == Some(2) && String::from_utf8(output.stderr).unwrap().contains(cause),
+            "{flags}"
+        );
+    }
     for (flags, cause) in [
-        ("--autoscale queue=0", "queue=N"),
-        ("--autoscale kvloom --plan", "cannot be used with"),
         ("--autoscale kvloom --min-workers 3 --max-workers 2", "at most --max-workers"),
         ("--swing 5 --concurrency 2", "--concurrency"),
     ] {
-        let output = kvloom(&["simulate"]).args(flags.split(' ')).output().unwrap();
-        assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains(cause), "{flags}");
+        assert!(failure(run(flags)).contains(cause), "{flags}");
     }
 }
 

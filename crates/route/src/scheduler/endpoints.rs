@@ -93,9 +93,11 @@ impl Scheduler {
 
     /// The endpoint has restarted, or its cache was reset.
     pub fn clear_cache(&mut self, id: EndpointId) {
-        self.change(id, |endpoint| endpoint.index.clear());
+        self.change(id, |endpoint| {
+            endpoint.index.clear();
+            endpoint.worth = Default::default();
+        });
         self.moved.forget(id);
-        self.change(id, |endpoint| endpoint.worth = Default::default());
         self.balancer.homes.evacuate(id.0);
     }
 

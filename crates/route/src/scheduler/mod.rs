@@ -166,12 +166,10 @@ impl Scheduler {
     /// Tells the driver where all the legs of a request run.
     fn decide(&mut self, now: Seconds, id: RequestId) {
         self.start_prefill(now, id);
-        if let Some(decision) = self.requests.get_mut(&id).and_then(|entry| entry.decision.as_mut()) {
-            // A source may leave while the request waits for a later leg, or tries one again.
-            decision.source.take_if(|&mut source| self.balancer.endpoints.find(source).is_none());
-        }
-        let decision = self.requests.get(&id).and_then(|entry| entry.decision.clone());
-        self.outcomes.extend(decision.map(|decision| (id, Ok(decision))));
+        let Some(decision) = self.requests.get_mut(&id).and_then(|entry| entry.decision.as_mut()) else { return };
+        // A source may leave while the request waits for a later leg, or tries one again.
+        decision.source.take_if(|&mut source| self.balancer.endpoints.find(source).is_none());
+        self.outcomes.push_back((id, Ok(decision.clone())));
     }
 
     fn reject(&mut self, now: Seconds, id: RequestId, rejection: Rejection) {
