@@ -38,9 +38,11 @@ pub use request::prompt::Prompt;
 pub use request::spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Warm};
 pub use request::tools::{Function, Tools};
 pub use request::{REQUEST_ID, Request};
-pub use split::transfer_params::without_transfer_params;
+pub use split::transfer_params::{SGLANG_PREFILL_RANK_FIELD, remove_transfer_headers, without_transfer_params};
 pub use transport::body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edited_body, read_body};
 pub use transport::connection::LocalAddress;
 pub use transport::kv_routes;
 pub use transport::metrics::{metrics_response, metrics_response_of};
-pub use transport::placement::{DATA_PARALLEL_RANK, RANK_HEADER, WORKER_HEADER, conversation_name, requested_rank};
+pub use transport::placement::{
+    DATA_PARALLEL_RANK, RANK_HEADER, SGLANG_RANK_FIELD, WORKER_HEADER, conversation_name, pin_to_rank, requested_rank,
+};

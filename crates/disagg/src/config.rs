@@ -21,6 +21,11 @@ pub enum Connector {
 }
 
 impl Connector {
+    /// Whether the decode worker refuses a request that has no prefill leg.
+    pub fn needs_prefill(self) -> bool {
+        self == Self::Sglang
+    }
+
     /// Whether the request gets the same answer split as whole.
     pub(crate) fn can_split(self, call: &Call) -> bool {
         match self {

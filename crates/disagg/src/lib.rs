@@ -29,6 +29,7 @@ pub use call::{Call, asks_for};
 pub use config::{Config, Connector};
 pub use connectors::moriio::{MoriioConfig, MoriioHosts, MoriioPorts};
 pub use connectors::offloading::P2pPorts;
+pub use connectors::sglang::no_prefill_worker;
 pub use connectors::shared_storage::Unsplit;
 pub use continuation::{can_start_anywhere, continued_chat};
 pub use encode::{EcConnector, Encoded, EncoderLeg, OnConflict, drop_repeats};

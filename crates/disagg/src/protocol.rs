@@ -47,9 +47,10 @@ impl Protocol {
         self.has_p2p_tier().then(|| Source::tier(P2pPorts { first, ..p2p_ports.clone() }.peer(worker, rank)))
     }
 
-    /// Whether [`Self::decode`] may divide a request of this API.
-    pub fn chunks(&self, api: ApiType) -> bool {
-        self.config.decode_chunk.is_some() && api == ApiType::Chat
+    /// Whether [`Self::decode`] does no more than forward a request of this API that has no source.
+    pub fn only_forwards(&self, api: ApiType) -> bool {
+        let chunks = self.config.decode_chunk.is_some() && api == ApiType::Chat;
+        !chunks && !self.config.connector.needs_prefill()
     }
 
     /// Whether the request gets the same answer split as whole. If not, [`Self::split`] uses the decode worker alone.
@@ -97,16 +98,18 @@ impl Protocol {
                 offloading::legs(call, tier, source).sequentially(prefiller, &*decoder).await
             }
             Connector::Sglang => {
-                sglang::legs(call, &address, config.sglang_bootstrap_port).concurrently(prefiller, &*decoder).await
+                let legs = sglang::legs(call, &address, prefiller.rank(), config.sglang_bootstrap_port);
+                legs.concurrently(prefiller, &*decoder).await
             }
         }
     }
 
-    /// Has one worker serve the request. Only a source and chunked decode make this differ from forwarding it.
+    /// Has one worker serve the request.
     pub async fn decode(&self, mut call: Call, decoder: Arc<dyn Link>) -> Result<Response, Failure> {
         if let Some(source) = call.source.take() {
             call = offloading::pulling(call, source);
         }
-        chunked::decode(call, decoder, self.config.decode_chunk).await
+        let (api, reply) = (call.api, chunked::decode(call, decoder, self.config.decode_chunk).await?);
+        if self.config.connector.needs_prefill() { sglang::unsplit_reply(api, reply).await } else { Ok(reply) }
     }
 }

@@ -69,7 +69,9 @@ impl Staged<'_> {
         let (mut handover, room) = match prefilled.0 {
             Outcome::Done(handover, room) => (*handover, room),
             Outcome::Deferred(prefiller, host) => {
-                return sglang::legs(call, &host, self.sglang_bootstrap_port).concurrently(prefiller, decoder).await;
+                return sglang::legs(call, &host, None, self.sglang_bootstrap_port)
+                    .concurrently(prefiller, decoder)
+                    .await;
             }
         };
         let params = handover.params.get_or_insert_default();

@@ -15,6 +15,7 @@ mod kube;
 mod leg;
 mod member;
 mod metrics;
+mod models;
 pub mod pages;
 mod pull;
 pub mod refusal;

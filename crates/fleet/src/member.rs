@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use crate::events::Subscription;
 use crate::metrics::Counters;
+use crate::models;
 
 /// A worker that is given by hand, and not found by discovery.
 #[derive(Debug)]
@@ -67,14 +68,13 @@ impl Member {
 
     /// Whether its `/v1/models` has the name. `None` if it has listed no models.
     pub fn lists(&self, model: &str) -> Option<bool> {
-        let models = self.models.borrow();
-        (!models.is_empty()).then(|| models.iter().any(|entry| entry["id"] == model))
+        let entries = self.models.borrow();
+        (!entries.is_empty()).then(|| models::lists(&entries, model))
     }
 
     /// The names of its models, sorted, so that workers of the same models have equal lists.
     pub fn model_ids(&self) -> Vec<String> {
-        let mut ids: Vec<_> =
-            self.models.borrow().iter().filter_map(|entry| Some(entry["id"].as_str()?.to_owned())).collect();
+        let mut ids: Vec<_> = models::names(&self.models.borrow()).collect();
         ids.sort_unstable();
         ids
     }

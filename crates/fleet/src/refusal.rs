@@ -15,7 +15,7 @@ use crate::Fleet;
 
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
-/// A mark in the extensions of a 429 that is the router's own.
+/// A mark in the extensions of a 429 or a 503 that is the router's own, and that no other worker would change.
 #[derive(Clone, Copy)]
 pub struct Shed;
 

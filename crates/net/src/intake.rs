@@ -5,7 +5,9 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use http::request::Parts;
-use kvloom_api::{ApiError, BodyBudget, BodyBuffer, Reservation, read_body, without_transfer_params};
+use kvloom_api::{
+    ApiError, BodyBudget, BodyBuffer, Reservation, read_body, remove_transfer_headers, without_transfer_params,
+};
 
 /// The limits on one proxy's request bodies.
 #[derive(Clone, Debug)]
@@ -51,6 +53,7 @@ impl Intake {
 }
 
 fn admit(headers: &mut HeaderMap, body: Bytes, sender: Sender) -> Result<Bytes, ApiError> {
+    remove_transfer_headers(headers);
     if sender == Sender::Client
         && let Some(stripped) = without_transfer_params(&body)?
     {

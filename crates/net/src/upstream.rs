@@ -16,7 +16,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kvloom_api::{DATA_PARALLEL_RANK, RANK_HEADER};
+use kvloom_api::pin_to_rank;
 pub use kvloom_disagg::SendError;
 use kvloom_disagg::{Address, Link};
 use tower::ServiceExt;
@@ -153,8 +153,7 @@ impl Upstream {
     /// Dropping the future, or the response's body, cancels the request.
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response, SendError> {
         if let Some(rank) = self.rank {
-            request.headers_mut().insert(DATA_PARALLEL_RANK, rank.into());
-            request.headers_mut().insert(RANK_HEADER, rank.into());
+            pin_to_rank(&mut request, rank);
         }
         let is_work = request.method() == Method::POST;
         // Pinned here, or each future that awaits it would have room for a copy.

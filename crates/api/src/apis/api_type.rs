@@ -18,6 +18,9 @@ impl ApiType {
     pub const ALL: [ApiType; 5] =
         [ApiType::Chat, ApiType::Completions, ApiType::Responses, ApiType::Messages, ApiType::Generate];
 
+    /// SGLang's own generate route. A proxy reads it as [`ApiType::Generate`], with its prompt in `text` or `input_ids`.
+    pub const SGLANG_GENERATE_PATH: &str = "/generate";
+
     pub const fn path(self) -> &'static str {
         match self {
             ApiType::Chat => "/v1/chat/completions",
@@ -41,7 +44,8 @@ impl ApiType {
 
     /// `path` has no query string.
     pub fn from_path(path: &str) -> Option<ApiType> {
-        Self::ALL.into_iter().find(|api| api.path() == path)
+        let sglang = (path == Self::SGLANG_GENERATE_PATH).then_some(ApiType::Generate);
+        Self::ALL.into_iter().find(|api| api.path() == path).or(sglang)
     }
 
     /// The first API whose path occurs anywhere in `path`, as under a gateway's prefix, and otherwise chat.

@@ -79,7 +79,7 @@ fn stored(fields: &Fields) -> Option<Stored> {
     let mut stored = Stored {
         hashes: hashes(fields)?,
         parent: fields.or_default::<Option<Hash>>("parent_block_hash")?.map(|hash| hash.0),
-        tokens: fields.or_default("token_ids")?,
+        tokens: fields.or_default("token_ids").or_else(|| paired_tokens(fields))?,
         block_size: fields.or_default("block_size")?,
         medium: fields.or_default("medium")?,
         lora_name: fields.get("lora_name").and_then(Raw::read),
@@ -94,6 +94,11 @@ fn stored(fields: &Fields) -> Option<Stored> {
         read_extra_keys(&mut stored, block, keys);
     }
     Some(stored)
+}
+
+/// With EAGLE, SGLang keys its cache by each token and the next, and publishes those pairs.
+fn paired_tokens(fields: &Fields) -> Option<Vec<u32>> {
+    Some(fields.get("token_ids")?.read::<Vec<(u32, u32)>>()?.into_iter().map(|(token, _next)| token).collect())
 }
 
 /// It is a field, or is in a map that stands where vLLM has the adapter's name.

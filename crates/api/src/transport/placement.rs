@@ -1,13 +1,17 @@
 //! What a request says about where it should run, and a response about where it ran.
 
-use http::{HeaderMap, HeaderName};
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, HeaderName, Request};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::{ApiError, limits};
+use crate::{ApiError, ApiType, JsonObject, edited_body, limits};
 
 /// vLLM's and SGLang's way to ask for a data-parallel rank.
 pub const DATA_PARALLEL_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+/// The field by which a body asks SGLang for a data-parallel rank.
+pub const SGLANG_RANK_FIELD: &str = "routed_dp_rank";
 /// On a response, the rank that served it. On a request, a router's order, which no conversation's home overrides.
 pub const RANK_HEADER: HeaderName = HeaderName::from_static("x-kvloom-rank");
 /// Names the worker that answered.
@@ -19,6 +23,20 @@ const CONVERSATION_HEADERS: [&str; 5] =
 /// The headers in which Claude Code and Codex name a session. Each of Codex's sub-agents has a thread of its own.
 const AGENT_HEADERS: [&str; 4] = ["x-claude-code-session-id", "thread-id", "session-id", "session_id"];
 const CONVERSATION_FIELD: &str = "conversation_params.conversation_id";
+
+/// Addresses a request to one data-parallel rank of its worker.
+pub fn pin_to_rank(request: &mut Request<Bytes>, rank: usize) {
+    request.headers_mut().insert(DATA_PARALLEL_RANK, rank.into());
+    request.headers_mut().insert(RANK_HEADER, rank.into());
+    // On this route SGLang ignores the header.
+    if request.uri().path() == ApiType::SGLANG_GENERATE_PATH
+        && let Ok(mut body) = JsonObject::parse(request.body().clone())
+    {
+        body.set(SGLANG_RANK_FIELD, rank);
+        *request.body_mut() = edited_body(request.body(), body.to_bytes());
+        request.headers_mut().remove(CONTENT_LENGTH);
+    }
+}
 
 /// The rank in the header `name`, which must be one of `ranks`.
 pub fn requested_rank(headers: &HeaderMap, name: &HeaderName, ranks: usize) -> Result<Option<usize>, ApiError> {

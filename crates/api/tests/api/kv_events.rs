@@ -36,6 +36,7 @@ fn a_store_is_read_in_every_dialect() {
     let (medium, lora_name, attention_kind) = (text("CPU"), text("sql"), text("mla_attention"));
     for (event, stored) in [
         (array(json!([])), plain()),
+        (json!(["BlockStored", [1, -1], null, [[5, 6], [6, 7], [7, 8], [8, 9]], 2]), plain()),
         (map, Stored { cache_salt: text("s"), ..plain() }),
         (array(json!([null, null, {"cache_salt": "s"}])), Stored { cache_salt: text("s"), ..plain() }),
         (array(json!([null, null, null, [null, [["image", 1]]]])), Stored { first_with_media: Some(1), ..plain() }),

@@ -9,6 +9,7 @@ mod observing;
 mod placement;
 mod replies;
 mod requests;
+mod scrape;
 mod split;
 mod stored;
 mod tools;

@@ -50,6 +50,18 @@ fn usage_is_found_wherever_it_is_and_nothing_passes_for_it() {
 }
 
 #[test]
+fn sglangs_own_route_shows_its_first_token_and_its_counts() {
+    let reply = |count| {
+        let counts = json!({"prompt_tokens": 100, "completion_tokens": count, "cached_tokens": 48});
+        json!({"text": "a", "output_ids": [5], "meta_info": counts})
+    };
+    for size in [1, usize::MAX] {
+        assert_eq!(counts(&reply(7).to_string(), false, size), Some([100, 48, 7].map(Some)));
+        assert_eq!(counts(&stream(&[reply(1), reply(7)]), true, size), Some([100, 48, 7].map(Some)));
+    }
+}
+
+#[test]
 fn a_streams_later_counts_update_its_earlier_ones() {
     let usage = json!({"input_tokens": 52, "cache_read_input_tokens": 48, "output_tokens": 1});
     let start = json!({"type": "message_start", "message": {"usage": usage}});

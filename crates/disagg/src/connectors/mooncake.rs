@@ -67,7 +67,16 @@ impl Mooncake {
     ) -> Result<Response, Failure> {
         let address = prefiller.address();
         let engines = self.engines(&*prefiller).await.map_err(LegFailure::Bootstrap)?;
-        let legs = legs(call, &engines[fastrand::usize(..engines.len())], &address.with_port(self.bootstrap_port));
+        // A link to one rank sends its prefill leg there, whatever the leg's header says.
+        let engine = match prefiller.rank() {
+            Some(rank) => engines.iter().find(|engine| engine.rank as usize == rank),
+            None => fastrand::choice(engines.iter()),
+        };
+        let Some(engine) = engine else {
+            self.known.lock().pop(&address);
+            return Err(LegFailure::Bootstrap("it does not list the chosen rank".into()).into());
+        };
+        let legs = legs(call, engine, &address.with_port(self.bootstrap_port));
         let outcome = legs.concurrently(prefiller, decoder).await;
         if !outcome.as_ref().is_ok_and(|reply| !reply.status().is_server_error()) {
             self.known.lock().pop(&address);

@@ -7,6 +7,7 @@ mod follower;
 mod listener;
 mod live;
 mod replay;
+mod restate;
 mod sources;
 mod tokenizer;
 mod translate;

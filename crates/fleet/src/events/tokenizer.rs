@@ -18,6 +18,9 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
+use super::restate;
+use crate::models;
+
 /// The longest that a request waits for its tokens.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long the requests of an API go without, once a worker has been too slow or unable to answer.
@@ -31,7 +34,7 @@ const ENTRY_TOKENS: Tokens = 64;
 /// A prompt of ids, a rendered request, or a reply of `/tokenize`.
 #[derive(Deserialize)]
 struct Ids {
-    #[serde(alias = "prompt", alias = "tokens")]
+    #[serde(alias = "prompt", alias = "input_ids", alias = "tokens")]
     token_ids: Vec<u32>,
     /// Images and spans, which ids do not describe.
     features: Option<IgnoredAny>,
@@ -42,6 +45,8 @@ struct Ids {
 struct Names {
     model: Option<String>,
     cache_salt: Option<String>,
+    lora_path: Option<String>,
+    extra_key: Option<String>,
 }
 
 enum Failure {
@@ -90,36 +95,52 @@ impl Tokenizer {
         if let Some(known) = self.0.lock().remembered.get(&key) {
             return Some(known.clone());
         }
+        let Names { model, cache_salt, lora_path, extra_key } = serde_json::from_slice(body).unwrap_or_default();
+        let is_sglang = models::is_sglang(models);
+        // SGLang keeps such a request's blocks apart, and its events do not say so.
+        if is_sglang && extra_key.is_some() {
+            return None;
+        }
         let ids = match api {
-            ApiType::Generate => serde_json::from_slice(body).ok()?,
-            ApiType::Completions if let Ok(ids) = serde_json::from_slice(body) => ids,
+            ApiType::Completions | ApiType::Generate if let Ok(ids) = serde_json::from_slice(body) => ids,
+            _ if is_sglang => {
+                self.ask(Question { worker, headers, body: &restate::for_sglang(api, body)? }, api, true).await?
+            }
+            ApiType::Generate => return None,
             ApiType::Completions | ApiType::Chat | ApiType::Responses | ApiType::Messages => {
-                self.ask(Question { worker, headers, body }, api).await?
+                self.ask(Question { worker, headers, body }, api, false).await?
             }
         };
         let Ids { token_ids, features: None, span_starts: None } = ids else { return None };
-        let Names { model, cache_salt } = serde_json::from_slice(body).unwrap_or_default();
-        let adapter =
-            model.filter(|name| models.iter().any(|model| model["id"] == *name && model["parent"].is_string()));
-        let prompt = Arc::new(TokenPrompt::new(Scope::new(adapter.as_deref(), cache_salt.as_deref()), token_ids));
+        // llama.cpp finds no tokens in a body that is not of its own shape.
+        if token_ids.is_empty() {
+            return None;
+        }
+        let adapter = models::adapter(models, model.as_deref(), lora_path.as_deref());
+        let prompt = Arc::new(TokenPrompt::new(Scope::new(adapter, cache_salt.as_deref()), token_ids));
         self.0.lock().remember(key, prompt.clone());
         Some(prompt)
     }
 
-    async fn ask(&self, question: Question<'_>, api: ApiType) -> Option<Ids> {
+    /// `is_restated` says that the question's body was written for `/tokenize`.
+    async fn ask(&self, question: Question<'_>, api: ApiType, is_restated: bool) -> Option<Ids> {
         let experience = self.0.lock().apis.get(&api).copied().unwrap_or_default();
         if experience.resting_until.is_some_and(|until| Instant::now() < until) {
             return None;
         }
         let answer = async {
+            if is_restated {
+                return question.send(Tokenize::PATH).await;
+            }
             let rendered = match api.render_path().filter(|_| !experience.cannot_render) {
                 Some(path) => question.send(path).await,
                 None => Err(Failure::NoSuchRoute),
             };
             match rendered {
-                // It takes the bodies of these two as they are.
+                // It takes the bodies of these two, though SGLang's does not if they ask for a stream.
                 Err(Failure::NoSuchRoute) if matches!(api, ApiType::Chat | ApiType::Completions) => {
-                    let ids = question.send(Tokenize::PATH).await?;
+                    let body = &restate::unstreamed(question.body).ok_or(Failure::Refused)?;
+                    let ids = Question { body, ..question }.send(Tokenize::PATH).await?;
                     self.0.lock().apis.entry(api).or_default().cannot_render = true;
                     Ok(ids)
                 }
@@ -154,6 +175,7 @@ impl State {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Question<'a> {
     worker: &'a Upstream,
     headers: &'a HeaderMap,

@@ -70,15 +70,19 @@ impl Fleet {
 
     pub async fn read_request(&self, incoming: Incoming<'_>) -> Result<Prepared, ApiError> {
         let (pool, headers) = (self.config.pool.as_ref().and_then(|_| self.pool()), incoming.headers);
-        let mut request = self.read_body(&incoming, &incoming.body)?;
+        let (mut request, mut adapter) = self.read_body(&incoming, &incoming.body)?;
         let (model, objective) = (request.model.clone(), pool.as_ref().and_then(|pool| pool.priority(headers)));
         let (mut edited, mut restorer) = (None, None);
         if let Some(name) = model.as_deref().or(incoming.required_field.map(|_| ""))
             && let Some(target) = self.rewrite(pool.as_deref(), headers, name)
         {
-            request = self.read_body(&incoming, edited.insert(with_field(&incoming.body, "model", target)?))?;
+            (request, adapter) =
+                self.read_body(&incoming, edited.insert(with_field(&incoming.body, "model", target)?))?;
             restorer = Some(Restorer::new(name, target));
         }
+        // Other engines ignore `lora_path`, so it counts only if a worker lists that adapter.
+        let is_listed = |name: &String| self.lock().members.values().any(|member| member.lists(name) == Some(true));
+        request.model = adapter.filter(is_listed).or(request.model);
         if let Some(priority) = self.priority_for_worker(&incoming, request.priority, objective) {
             edited = Some(with_field(edited.as_ref().unwrap_or(&incoming.body), "priority", priority)?);
         }
@@ -104,12 +108,15 @@ impl Fleet {
         Ok(Prepared { request, edited_body: edited, model, restorer, objective })
     }
 
-    fn read_body(&self, incoming: &Incoming, body: &Bytes) -> Result<RoutingRequest, ApiError> {
+    /// Also returns the name of an adapter that the body asks for apart from its `model`.
+    fn read_body(&self, incoming: &Incoming, body: &Bytes) -> Result<(RoutingRequest, Option<String>), ApiError> {
         if !incoming.is_json {
-            return Ok(RoutingRequest::default());
+            return Ok(Default::default());
         }
-        let required = incoming.required_field;
-        let (request, lacking) = match Fields::read(&Outline::of(body))? {
+        let (required, outline) = (incoming.required_field, Outline::of(body));
+        let fields = Fields::read(&outline)?;
+        let adapter = fields.as_ref().and_then(Fields::adapter_name);
+        let (request, lacking) = match fields {
             Some(fields) if incoming.warms_spans => (fields.warming_request(), None),
             Some(fields) => (
                 fields.request(incoming.api, self.config.auto_spans.as_ref()),
@@ -123,7 +130,8 @@ impl Fleet {
                 )
             }
         };
-        lacking.map_or(Ok(request), |field| Err(ApiError::schema("body", format!("the body has no `{field}`"))))
+        lacking
+            .map_or(Ok((request, adapter)), |field| Err(ApiError::schema("body", format!("the body has no `{field}`"))))
     }
 
     /// The model that replaces the client's. An InferenceModelRewrite stands over llm-d's header.

@@ -14,6 +14,7 @@ use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::spans::{Settings, document_text};
+use crate::models;
 
 /// Levels of lists that are read: an item, its parts, and the parts of a tool's result.
 const MAX_DEPTH: u32 = 3;
@@ -32,6 +33,10 @@ pub(crate) struct Fields<'a> {
 struct Top<'a> {
     model: Raw<'a>,
     cache_salt: Raw<'a>,
+    /// SGLang's other salt.
+    extra_key: Raw<'a>,
+    /// SGLang's other way to name an adapter.
+    lora_path: Raw<'a>,
     stream: Raw<'a>,
     priority: Raw<'a>,
     tools: Raw<'a>,
@@ -42,6 +47,8 @@ struct Top<'a> {
     prompt: Raw<'a>,
     #[serde(alias = "input_ids")]
     token_ids: Raw<'a>,
+    /// The prompt of SGLang's `/generate`, unless that is given as ids.
+    text: Raw<'a>,
     items: Raw<'a>,
     previous_response_id: Raw<'a>,
     store: Raw<'a>,
@@ -139,7 +146,7 @@ impl<'a> Fields<'a> {
             ApiType::Chat | ApiType::Messages => !self.top.messages.0.is_empty(),
             ApiType::Completions => self.top.prompt.is_some() && self.top.input.is_none(),
             ApiType::Responses => self.top.input.is_some(),
-            ApiType::Generate => self.top.token_ids.is_some(),
+            ApiType::Generate => self.has("input_ids"),
         })
     }
 
@@ -195,6 +202,7 @@ impl<'a> Fields<'a> {
             "prompt" => self.top.prompt.is_some(),
             "input" => self.top.input.is_some(),
             "items" => self.top.items.is_some(),
+            "input_ids" => self.top.token_ids.or(self.top.text).is_some(),
             _ => self.top.token_ids.is_some(),
         }
     }
@@ -203,9 +211,19 @@ impl<'a> Fields<'a> {
         self.outline.parse(self.top.model).filter(|model: &String| !model.is_empty())
     }
 
+    /// The name by which SGLang's workers list the adapter in `lora_path`.
+    pub(crate) fn adapter_name(&self) -> Option<String> {
+        let adapter = self.outline.parse(self.top.lora_path).filter(|adapter: &String| !adapter.is_empty())?;
+        Some(self.model().map(|base| models::qualify(&base, &adapter)).unwrap_or(adapter))
+    }
+
     fn builder(&self, kind: PromptKind) -> PromptBuilder {
-        let salt: String = self.outline.parse(self.top.cache_salt).unwrap_or_default();
-        PromptBuilder::new(kind, &self.model().unwrap_or_default(), &salt)
+        let salts = [self.top.cache_salt, self.top.extra_key].map(|salt| self.outline.parse::<String>(salt));
+        let salt = match salts {
+            [salt, Some(key)] => format!("{}\0{key}", salt.unwrap_or_default()),
+            [salt, None] => salt.unwrap_or_default(),
+        };
+        PromptBuilder::new(kind, &self.adapter_name().or_else(|| self.model()).unwrap_or_default(), &salt)
     }
 
     /// The keys do not depend on the order of a request's or a message's fields, or on how a text is escaped.
@@ -231,7 +249,7 @@ impl<'a> Fields<'a> {
                 reader.keys.end_message();
             }
             ApiType::Completions => reader.prompts(self.top.prompt),
-            ApiType::Generate => reader.prompts(self.top.token_ids),
+            ApiType::Generate => reader.prompts(self.top.token_ids.or(self.top.text)),
         }
         reader.keys.finish()
     }

@@ -8,7 +8,7 @@ use kvloom_api::ApiType;
 use kvloom_route::{Role, RoutingRequest, TokenPrompt};
 
 use super::with_field;
-use crate::{Fleet, Member};
+use crate::{Fleet, Member, models};
 
 /// The least busy of this many workers is asked.
 const SAMPLE: usize = 8;
@@ -33,11 +33,11 @@ impl Fleet {
         model: Option<&str>,
     ) -> Option<Arc<TokenPrompt>> {
         let worker = self.config.events.as_ref().and_then(|_| self.tokenizing_worker(model));
-        let models = worker.as_ref().map(|member| member.models.borrow().clone()).unwrap_or_default();
+        let entries = worker.as_ref().map(|member| member.models.borrow().clone()).unwrap_or_default();
         // A renderer knows the base model alone, and an adapter's name is part of its blocks' keys.
-        let is_adapter = models.iter().any(|entry| entry["id"].as_str() == model && entry["parent"].is_string());
+        let is_adapter = models::adapter(&entries, model, None).is_some();
         let Some(renderer) = self.renderer.as_ref().filter(|_| !is_adapter) else {
-            return self.tokenizer.tokens(&worker?.upstream, &models, api, headers, body).await;
+            return self.tokenizer.tokens(&worker?.upstream, &entries, api, headers, body).await;
         };
         let body = match self.config.data.renderer.as_ref()?.model.as_deref().filter(|&name| Some(name) != model) {
             Some(name) => with_field(body, "model", name).ok()?,

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::figures::{Figures, gpu_use};
-use super::reports::MAX_PAGE_BYTES;
+use super::reports::{MAX_PAGE_BYTES, model_entries};
 use crate::discovery::Endpoint;
 use crate::{Fleet, Member};
 
@@ -160,7 +160,7 @@ impl Scraper {
                     fleet.peek(|scheduler, now| scheduler.pod_mut(member.id).map(|pod| figures.apply(now, pod)));
                 }
             }
-            Reader::Models => fleet.note_models(&self.ranks, page.as_bytes()),
+            Reader::Models => _ = model_entries(page.as_bytes()).map(|entries| fleet.note_models(&self.ranks, entries)),
             Reader::Gpu { pod } => {
                 let Some(share) = gpu_use(page, pod) else { return };
                 for member in &self.ranks {

@@ -1,6 +1,6 @@
 //! Reads from a metrics page the series that a config names.
 
-use kvloom_api::scrape::{MAX_CACHE_TOKENS, label, samples};
+use kvloom_api::scrape::{MAX_CACHE_TOKENS, label, rank_label, samples};
 use kvloom_config::{Engine, Series};
 use kvloom_route::{CacheSize, Pod, Seconds, Tokens};
 
@@ -15,20 +15,26 @@ pub(super) struct Figures<'a> {
 }
 
 impl<'a> Figures<'a> {
-    /// Of a series that several data-parallel ranks have, the sample whose `engine` label is `rank` is read.
+    /// Of a series that several data-parallel ranks have, the sample of `rank` is read.
     pub(super) fn read(engine: &'a Engine, page: &'a str, rank: Option<usize>) -> Self {
-        let is_own = |(labels, _): &&(&str, f64)| label(labels, "engine").and_then(|own| own.parse().ok()) == rank;
+        let is_own = |(labels, _): &&(&str, f64)| rank_label(labels) == rank;
         let first = |series| {
-            let samples = matching(page, series);
+            let mut samples = matching(page, series);
+            // With priorities, SGLang has a sample for each, and their total under the empty one.
+            samples.sort_by_key(|(labels, _)| label(labels, "priority").is_some_and(|one| !one.is_empty()));
             samples.iter().find(is_own).or(samples.first()).copied()
         };
         let value = |series| first(series).map(|(_, value)| value);
-        let info = |name: &Option<String>, usual| {
+        let info = |name: &Option<String>, usual| -> Option<f64> {
             label(first(&engine.cache_info_spec)?.0, name.as_deref().unwrap_or(usual))?.parse().ok()
         };
         let block_tokens =
             value(&engine.cache_block_size_spec).or_else(|| info(&engine.cache_block_size_label_name, "block_size"));
+        // vLLM's `num_gpu_blocks` is the total of its ranks.
+        let own_tokens = info(&None, "kv_cache_size_tokens")
+            .filter(|_| engine.cache_num_blocks_label_name.as_deref().is_none_or(|name| name == "num_gpu_blocks"));
         let blocks = value(&engine.cache_num_blocks_spec)
+            .or_else(|| Some(own_tokens? / block_tokens?))
             .or_else(|| info(&engine.cache_num_blocks_label_name, "num_gpu_blocks"));
         let size = |(size, blocks): (f64, f64)| CacheSize::new((size * blocks) as Tokens, size as Tokens);
         Self {

@@ -12,7 +12,7 @@ use kvloom_net::upstream::SendError;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use crate::{Fleet, Member};
+use crate::{Fleet, Member, models};
 
 /// A worker keeps its place and its index entries through fewer bad answers in a row than this.
 const STRIKES: u32 = 3;
@@ -21,6 +21,7 @@ struct Watcher {
     /// A member for each of the worker's ranks. They share an address, so asking the first is enough.
     ranks: Vec<Arc<Member>>,
     strikes: u32,
+    has_been_up: bool,
     /// When the first of a run of failed checks began.
     failing_since: Option<Instant>,
     /// When the first of a run of checks that timed out began.
@@ -37,6 +38,7 @@ impl Fleet {
         let mut watcher = Watcher {
             ranks,
             strikes: 0,
+            has_been_up: false,
             failing_since: None,
             silent_since: None,
             last_scrape: Scrape::default(),
@@ -103,13 +105,13 @@ impl Watcher {
     /// server has `/health`, or leaves it open.
     async fn check(&mut self, fleet: &Arc<Fleet>) -> Result<bool, SendError> {
         let get = |path| fleet.get(&self.ranks[0], path, fleet.config.health_timeout);
-        let (Parts { status, mut headers, .. }, _) = get("/health").await?;
+        let (path, Parts { status, mut headers, .. }) = self.probe(fleet).await?;
         if status.is_server_error() {
-            return Err(SendError::Failed(format!("/health answered {status}")));
+            return Err(SendError::Failed(format!("{path} answered {status}")));
         }
-        self.strikes = 0;
-        if let Ok((Parts { status: StatusCode::OK, .. }, Some(page))) = get("/v1/models").await {
-            fleet.note_models(&self.ranks, &page);
+        (self.strikes, self.has_been_up) = (0, true);
+        if let Some(entries) = fleet.fetch_models(&self.ranks[0]).await {
+            fleet.note_models(&self.ranks, entries);
         }
         // The engines in this process share one page, and never restart.
         let is_remote = self.ranks[0].upstream.url().is_some();
@@ -123,6 +125,25 @@ impl Watcher {
         fleet.note_stopping(&self.ranks, &headers);
         let news = self.ranks.iter().filter(|rank| fleet.update(|scheduler, now| scheduler.set_up(now, rank.id, true)));
         Ok(news.count() > 0)
+    }
+
+    /// Asks whether the worker is up. Returns the path that was asked, and the head of its answer.
+    ///
+    /// SGLang's `/health` generates a token and takes a second, so SGLang is asked `/ready`, if its version has that.
+    async fn probe(&self, fleet: &Fleet) -> Result<(&'static str, Parts), SendError> {
+        let first = &self.ranks[0];
+        let ask = async |path| Ok((path, fleet.get(first, path, fleet.config.health_timeout).await?.0));
+        let entries = match self.has_been_up {
+            true => first.models.borrow().clone(),
+            false => fleet.fetch_models(first).await.unwrap_or_default(),
+        };
+        if models::is_sglang(&entries) {
+            let (path, head) = ask("/ready").await?;
+            if !head.status.is_client_error() {
+                return Ok((path, head));
+            }
+        }
+        ask("/health").await
     }
 
     /// Starts the handover of a worker that has begun to drain, or ends that of one that no longer does. Returns whether

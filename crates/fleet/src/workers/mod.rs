@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::join_all;
 use http::HeaderMap;
 use kvloom_api::kv_routes::DRAINING_HEADER;
-use kvloom_config::{Events, Renderer};
+use kvloom_config::{Events, Extractor, Renderer};
 use kvloom_net::{BaseUrl, Upstream};
 use kvloom_route::{CacheSize, Labels, Pod, Role, Seconds};
 
@@ -140,7 +140,11 @@ impl Fleet {
             Ok(Vec::from_iter(upstreams.into_iter().map(add)))
         })?;
         ranks.iter().for_each(|member| self.subscribe(member, found.map_or(0, |found| found.rank * ranks.len())));
-        let scrapers = self.start_feeds(&ranks, labels, found);
+        let mut scrapers = self.start_feeds(&ranks, labels, found);
+        let has_feed = config.data.feeds.iter().any(|feed| matches!(feed.extractor, Extractor::Models));
+        if config.events.is_some() && !config.checks_health && !has_feed {
+            scrapers.spawn(Self::follow_models(Arc::downgrade(self), ranks.clone()));
+        }
         self.lock().scrapers.insert(ranks[0].id, scrapers);
         Ok(ranks)
     }

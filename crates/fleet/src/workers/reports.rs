@@ -1,13 +1,13 @@
 //! What a worker's pages say of its models and its cache, whether a health check or a feed has fetched them.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Request;
 use http::request::Builder;
 use http::response::Parts;
+use http::{Request, StatusCode};
 use kvloom_api::scrape::{CacheShape, Scrape};
 use kvloom_net::upstream::SendError;
 use kvloom_route::{CacheSize, Pulls, TierSize, TransferTotals, Transferred};
@@ -19,6 +19,14 @@ use crate::{Fleet, Member};
 pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
 
 type Page = (Parts, Option<Bytes>);
+
+/// The entries of a `/v1/models` page, if it can be read.
+pub(super) fn model_entries(page: &[u8]) -> Option<Arc<Vec<Value>>> {
+    let mut page: serde_json::Map<_, _> = serde_json::from_slice(page).ok()?;
+    let Value::Array(mut entries) = page.remove("data")? else { return None };
+    entries.retain(|entry| entry["id"].is_string());
+    Some(Arc::new(entries))
+}
 
 impl Fleet {
     /// The head of a worker's page, and its body if that could be read.
@@ -44,15 +52,27 @@ impl Fleet {
         tokio::time::timeout(patience, exchange).await.map_err(timed_out)?
     }
 
-    /// Takes in a worker's `/v1/models`. A page that cannot be read leaves what was known.
-    pub(super) fn note_models(&self, ranks: &[Arc<Member>], page: &[u8]) {
-        let Ok(Value::Array(mut entries)) =
-            serde_json::from_slice(page).map(|mut page: serde_json::Map<_, _>| page.remove("data").unwrap_or_default())
-        else {
-            return;
-        };
-        entries.retain(|entry| entry["id"].is_string());
-        let entries = Arc::new(entries);
+    /// The entries of a worker's `/v1/models`, if it answers with a page that can be read.
+    pub(super) async fn fetch_models(&self, member: &Member) -> Option<Arc<Vec<Value>>> {
+        let (head, page) = self.get(member, "/v1/models", self.config.health_timeout).await.ok()?;
+        model_entries(&page.filter(|_| head.status == StatusCode::OK)?)
+    }
+
+    /// Keeps a worker's models known for the sake of tokenizing, which depends on its engine and its adapters. The
+    /// scheduler is not told, so no request is kept from a worker that would load its adapter on demand.
+    pub(super) async fn follow_models(fleet: Weak<Self>, ranks: Vec<Arc<Member>>) {
+        while let Some(fleet) = fleet.upgrade() {
+            if let Some(entries) = fleet.fetch_models(&ranks[0]).await {
+                ranks.iter().for_each(|rank| _ = rank.models.send_replace(entries.clone()));
+            }
+            let interval = fleet.config.health_interval;
+            drop(fleet);
+            tokio::time::sleep(interval).await;
+        }
+    }
+
+    /// Takes in the entries of a worker's `/v1/models`.
+    pub(super) fn note_models(&self, ranks: &[Arc<Member>], entries: Arc<Vec<Value>>) {
         for rank in ranks {
             rank.models.send_replace(entries.clone());
             self.update(|scheduler, now| scheduler.set_models(now, rank.id, rank.model_ids()));

@@ -1,6 +1,7 @@
 mod events;
 mod kubernetes;
 mod pool;
+mod sglang;
 mod tokens;
 
 use std::time::Duration;

@@ -2,11 +2,13 @@
 
 use std::pin::pin;
 
+use axum::Extension;
 use axum::body::Body;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use http::StatusCode;
 use kvloom_api::{ApiError, ApiType};
+use kvloom_disagg::no_prefill_worker;
 use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
 use kvloom_fleet::{Member, Route};
@@ -80,6 +82,9 @@ impl Gateway {
         }
         let has_peer = route.prefill.is_some() || route.source.is_some();
         let sent = if has_peer { Box::pin(self.split(client, &mut route)).await } else { None };
+        if let Some(api) = client.api.filter(|_| sent.is_none() && self.needs_prefill(client)) {
+            return Ok((Extension(Shed), no_prefill_worker(api)).into_response());
+        }
         let Route { decode, mut eviction, reply_headers, .. } = route;
         let answer = pin!(async {
             let sent = match sent {
@@ -106,6 +111,11 @@ impl Gateway {
             response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(evicted)));
         }
         Ok(response)
+    }
+
+    /// Whether a decode worker would refuse the request for coming with no prefill leg.
+    fn needs_prefill(&self, client: &ClientRequest) -> bool {
+        self.config.disagg.connector.needs_prefill() && self.fleet.has_had_prefill() && !client.routing.never_split
     }
 }
 

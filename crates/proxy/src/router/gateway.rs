@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvloom_disagg::{Connector, Protocol};
+use kvloom_disagg::Protocol;
 use kvloom_fleet::{Fleet, FleetConfig, StartError, WorkerSpec};
 use kvloom_net::ApiKey;
 use kvloom_net::intake::Intake;
@@ -50,8 +50,7 @@ pub struct Gateway {
 impl Gateway {
     /// Returns once each worker's health has been checked, so that the first request finds those that are up.
     pub async fn start(mut config: GatewayConfig, workers: Vec<WorkerSpec>) -> Result<Self, StartError> {
-        if config.disagg.connector == Connector::Sglang {
-            // Its decode workers cannot prefill.
+        if config.disagg.connector.needs_prefill() {
             config.fleet.scheduler.policy.min_split_tokens = 0;
         }
         config.fleet.hides_client_keys = !config.api_keys.is_empty();

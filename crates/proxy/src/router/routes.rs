@@ -28,9 +28,9 @@ use super::request::{ClientRequest, assign_id};
 use super::{admin, failover};
 use crate::Gateway;
 
-/// Routes that generate nothing and that any worker of the model can answer. Only listed routes are forwarded, since
-/// workers have others that reset caches, load weights or release leases.
-const UTILITY_PATHS: [&str; 14] = [
+/// Routes that any worker of the model can answer, and whose prompts are not read. Only listed routes are forwarded,
+/// since workers have others that reset caches, load weights or release leases.
+const UTILITY_PATHS: &[&str] = &[
     Warm::PATH,
     Tokenize::PATH,
     Detokenize::PATH,
@@ -45,6 +45,26 @@ const UTILITY_PATHS: [&str; 14] = [
     "/rerank",
     "/pooling",
     "/classify",
+    // vLLM's.
+    "/v2/embed",
+    "/v1/chat/completions/batch",
+    "/v1/chat/completions/derender",
+    "/v1/completions/derender",
+    "/cohere/v2/chat",
+    "/generative_scoring",
+    // SGLang's.
+    "/v1/tokenize",
+    "/v1/detokenize",
+    "/v1/classify",
+    "/encode",
+    // llama.cpp's.
+    "/completion",
+    "/infill",
+    "/embedding",
+    "/embeddings",
+    "/apply-template",
+    "/v1/chat/completions/input_tokens",
+    "/v1/responses/input_tokens",
 ];
 
 impl Gateway {
@@ -66,16 +86,19 @@ impl Gateway {
 }
 
 fn forwarded_routes() -> axum::Router<Gateway> {
-    let inference = ApiType::ALL.map(|api| (api.path(), Some(api)));
-    let utilities = ApiType::ALL.into_iter().filter_map(ApiType::render_path).chain(UTILITY_PATHS);
+    let inference = ApiType::ALL.map(ApiType::path).into_iter().chain([ApiType::SGLANG_GENERATE_PATH]);
+    let utilities = ApiType::ALL.into_iter().filter_map(ApiType::render_path).chain(UTILITY_PATHS.iter().copied());
     let mut app = axum::Router::new();
-    for (path, api) in inference.into_iter().chain(utilities.map(|path| (path, None))) {
-        let envelope = ApiType::detect(path);
+    for path in inference.chain(utilities) {
+        let (api, envelope) = (ApiType::from_path(path), ApiType::detect(path));
         app = app.route(path, post(move |State(gateway), request| proxy(gateway, api, envelope, request)));
     }
     app.route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
         .route("/version", get(look_up))
+        .route("/tokenizer_info", get(look_up))
+        .route("/model_info", get(look_up))
+        .route("/get_model_info", get(look_up))
         .route("/v1/responses/{id}", get(look_up).delete(look_up))
         .route("/v1/responses/{id}/cancel", post(look_up))
 }

@@ -158,7 +158,7 @@ impl Sidecar {
             Some(holder) => Box::pin(self.source(&holder, rank, request.headers())).await,
             None => None,
         };
-        if source.is_none() && prefiller.is_none() && encoders.is_empty() && !self.protocol.chunks(api) {
+        if source.is_none() && prefiller.is_none() && encoders.is_empty() && self.protocol.only_forwards(api) {
             return self.pass_on(rank, request).await;
         }
         let mut call = Call::new(api, request)?;

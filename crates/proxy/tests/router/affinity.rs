@@ -32,6 +32,22 @@ async fn a_chat_is_keyed_by_what_it_says_and_not_by_its_spelling() {
 }
 
 #[tokio::test]
+async fn sglangs_generate_is_keyed_by_its_prompt_adapter_and_salt() {
+    let text = r#"{"text":"hi"}"#;
+    check(
+        "/generate",
+        &[
+            (text, r#"{"text":"hi","sampling_params":{"max_new_tokens":1}}"#, true),
+            (r#"{"input_ids":[1,2]}"#, r#"{"input_ids": [1, 2]}"#, true),
+            (text, r#"{"text":"ho"}"#, false),
+            (text, r#"{"text":"hi","lora_path":"sql"}"#, false),
+            (text, r#"{"text":"hi","extra_key":"tenant"}"#, false),
+        ],
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn tools_and_images_are_part_of_the_key() {
     let tools = |tools| format!(r#"{{"messages":[{{"role":"user","content":"hi"}}],"tools":{tools}}}"#);
     let image = |url| format!(r#"{{"messages":[{{"role":"user","content":[{{"image_url":{{"url":"{url}"}}}}]}}]}}"#);

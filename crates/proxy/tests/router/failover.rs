@@ -54,6 +54,36 @@ fn check_fails_after(stream: &str, sent: &str) {
 }
 
 #[tokio::test]
+async fn sglangs_generate_is_replayed_only_if_it_comes_out_the_same() {
+    let token = |id: u32| event(json!({"text": id.to_string(), "output_ids": [id], "meta_info": {}}));
+    let request = |temperature| json!({"text": "a", "stream": true, "sampling_params": {"temperature": temperature}});
+    let (first, whole, other) = (token(1), token(1) + &token(2) + DONE, token(3) + &token(2) + DONE);
+    assert_eq!(run("/generate", &request(0), &[&first, DEATH], &[&whole]).await.stream, whole);
+    for temperature in [0, 1] {
+        check_fails_after(&run("/generate", &request(temperature), &[&first, DEATH], &[&other]).await.stream, &first);
+    }
+}
+
+#[tokio::test]
+async fn a_replayed_response_keeps_the_ids_of_its_items() {
+    let events = |id: &str| {
+        let item = json!({"id": id, "call_id": format!("call-{id}")});
+        let delta = |text| json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": text});
+        [
+            json!({"type": "response.output_item.added", "item": item}),
+            delta("{"),
+            delta("}"),
+            json!({"type": "response.output_item.done", "item": item}),
+            json!({"type": "response.completed", "response": {"output": [item]}}),
+        ]
+        .map(event)
+    };
+    let (request, first) = (json!({"input": "a", "stream": true, "temperature": 0}), events("one"));
+    let outcome = run("/v1/responses", &request, &[&first[0], &first[1], DEATH], &[&events("two").concat()]).await;
+    assert_eq!(outcome.stream, first.concat());
+}
+
+#[tokio::test]
 async fn a_greedy_reply_is_the_same_wherever_its_worker_dies() {
     let request = chat(json!({"temperature": 0, "response_format": {"type": "json_object"}}));
     let whole = |id| delta(id, json!({"role": "assistant"})) + &words(id, &["{\"a\"", ":", "1}"]) + DONE;

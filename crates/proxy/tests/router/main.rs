@@ -1,5 +1,6 @@
 mod affinity;
 mod blame;
+mod engines;
 mod failover;
 mod failures;
 mod forwarding;

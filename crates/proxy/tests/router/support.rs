@@ -109,6 +109,8 @@ pub(crate) struct Worker {
     /// With 0, `/health` never answers.
     pub health_status: AtomicU16,
     pub health_checks: AtomicU16,
+    /// With 0, it has no `/ready`.
+    pub ready_status: AtomicU16,
     /// Streams for the next requests. The connection is cut at a chunk that is [`DEATH`], and stays silent from
     /// one that is [`STALL`].
     pub scripts: Mutex<VecDeque<Vec<String>>>,
@@ -133,6 +135,7 @@ impl Worker {
     pub(crate) fn app(self: &Arc<Self>) -> axum::Router {
         axum::Router::new()
             .route("/health", get(health))
+            .route("/ready", get(ready))
             .route("/metrics", get(async |State(worker): State<Arc<Self>>| worker.metrics.lock().unwrap().clone()))
             .route("/v1/models", get(async |State(worker): State<Arc<Self>>| worker.models.lock().unwrap().clone()))
             .fallback(answer)
@@ -146,6 +149,10 @@ async fn health(State(worker): State<Arc<Worker>>) -> StatusCode {
         0 => std::future::pending().await,
         status => StatusCode::from_u16(status).unwrap(),
     }
+}
+
+async fn ready(State(worker): State<Arc<Worker>>) -> StatusCode {
+    StatusCode::from_u16(worker.ready_status.load(Relaxed)).unwrap_or(StatusCode::NOT_FOUND)
 }
 
 async fn answer(State(worker): State<Arc<Worker>>, request: Request<Body>) -> Response {

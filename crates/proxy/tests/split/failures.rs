@@ -42,6 +42,10 @@ async fn a_failed_prefill_is_the_sidecars_answer_and_has_the_router_prefill_on_d
                 assert_eq!(rest(head).await.unwrap(), "the worker's own words");
                 assert!(rig.decode.is_uncalled());
             }
+            Face::Router if connector == Connector::Sglang => {
+                assert_eq!(reply.text().await.0, 503);
+                assert!(rig.decode.is_uncalled());
+            }
             Face::Router => {
                 let whole = rig.decode.next().await;
                 assert_eq!(whole.json(), hello());

@@ -18,6 +18,7 @@ use crate::worker::{Worker, soon};
 
 const MIB: usize = 1 << 20;
 const BOM: &[u8] = b"\xef\xbb\xbf";
+const OVERRIDE: &str = "x-override-bootstrap-host";
 const PLANTED: &str = r#"{"z":1.50,"kv_transfer_params":{"remote_port":1},"ec_transfer_params":{}}"#;
 
 /// A worker, and before it a router, a sidecar and a coordinator. Each takes bodies of 2 MiB, and 4 MiB in all.
@@ -71,12 +72,14 @@ async fn transfer_parameters_are_removed_wherever_a_worker_reads_them() {
         (r#"{"sampling_params":{"vllm_xargs":{"kv_transfer_params":1}}}"#, r#"{"sampling_params":{"vllm_xargs":{}}}"#),
         (r#"{"bootstrap_host":"a","a":1,"bootstrap_port":1,"bootstrap_room":2}"#, r#"{"a":1}"#),
         (r#"{"bootstrap_r\u006fom":2,"bootstrap_other":1}"#, r#"{"bootstrap_other":1}"#),
+        (r#"{"disagg_prefill_dp_rank":1,"a":1}"#, r#"{"a":1}"#),
         (r#"{"kv_hints":{"actions":[]},"a":1}"#, r#"{"a":1}"#),
         (schema, schema),
     ] {
         for (proxy, api) in proxies.into_iter().flat_map(|proxy| ApiType::ALL.map(|api| (proxy, api))) {
-            let _reply = post(proxy, api.path(), &[("epp-profile", "decode")], given);
+            let _reply = post(proxy, api.path(), &[("epp-profile", "decode"), (OVERRIDE, "a")], given);
             let leg = worker.next().await;
+            assert!(leg.header(OVERRIDE).is_empty());
             assert_eq!(leg.body, expected);
             leg.answer(json!({}));
         }

@@ -69,7 +69,13 @@ pub(crate) async fn sidecar(config: SidecarConfig) -> Vec<SocketAddr> {
 
 /// It splits every request.
 pub(crate) async fn router(disagg: Config, workers: &[(Role, &Worker)]) -> SocketAddr {
+    router_of_ranks(disagg, 1, workers).await
+}
+
+/// As [`router`], for workers that each have `ranks` data-parallel ranks.
+pub(crate) async fn router_of_ranks(disagg: Config, ranks: usize, workers: &[(Role, &Worker)]) -> SocketAddr {
     let mut config = GatewayConfig { disagg, max_body_size: 16 << 20, ..GatewayConfig::default() };
+    config.fleet.data_parallel_size = ranks;
     config.fleet.scheduler.policy.min_split_tokens = 0;
     let specs = workers.iter().map(|&(role, worker)| {
         let upstream = Upstream::network(&[format!("http://{}", worker.address).parse().unwrap()]).unwrap().remove(0);

@@ -11,6 +11,8 @@ struct Event<'a> {
     kind: Option<&'a str>,
     choices: Vec<Choice<'a>>,
     usage: Raw<'a>,
+    /// Every event of SGLang's `/generate` has it, and none comes before the first token.
+    meta_info: Raw<'a>,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,7 +54,7 @@ impl Event<'_> {
     fn has_output(self) -> bool {
         let is_output =
             |kind: &str| kind.ends_with("delta") || matches!(kind, "response.completed" | "response.incomplete");
-        self.kind.is_some_and(is_output) || self.choices.into_iter().any(Choice::has_output)
+        self.kind.is_some_and(is_output) || self.meta_info.is_some() || self.choices.into_iter().any(Choice::has_output)
     }
 }
 

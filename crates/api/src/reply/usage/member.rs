@@ -2,9 +2,8 @@
 
 use memchr::memchr2;
 
-use super::reported::ReportedUsage;
+use super::reported::{ReportedUsage, USAGE_KEYS};
 
-const KEY: &[u8] = br#"usage""#;
 /// A longer `usage` is not read.
 const USAGE_BYTES: usize = 64 << 10;
 
@@ -16,8 +15,8 @@ pub(super) struct UsageMember {
     in_string: bool,
     /// Whether the next byte follows a backslash in a string.
     is_escaped: bool,
-    /// What the latest string lacks of being [`KEY`], or `None` if it is another string.
-    key_rest: Option<&'static [u8]>,
+    /// What the latest string lacks of being each of [`USAGE_KEYS`], or `None` if it is another string.
+    key_rests: [Option<&'static [u8]>; 2],
     /// The text of the member's value so far, while that is open.
     value: Option<Vec<u8>>,
 }
@@ -35,7 +34,7 @@ impl UsageMember {
             };
             let piece;
             (piece, chunk) = chunk.split_at(mark.map_or(chunk.len(), |mark| mark + 1));
-            if self.key_rest.is_some() || self.value.is_some() {
+            if self.key_rests != [None; 2] || self.value.is_some() {
                 self.keep(piece);
             }
             match piece[piece.len() - 1] {
@@ -43,10 +42,13 @@ impl UsageMember {
                 b'\\' if self.in_string => self.is_escaped = true,
                 b'"' if self.in_string => self.in_string = false,
                 _ if self.in_string => {}
-                b'"' => (self.in_string, self.key_rest) = (true, (self.depth == 1).then_some(KEY)),
+                b'"' => {
+                    (self.in_string, self.key_rests) =
+                        (true, USAGE_KEYS.map(|key| (self.depth == 1).then_some(&key[1..])))
+                }
                 b'{' => {
                     self.depth += 1;
-                    if self.key_rest.take().is_some_and(<[u8]>::is_empty) {
+                    if std::mem::take(&mut self.key_rests).into_iter().flatten().any(<[u8]>::is_empty) {
                         self.value = Some(Vec::with_capacity(256));
                         self.keep(b"{");
                     }
@@ -64,7 +66,7 @@ impl UsageMember {
 
     fn keep(&mut self, piece: &[u8]) {
         if self.in_string {
-            self.key_rest = self.key_rest.and_then(|rest| rest.strip_prefix(piece));
+            self.key_rests = self.key_rests.map(|rest| rest?.strip_prefix(piece));
         }
         self.value.take_if(|value| value.len() + piece.len() > USAGE_BYTES);
         if let Some(value) = &mut self.value {

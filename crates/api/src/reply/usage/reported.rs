@@ -7,7 +7,9 @@ use serde::Deserialize;
 
 use crate::json::outline::Raw;
 
-static USAGE_KEY: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""usage""#));
+/// The members that hold token counts, with their quotes. The second is that of SGLang's `/generate`.
+pub(super) const USAGE_KEYS: [&[u8]; 2] = [br#""usage""#, br#""meta_info""#];
+static FINDERS: LazyLock<[Finder; 2]> = LazyLock::new(|| USAGE_KEYS.map(Finder::new));
 
 /// The token counts that a worker reports. One that is absent, or is not a whole number, is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +37,7 @@ pub struct Reuse {
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 struct Event<'a> {
+    meta_info: Raw<'a>,
     usage: Raw<'a>,
     /// Events of the Responses API hold a whole reply under `response`, and those of the Messages API under `message`.
     #[serde(alias = "message")]
@@ -53,6 +56,8 @@ struct Counts<'a> {
     prompt_tokens: Raw<'a>,
     completion_tokens: Raw<'a>,
     prompt_tokens_details: Raw<'a>,
+    /// Only SGLang's `/generate` has it here.
+    cached_tokens: Raw<'a>,
     input_tokens: Raw<'a>,
     output_tokens: Raw<'a>,
     input_tokens_details: Raw<'a>,
@@ -74,7 +79,7 @@ impl ReportedUsage {
     /// Reads a whole reply, or the data of one stream event. `None` if it has no usage.
     pub fn read(reply: &[u8]) -> Option<Self> {
         let event: Event = serde_json::from_slice(Some(reply).filter(|reply| may_have_usage(reply))?).ok()?;
-        let usage = event.usage.or_else(|| event.response?.usage)?.get();
+        let usage = event.usage.or(event.meta_info).or_else(|| event.response?.usage)?.get();
         usage.starts_with('{').then(|| Self::from_object(usage.as_bytes()))
     }
 
@@ -91,7 +96,7 @@ impl ReportedUsage {
         Self {
             prompt_tokens: count(counts.prompt_tokens).or(count(counts.input_tokens).map(whole_input)),
             completion_tokens: count(counts.completion_tokens).or(count(counts.output_tokens)),
-            cached_tokens: count(input.cached_tokens).or(read).or(count(prompt.cached_tokens)),
+            cached_tokens: count(input.cached_tokens).or(read).or(count(prompt.cached_tokens.or(counts.cached_tokens))),
             recomputed_tokens: count(prompt.recomputed_tokens),
             written_tokens: count(input.created_cache_tokens).or(written).or(count(prompt.created_cache_tokens)),
         }
@@ -117,8 +122,9 @@ impl ReportedUsage {
 
 /// Whether the text has a `usage` whose value is an object, at any depth. This costs far less than parsing it.
 pub(super) fn may_have_usage(text: &[u8]) -> bool {
-    USAGE_KEY.find_iter(text).any(|start| {
-        let value = text[start + USAGE_KEY.needle().len()..].trim_ascii_start().strip_prefix(b":");
+    let mut ends = FINDERS.iter().flat_map(|key| key.find_iter(text).map(|start| start + key.needle().len()));
+    ends.any(|end| {
+        let value = text[end..].trim_ascii_start().strip_prefix(b":");
         value.is_some_and(|value| value.trim_ascii_start().starts_with(b"{"))
     })
 }

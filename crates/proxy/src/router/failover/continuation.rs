@@ -13,7 +13,7 @@ const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
 
 /// The servers that are known to heed `continue_final_message`, as they sign their models. Another might open a new
 /// turn.
-const CONTINUERS: [&str; 3] = ["kvloom", "vllm", "sglang"];
+const CONTINUERS: [&str; 4] = ["kvloom", "vllm", "sglang", "llamacpp"];
 
 /// Whether the same request would get the same reply.
 pub(super) fn is_determined(api: ApiType, request: &JsonObject) -> bool {

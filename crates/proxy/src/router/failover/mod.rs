@@ -132,6 +132,7 @@ impl Relay {
             again.note(data(&events.next_event().await?)).ok()?;
         }
         again.equals(&self.transcript).then_some(())?;
+        self.transcript.follow(again);
         (self.events, self.resumed) = (events, Some(0));
         Some(member.id)
     }

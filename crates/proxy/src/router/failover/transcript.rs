@@ -15,6 +15,9 @@ const IDENTITY: [&str; 3] = ["id", "request_id", "created"];
 /// A longer reply is not kept, and so cannot be continued.
 const MAX_KEPT_BYTES: usize = 4 << 20;
 
+/// The ids of a Responses stream's later items are not kept.
+const MAX_ITEM_IDS: usize = 1024;
+
 /// The members of any API's event that matter here.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
@@ -23,7 +26,10 @@ struct Event<'a> {
     kind: Option<&'a str>,
     choices: Vec<&'a RawValue>,
     delta: Raw<'a>,
-    item_id: Raw<'a>,
+    item: Raw<'a>,
+    /// What an event of SGLang's `/generate` has, in place of choices.
+    output_ids: Raw<'a>,
+    meta_info: Raw<'a>,
     usage: Raw<'a>,
     error: Raw<'a>,
 }
@@ -73,6 +79,10 @@ pub(super) struct Transcript {
     /// A hash of all that the events say, less what would differ between two workers.
     digest: u64,
     identity: JsonObject,
+    /// The ids of a Responses stream's items and calls, in order. Other engines draw them at random.
+    item_ids: Vec<String>,
+    /// Each id that the present worker gave to an item, with the one that the client knows it by.
+    renamed: Vec<(String, String)>,
     has_output: bool,
     /// A choice has finished, usage has come, or an event could not be read. Some servers then just close the stream.
     may_end: bool,
@@ -93,6 +103,8 @@ impl Transcript {
             pings: 0,
             digest: 0,
             identity,
+            item_ids: Vec::new(),
+            renamed: Vec::new(),
             has_output: false,
             may_end: false,
             has_ended: false,
@@ -105,6 +117,12 @@ impl Transcript {
 
     pub(super) fn equals(&self, other: &Self) -> bool {
         (self.events, self.digest) == (other.events, other.digest)
+    }
+
+    /// Goes on with the worker whose stream so far is `replayed`, which equals this one.
+    pub(super) fn follow(&mut self, replayed: Self) {
+        let pairs = replayed.item_ids.into_iter().zip(self.item_ids.iter().cloned());
+        self.renamed = pairs.filter(|(new, known)| new != known).collect();
     }
 
     /// Whether the stream has only been opened.
@@ -158,11 +176,15 @@ impl Transcript {
     }
 
     fn add(&mut self, event: &Event) {
-        let said = event.choices.iter().copied().chain(event.delta).chain(event.item_id).map(RawValue::get);
+        let said = event.choices.iter().copied().chain(event.delta).chain(event.output_ids).map(RawValue::get);
         for part in said.chain(event.kind) {
             self.digest = xxh3_64_with_seed(part.as_bytes(), self.digest);
         }
-        self.has_output |= event.delta.is_some();
+        if event.kind == Some("response.output_item.added") && self.item_ids.len() < MAX_ITEM_IDS {
+            let item: Value = event.item.and_then(|item| serde_json::from_str(item.get()).ok()).unwrap_or_default();
+            self.item_ids.extend(["id", "call_id"].iter().filter_map(|&name| Some(item[name].as_str()?.to_owned())));
+        }
+        self.has_output |= event.delta.or(event.meta_info).is_some();
         self.may_end |= event.usage.is_some() && event.choices.is_empty();
         self.has_ended |= matches!(
             event.kind,
@@ -201,6 +223,9 @@ impl Transcript {
         for name in IDENTITY {
             self.identity.get::<Value>(name).filter(|_| event.contains(name)).inspect(|value| event.set(name, value));
         }
+        if !self.renamed.is_empty() {
+            self.rename_items(event);
+        }
         if carried == 0 {
             return;
         }
@@ -225,6 +250,25 @@ impl Transcript {
             }
         });
         ReportedUsage::read(&event.to_bytes()).inspect(|usage| self.api.set_reuse(event, usage.reuse()));
+    }
+
+    fn rename_items(&self, event: &mut JsonObject) {
+        let rename = |holder: &mut JsonObject| {
+            for name in ["id", "item_id", "call_id"] {
+                let id = holder.get::<String>(name);
+                if let Some((_, known)) = self.renamed.iter().find(|(new, _)| Some(new) == id.as_ref()) {
+                    holder.set(name, known);
+                }
+            }
+        };
+        rename(event);
+        event.edit_existing("item", rename);
+        event.edit_existing("response", |response| {
+            if let Some(mut items) = response.get::<Vec<JsonObject>>("output") {
+                items.iter_mut().for_each(rename);
+                response.set("output", items);
+            }
+        });
     }
 
     /// The events by which this API's clients learn that a stream has failed.

@@ -49,6 +49,10 @@ impl TokenPrompt {
         Self { scope, ids, chains: Mutex::default() }
     }
 
+    pub fn scope(&self) -> Scope {
+        self.scope
+    }
+
     pub fn tokens(&self) -> Tokens {
         self.ids.len() as Tokens
     }
