@@ -23,7 +23,7 @@ def answers_as_the_engine_does(face: Face, engine: Engine, path: str, stream: bo
 
 def reaches_each_rank(face: Face, path: str) -> None:
     """A rank has cached only what it was itself sent. An engine that took its ranks in turn would miss twice."""
-    request = body(path, new_question())
+    request = body(path, new_question(), tokens=1)
     answers = [ask(face.url, path, request, {"x-data-parallel-rank": rank}) for rank in "1100"]
     assert [answer.cached_tokens > answer.prompt_tokens // 2 for answer in answers] == [False, True, False, True]
 

@@ -65,4 +65,6 @@ def test_with_no_prefill_server_the_fleet_is_unavailable(
     request = body(CHAT, new_question(), stream)
     assert fetch(faces["route"].url + CHAT, request).status == 503
     eventually(lambda: faces["route"].metric("worker_up") == 2)
-    assert [fetch(faces[face].url + CHAT, request).status for face in ["route", "sidecar"]] == [503, 503]
+    assert fetch(faces["route"].url + CHAT, request).status == 503
+    # SGLang has opened a stream by the time that it refuses it.
+    assert fetch(faces["sidecar"].url + CHAT, request).status == (200 if stream else 503)

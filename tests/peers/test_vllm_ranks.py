@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import checks
 import pytest
-from apis import APIS, CHAT, body, new_question
+from apis import CHAT, COMPLETIONS, MESSAGES, body, new_question
 from engines import needs, vllm
 from faces import Face, router
 from programs import fetch
@@ -26,8 +26,9 @@ def test_each_ranks_cache_is_sized(face: Face) -> None:
     checks.knows_each_ranks_cache(face)
 
 
-@pytest.mark.parametrize("path", APIS)
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES])
 def test_each_rank_is_reached(face: Face, path: str) -> None:
+    """On `/v1/responses`, vLLM ignores the rank that it is asked for."""
     checks.reaches_each_rank(face, path)
 
 
