@@ -31,7 +31,7 @@ pub use request::billing::{without_billing_line, without_billing_line_escaped};
 pub use request::conversation::Conversation;
 pub use request::grammar::{Grammar, Structure};
 pub use request::media::{
-    EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, ImageInput, Media, MediaPart, STAGE_HEADER,
+    EC_TRANSFER_PARAMS, ENCODE_STAGE, Feature, Features, ImageInput, Media, MediaPart, STAGE_HEADER, STAGE_HEADERS,
 };
 pub use request::options::{MaxTokens, Options, SEED_HEADER, Sampling, SamplingDefaults, Stop};
 pub use request::prompt::Prompt;
@@ -46,3 +46,4 @@ pub use transport::metrics::{metrics_response, metrics_response_of};
 pub use transport::placement::{
     DATA_PARALLEL_RANK, RANK_HEADER, SGLANG_RANK_FIELD, WORKER_HEADER, conversation_name, pin_to_rank, requested_rank,
 };
+pub use transport::series;

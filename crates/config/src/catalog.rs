@@ -10,11 +10,10 @@ use crate::parameters::Kind::{self, LatencyProducer, LoadProducer, MediaProducer
 use crate::parameters::Parameters;
 use crate::plugin::Plugin;
 use crate::units::Time;
-use crate::{Extractor, Fault, Parser, handler, producers};
+use crate::{Extractor, Fault, Parser, handler, producers, rollout};
 
 /// llm-d has these, and kvloom does not.
-pub(crate) const NOT_BUILT: [&str; 14] = [
-    "disaggregatedset-rollout-screener",
+pub(crate) const NOT_BUILT: [&str; 13] = [
     "k8s-notification-source",
     "multicluster-approx-prefix-cache-producer",
     "multicluster-file-discovery",
@@ -30,11 +29,12 @@ pub(crate) const NOT_BUILT: [&str; 14] = [
     "vllmgrpc-parser",
 ];
 
-pub(crate) const EXPERIMENTAL: [&str; 19] = [
+pub(crate) const EXPERIMENTAL: [&str; 20] = [
     "agent-identity",
     "burst-prefix-cache-producer",
     "dcgm-data-source",
     "dcgm-extractor",
+    "disaggregatedset-rollout-screener",
     "endpoint-attribute-filter",
     "endpoint-attribute-scorer",
     "header-label-affinity-scorer",
@@ -133,7 +133,7 @@ fn session(given: &mut Parameters) -> Result<Session, Fault> {
     given.ignore("profileName sessionIdConfig.evictionSweepSeconds").rest()
 }
 
-/// Pickers, deciders and admitters.
+/// Pickers, deciders, admitters and the screener.
 fn choice(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
     let mut picker = |draw| {
         let most = given.take("maxNumOfEndpoints")?.and_then(NonZeroUsize::new).unwrap_or(NonZeroUsize::MIN);
@@ -151,6 +151,7 @@ fn choice(r#type: &str, given: &mut Parameters) -> Built<Plugin> {
         }
         "probabilistic-admitter" => Plugin::Admitter(Admitter::Probabilistic(given.rest()?)),
         "latency-slo-admitter" => given.consumes(&[LatencyProducer])?.done(Plugin::Admitter(Admitter::LatencySlo))?,
+        "disaggregatedset-rollout-screener" => Plugin::Rollout(rollout::read(given)?),
         "destination-endpoint-served-verifier" => given.none(Plugin::ServedVerifier)?,
         _ => return Ok(None),
     }))

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use crate::Engines;
 use crate::units::Time;
 
+pub(crate) const METRICS_PATH: &str = "/metrics";
+
 #[derive(Clone, Debug, Default)]
 pub struct DataLayer {
     pub feeds: Vec<Feed>,
@@ -16,6 +18,27 @@ pub struct DataLayer {
     pub renderer: Option<Renderer>,
     /// Where KV events come from. With them, the index is precise.
     pub events: Option<Events>,
+}
+
+/// How to fetch the workers' metrics, as far as a config does not say.
+#[derive(Clone, Debug, Default)]
+pub struct MetricsDefaults {
+    pub is_https: bool,
+    pub path: Option<String>,
+    pub insecure_skip_verify: Option<bool>,
+}
+
+impl DataLayer {
+    pub fn default_metrics_to(&mut self, defaults: &MetricsDefaults) {
+        let feeds = self.feeds.iter_mut().filter(|feed| feed.extractor.reads() == SourceKind::Metrics);
+        for Feed { source, .. } in feeds {
+            source.scheme = source.scheme.or(defaults.is_https.then_some(Scheme::Https));
+            source.insecure_skip_verify = source.insecure_skip_verify.or(defaults.insecure_skip_verify);
+            if let Some(path) = defaults.path.as_ref().filter(|_| source.path == METRICS_PATH) {
+                source.path.clone_from(path);
+            }
+        }
+    }
 }
 
 /// A page that is fetched from every endpoint, and what is made of it.
@@ -39,10 +62,20 @@ pub(crate) enum SourceKind {
     Gpu,
 }
 
+impl SourceKind {
+    pub(crate) fn plugin_types(self) -> [&'static str; 2] {
+        match self {
+            Self::Metrics => ["metrics-data-source", "core-metrics-extractor"],
+            Self::Models => ["models-data-source", "models-data-extractor"],
+            Self::Gpu => ["dcgm-data-source", "dcgm-extractor"],
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Source {
-    scheme: Scheme,
+    scheme: Option<Scheme>,
     pub(crate) path: String,
     /// The port to fetch from, in place of the endpoint's own.
     pub(crate) port: Option<u16>,
@@ -54,10 +87,9 @@ pub struct Source {
     pub use_node_address: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Scheme {
-    #[default]
     Http,
     Https,
 }
@@ -65,13 +97,13 @@ enum Scheme {
 impl Source {
     /// An IPv6 `host` has its brackets.
     pub fn url(&self, host: &str, own_port: u16) -> String {
-        let scheme = if self.scheme == Scheme::Https { "https" } else { "http" };
+        let scheme = if self.is_https() { "https" } else { "http" };
         format!("{scheme}://{host}:{}/{}", self.port.unwrap_or(own_port), self.path.trim_start_matches('/'))
     }
 
     /// The page's path, if it is on the endpoint's own address and port, without TLS.
     pub fn own_path(&self) -> Option<String> {
-        let is_own = self.scheme == Scheme::Http && self.port.is_none() && !self.use_node_address;
+        let is_own = !self.is_https() && self.port.is_none() && !self.use_node_address;
         is_own.then(|| format!("/{}", self.path.trim_start_matches('/')))
     }
 
@@ -80,7 +112,11 @@ impl Source {
     }
 
     pub fn verifies(&self) -> bool {
-        self.scheme == Scheme::Https && self.insecure_skip_verify == Some(false)
+        self.is_https() && self.insecure_skip_verify == Some(false)
+    }
+
+    fn is_https(&self) -> bool {
+        self.scheme == Some(Scheme::Https)
     }
 }
 
@@ -118,6 +154,11 @@ pub enum Events {
 }
 
 impl Extractor {
+    /// The types of llm-d's plugins that fetch its page and that read it.
+    pub fn plugin_types(&self) -> [&'static str; 2] {
+        self.reads().plugin_types()
+    }
+
     pub(crate) fn reads(&self) -> SourceKind {
         match self {
             Self::Metrics(_) => SourceKind::Metrics,

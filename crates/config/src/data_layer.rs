@@ -65,10 +65,8 @@ fn feeds(document: &mut Document, plugins: &mut Plugins, is_precise: bool) -> Re
     for (position, source) in spec.sources.iter().enumerate() {
         feeds.extend(feeds_of(&format!("dataLayer.sources[{position}]"), source, plugins)?);
     }
-    let models = is_precise.then_some((SourceKind::Models, "models-data-source", "models-data-extractor"));
-    for (kind, source, extractor) in
-        [(SourceKind::Metrics, "metrics-data-source", "core-metrics-extractor")].into_iter().chain(models)
-    {
+    for kind in [SourceKind::Metrics].into_iter().chain(is_precise.then_some(SourceKind::Models)) {
+        let [source, extractor] = kind.plugin_types();
         if spec.inject_defaults == Some(false) || feeds.iter().any(|feed| feed.extractor.reads() == kind) {
             continue;
         }

@@ -1,5 +1,6 @@
 //! Reads a profile handler from its parameters.
 
+use kvloom_api::STAGE_HEADERS;
 use kvloom_route::PolicyConfig;
 use serde::Deserialize;
 
@@ -16,7 +17,7 @@ pub(crate) struct HandlerSpec {
 pub(crate) enum Form {
     Policy(PolicyConfig),
     Single,
-    Header { name: String, default: Named },
+    Header { names: Vec<String>, default: Named },
     Stages { decode: Named, prefill: Box<StageSpec>, encode: Box<StageSpec>, order: StageOrder },
 }
 
@@ -49,8 +50,10 @@ pub(crate) fn read(r#type: &str, given: &mut Parameters) -> Result<Option<Handle
         "kvloom-profile-handler" => (Form::Policy(policy(given)?), None),
         "data-parallel-profile-handler" => (Form::Single, Some(given.given("primaryPort")?.unwrap_or(8000))),
         "header-profile-handler" => {
-            let name = given.given("headerName")?.unwrap_or_else(|| "EPP-Profile".to_owned());
-            (Form::Header { name, default: profile(given, "defaultProfile", "decode")? }, None)
+            let is_usual = |name: &String| STAGE_HEADERS.iter().any(|usual| usual.eq_ignore_ascii_case(name));
+            let own = given.given("headerName")?.filter(|name| !is_usual(name));
+            let names = own.map_or_else(|| STAGE_HEADERS.map(str::to_owned).into(), |name| vec![name]);
+            (Form::Header { names, default: profile(given, "defaultProfile", "decode")? }, None)
         }
         "disagg-profile-handler" => (stages(given)?, None),
         "pd-profile-handler" => {

@@ -18,12 +18,15 @@ mod plugin;
 mod plugins;
 mod producers;
 mod profiles;
+mod rollout;
 mod tiers;
 mod units;
 
 use kvloom_route::SchedulerConfig;
 
-pub use self::data::{CacheGuess, DataLayer, EndpointsFile, Events, Extractor, Feed, Renderer, Source};
+pub use self::data::{
+    CacheGuess, DataLayer, EndpointsFile, Events, Extractor, Feed, MetricsDefaults, Renderer, Source,
+};
 use self::document::{Document, Reference};
 pub use self::fault::{Fault, drop_nulls, read_yaml};
 pub use self::metrics::{Engine, Engines, Series};

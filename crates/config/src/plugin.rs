@@ -1,8 +1,8 @@
 //! A plugin, built from its parameters.
 
 use kvloom_route::profiles::{
-    Admitter, Burst, Decider, Detector, Filter, InFlightLoad, PeerSource, Picker, Predictor, PrefixBlocks, Scorer,
-    TopologyLabels,
+    Admitter, Burst, Decider, Detector, Filter, InFlightLoad, PeerSource, Picker, Predictor, PrefixBlocks,
+    RolloutScreener, Scorer, TopologyLabels,
 };
 use kvloom_route::{Ceiling, Fairness, Order};
 
@@ -19,6 +19,7 @@ pub(crate) enum Plugin {
     Handler(HandlerSpec),
     Decider(Decider),
     Admitter(Admitter),
+    Rollout(RolloutScreener),
     Detector(Detector),
     Order(Order),
     Fairness(Fairness),

@@ -2,8 +2,9 @@
 
 use kvloom_route::profiles::PrefixBlocks;
 use kvloom_route::{CacheSize, Tokens};
+use serde::de::IgnoredAny;
 
-use crate::data::SourceKind;
+use crate::data::{METRICS_PATH, SourceKind};
 use crate::parameters::Parameters;
 use crate::plugin::Plugin;
 use crate::{CacheGuess, Events, Fault, Renderer, Source};
@@ -14,7 +15,7 @@ const MIN_BLOCK_TOKENS: Tokens = 64;
 pub(crate) fn source(kind: SourceKind, given: &mut Parameters) -> Result<Plugin, Fault> {
     let mut source: Source = given.rest()?;
     if source.path.is_empty() {
-        source.path = if kind == SourceKind::Models { "/v1/models" } else { "/metrics" }.to_owned();
+        source.path = if kind == SourceKind::Models { "/v1/models" } else { METRICS_PATH }.to_owned();
     }
     source.port = source.port.filter(|&port| port > 0).or((kind == SourceKind::Gpu).then_some(9400));
     Ok(Plugin::Source(kind, source))
@@ -72,7 +73,12 @@ pub(crate) fn renderer(given: &mut Parameters) -> Result<Option<Renderer>, Fault
         return Err(given.fault("estimate", "give `estimate` or `vllm`, not both"));
     }
     given.ignore("estimate.image estimate.video vllm.timeout vllm.mmTimeout");
+    given.ignore("vllm.prefillOnly vllm.messagesRenderMode vllm.omitMMKwargs");
     let url = given.given("vllm.url")?.unwrap_or_else(|| "http://localhost:8000".to_owned());
     let model: Option<String> = given.given("modelName")?;
+    // It asks for the pool's own workers, which tokenize whenever there is no renderer and the index is precise.
+    if given.take::<IgnoredAny>("vllm.endpointDiscovery")?.is_some() {
+        return given.done(None);
+    }
     given.done((renders || model.is_some() && !estimates).then_some(Renderer { url, model }))
 }

@@ -34,6 +34,11 @@ pub(crate) fn compile(document: &mut Document, plugins: &mut Plugins) -> Result<
     }
     handler.install(plugins, &mut scheduler)?;
     scheduler.admitters = plugins.iter().map(|one| &one.plugin).filter_map(variant!(Admitter)).collect();
+    scheduler.rollout = plugins.only(variant!(Rollout))?;
+    if scheduler.rollout.is_some() && !scheduler.runs_profiles() {
+        let message = "the rollout screener needs scheduling profiles; within those, use kvloom-cost-scorer";
+        return Err(Fault::new("plugins", message));
+    }
     Ok(scheduler)
 }
 
@@ -120,11 +125,12 @@ impl HandlerSpec {
                 return Ok(());
             }
             Form::Single => Handler::Single,
-            Form::Header { name, default } => {
+            Form::Header { names, default } => {
                 if !default.is_default {
                     find(&default)?;
                 }
-                Handler::Header { name, default: default.name }
+                let gate = plugins.find(|one| variant!(Decider)(one).filter(|decider| decider.weighs_prefix()));
+                Handler::Header { names, default: default.name, gate }
             }
             Form::Stages { decode, prefill, encode, order } => {
                 let mut stage = |StageSpec { profile, decider }, always: Option<Decider>| {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use kvloom_net::upstream::SendError;
-use kvloom_route::{Ending, EndpointId, Placement, Rejection, RequestId, Role, RoutingRequest, Seconds, Tokens};
+use kvloom_route::{
+    Ending, EndpointId, Placement, Prediction, Rejection, RequestId, Role, RoutingRequest, Seconds, Tokens,
+};
 use tokio::sync::oneshot;
 
 use crate::driver::{Answer, Placed};
@@ -26,6 +28,7 @@ pub struct Route {
     pub scores: Vec<(Arc<Member>, f64)>,
     /// Headers to add to the reply.
     pub reply_headers: Vec<(String, String)>,
+    pub prediction: Option<Prediction>,
     pub eviction: Eviction,
 }
 
@@ -99,6 +102,7 @@ impl Fleet {
                 fallbacks: decision.fallbacks.iter().map(member).collect(),
                 scores: decision.scores.iter().map(|(id, score)| (member(id), *score)).collect(),
                 reply_headers: decision.reply_headers,
+                prediction: decision.prediction,
                 eviction: Eviction(eviction),
                 decode,
             })

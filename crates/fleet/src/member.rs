@@ -10,7 +10,7 @@ use kvloom_route::{CacheSize, EndpointId, Role};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::events::Subscription;
+use crate::events::{EventCounters, Subscription};
 use crate::metrics::Counters;
 use crate::models;
 
@@ -55,6 +55,11 @@ pub struct Member {
 impl Member {
     pub fn name(&self) -> &str {
         self.upstream.name()
+    }
+
+    /// `None` unless it publishes KV events.
+    pub fn event_counters(&self) -> Option<&EventCounters> {
+        self.events.get().map(Subscription::counters)
     }
 
     /// Whether it can offer its cache to others. The engines in this process come and go together.

@@ -1,7 +1,9 @@
 //! The router's own metrics.
 
 use http::StatusCode;
-use kvloom_route::{Miss, MissReason, PrefixMatch};
+use kvloom_api::series::{Labels, labels, scheduling_times};
+use kvloom_config::Extractor;
+use kvloom_route::{CacheEvent, Miss, MissReason, PrefixMatch};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -25,6 +27,13 @@ pub struct Metrics {
     pub first_token_time: Histogram,
     /// The time that the scheduler takes over each look at its queue that a timer sets off.
     pub cycle_time: Histogram,
+    /// The blocks that KV events have stored, and those that they have removed.
+    pub stored_blocks: Counter,
+    pub removed_blocks: Counter,
+    /// Fetches of a config's feeds that failed, by the type of the source.
+    pub poll_errors: Family<Labels, Counter>,
+    /// Fetched pages that lacked what a config's extractor reads, by the types of the source and the extractor.
+    pub extract_errors: Family<Labels, Counter>,
 }
 
 impl Default for Metrics {
@@ -45,7 +54,11 @@ impl Default for Metrics {
             warmed_tokens: Counter::default(),
             queue_time: seconds(),
             first_token_time: seconds(),
-            cycle_time: Histogram::new(exponential_buckets(0.000_01, 2.0, 15)),
+            cycle_time: scheduling_times(),
+            stored_blocks: Counter::default(),
+            removed_blocks: Counter::default(),
+            poll_errors: Family::default(),
+            extract_errors: Family::default(),
         }
     }
 }
@@ -59,6 +72,32 @@ impl Metrics {
         self.broken_streams.get_or_create(&[("outcome", if resumed { "resumed" } else { "failed" })]).inc();
     }
 
+    pub(crate) fn count_blocks(&self, events: &[CacheEvent]) {
+        for event in events {
+            let (counter, hashes) = match event {
+                CacheEvent::Stored(blocks) => (&self.stored_blocks, &blocks.hashes),
+                CacheEvent::Copied(hashes, _) | CacheEvent::StoredInGroup { hashes, .. } => {
+                    (&self.stored_blocks, hashes)
+                }
+                CacheEvent::Removed(hashes, _) | CacheEvent::RemovedFromGroup { hashes, .. } => {
+                    (&self.removed_blocks, hashes)
+                }
+                CacheEvent::Cleared | CacheEvent::Lost => continue,
+            };
+            counter.inc_by(hashes.len() as u64);
+        }
+    }
+
+    /// The counters of the feeds that `extractor` reads.
+    pub(crate) fn feed_errors(&self, extractor: &Extractor) -> FeedErrors {
+        let [source, extractor] = extractor.plugin_types();
+        let (source, extractor) = (("source_type", source), ("extractor_type", extractor));
+        FeedErrors {
+            polls: self.poll_errors.get_or_create_owned(&labels([source])),
+            extracts: self.extract_errors.get_or_create_owned(&labels([source, extractor])),
+        }
+    }
+
     pub fn missed(&self, miss: Miss) {
         let main_reason = miss.largest(&MissReason::COMPUTED);
         for (reason, [requests, tokens]) in MissReason::COMPUTED.into_iter().zip(&self.by_reason) {
@@ -66,6 +105,11 @@ impl Metrics {
             tokens.inc_by(miss.tokens(reason));
         }
     }
+}
+
+pub(crate) struct FeedErrors {
+    pub polls: Counter,
+    pub extracts: Counter,
 }
 
 /// The metrics of one worker.

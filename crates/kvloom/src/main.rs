@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::cli::{config_file, examples, log};
+use crate::cli::{config_file, examples, go_flags, log};
 use crate::disagg::{coordinator, sidecar};
 use crate::routing::{epp, route, serve};
 use crate::tools::{bench, chat, check, compare, simulate};
@@ -88,7 +88,8 @@ fn main() -> ExitCode {
     log::start();
     // A stream takes two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(u64::MAX);
-    let outcome = config_file::arguments(Command::command()).map(Command::parse_from).and_then(|command| {
+    let arguments = config_file::arguments(Command::command(), go_flags::arguments());
+    let outcome = arguments.map(Command::parse_from).and_then(|command| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(command.run());
         // A download or a read from the terminal cannot be interrupted, and must not hold up the exit.

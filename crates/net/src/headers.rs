@@ -1,6 +1,8 @@
 //! Which headers cross the proxy.
 
-use http::header::{self, HeaderMap, HeaderName};
+use std::fmt;
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Request, Response, Version};
 
 /// The headers by which a client steers llm-d: each one's name, and its older one.
@@ -10,11 +12,54 @@ pub const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-m
 pub const FIRST_TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
 pub const TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"];
 
-/// The headers in which an endpoint picker tells a sidecar the other workers of a request.
-pub const PREFILLERS: HeaderName = HeaderName::from_static("x-prefiller-host-port");
-pub const RANK: HeaderName = HeaderName::from_static("x-data-parallel-host-port");
-pub const ENCODERS: HeaderName = HeaderName::from_static("x-encoder-hosts-ports");
-pub const SOURCE: HeaderName = HeaderName::from_static("x-kv-cache-source-host-port");
+/// A header in which an endpoint picker tells a sidecar another worker of a request. It has llm-d's current name, and
+/// may have an older one. All are written, since the reader may know only one.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutingHeader(&'static [HeaderName]);
+
+pub static PREFILLERS: RoutingHeader = RoutingHeader(&PREFILLER_NAMES);
+pub static ENCODERS: RoutingHeader = RoutingHeader(&ENCODER_NAMES);
+pub static SOURCE: RoutingHeader = RoutingHeader(&SOURCE_NAMES);
+pub static RANK: RoutingHeader = RoutingHeader(&RANK_NAMES);
+
+static PREFILLER_NAMES: [HeaderName; 2] =
+    [HeaderName::from_static("x-llm-d-prefiller-host-port"), HeaderName::from_static("x-prefiller-host-port")];
+static ENCODER_NAMES: [HeaderName; 2] =
+    [HeaderName::from_static("x-llm-d-encoder-hosts-ports"), HeaderName::from_static("x-encoder-hosts-ports")];
+static SOURCE_NAMES: [HeaderName; 2] = [
+    HeaderName::from_static("x-llm-d-kv-cache-source-host-port"),
+    HeaderName::from_static("x-kv-cache-source-host-port"),
+];
+static RANK_NAMES: [HeaderName; 1] = [HeaderName::from_static("x-data-parallel-host-port")];
+
+impl RoutingHeader {
+    /// The current name comes first.
+    pub fn names(self) -> &'static [HeaderName] {
+        self.0
+    }
+
+    pub fn set(self, headers: &mut HeaderMap, value: &HeaderValue) {
+        self.0.iter().for_each(|name| _ = headers.insert(name, value.clone()));
+    }
+
+    pub fn remove(self, headers: &mut HeaderMap) {
+        self.0.iter().for_each(|name| _ = headers.remove(name));
+    }
+
+    /// Removes it, and returns the values under the first name that has one that is not empty.
+    pub fn take(self, headers: &mut HeaderMap) -> Vec<HeaderValue> {
+        let values = |name| Vec::from_iter(headers.get_all(name).iter().filter(|value| !value.is_empty()).cloned());
+        let taken = self.0.iter().map(values).find(|values| !values.is_empty());
+        self.remove(headers);
+        taken.unwrap_or_default()
+    }
+}
+
+impl fmt::Display for RoutingHeader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.0.iter().map(HeaderName::as_str)).join(" or "))
+    }
+}
 
 static HOP_BY_HOP: [HeaderName; 9] = [
     header::CONNECTION,
@@ -63,7 +108,7 @@ pub fn for_worker<B>(mut request: Request<B>) -> Request<B> {
 
 /// Has the server close the connection after `response`, which frees a file descriptor.
 pub fn closing<B>(mut response: Response<B>) -> Response<B> {
-    response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }
 

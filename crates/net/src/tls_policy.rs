@@ -22,6 +22,19 @@ pub struct TlsPolicy {
     pub http2: bool,
 }
 
+impl TlsPolicy {
+    /// From Go's names, as llm-d's flags take them. An empty name says nothing.
+    pub fn named(min_version: &str, cipher_suites: &[String]) -> Result<Self, TlsError> {
+        let only_tls13 = match min_version {
+            "" | "VersionTLS10" | "VersionTLS11" | "VersionTLS12" => false,
+            "VersionTLS13" => true,
+            other => return Err(TlsError(format!("{other:?} is no TLS version: give VersionTLS12 or VersionTLS13"))),
+        };
+        let cipher_suites = cipher_suites.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        Ok(Self { only_tls13, cipher_suites: cipher_suites.collect(), ..Self::default() })
+    }
+}
+
 impl ServerTls {
     pub fn under(self, policy: &TlsPolicy) -> Result<Self, TlsError> {
         let failed = |error: &dyn std::fmt::Display| TlsError(format!("cannot set up TLS: {error}"));

@@ -173,13 +173,14 @@ impl Exchange<'_> {
         let received = received.map_err(|error| Refusal::of_body(error, picker.options.max_body_size))?;
         let (prepared, api) =
             request::read(&picker.fleet, &picker.options.parsers, &self.head, received.clone()).await?;
-        let Prepared { request, edited_body, model, restorer, objective } = prepared;
+        let Prepared { request, edited_body, model, restorer, objective, tokenize_time } = prepared;
+        tokenize_time.inspect(|&time| picker.metrics.tokenized(time));
         let (request, mut body) =
             (Arc::new(RoutingRequest { subset: self.subset.take(), ..request }), edited_body.unwrap_or(received));
         let tracked = picker.metrics.track(self.arrived, &model.unwrap_or_default(), &request, objective.unwrap_or(0));
         let (tracked, started, mut phase) = (self.tracked.insert(tracked), Instant::now(), picker.phase.subscribe());
         let placing = picker.fleet.submit(request.clone(), &[]);
-        picker.metrics.scheduling_time.observe(started.elapsed().as_secs_f64());
+        tracked.submitted(started, &request);
         let outcome = tokio::select! {
             biased;
             outcome = placing => outcome.map_err(Refusal::from),
@@ -252,7 +253,9 @@ impl Exchange<'_> {
         }
         if relay.look_at(&chunk) {
             self.placed.iter_mut().for_each(|placed| placed.route.decode.first_token());
-            self.tracked.iter().for_each(Tracked::first_token);
+        }
+        if let Some(tracked) = self.tracked.as_mut().filter(|_| relay.status.is_success() && !chunk.is_empty()) {
+            tracked.chunk(relay.is_streamed);
         }
         let ready = relay.push(chunk, is_last).filter(|ready| ends_stream || !ready.is_empty());
         // Before the client can hear of the end, and so before its next request.

@@ -28,16 +28,21 @@ const FRAME_BYTES: u32 = 1 << 16;
 const MAX_STREAMS: u32 = 100_000;
 
 #[derive(Debug)]
-pub(crate) struct Status(u8, &'static str);
+pub(crate) struct Status {
+    code: u8,
+    /// The code's name in Go.
+    pub name: &'static str,
+    message: &'static str,
+}
 
 impl Status {
-    const OK: Self = Self(0, "");
-    const CANCELLED: Self = Self(1, "the peer has gone");
-    const TOO_LARGE: Self = Self(8, "a message is larger than the limit");
-    const MALFORMED: Self = Self(13, "a message is malformed");
+    pub(crate) const OK: Self = Self { code: 0, name: "OK", message: "" };
+    const CANCELLED: Self = Self { code: 1, name: "Canceled", message: "the peer has gone" };
+    const TOO_LARGE: Self = Self { code: 8, name: "ResourceExhausted", message: "a message is larger than the limit" };
+    const MALFORMED: Self = Self { code: 13, name: "Internal", message: "a message is malformed" };
 
     pub(crate) fn unimplemented() -> Self {
-        Self(12, "no such method, or the message is compressed")
+        Self { code: 12, name: "Unimplemented", message: "no such method, or the message is compressed" }
     }
 }
 
@@ -134,7 +139,7 @@ fn open<F: Future<Output = Result<(), Status>> + Send + 'static>(
         outbound: Outbound { frames: frames.clone(), limit: send_limit },
     });
     tokio::spawn(async move {
-        let Status(code, message) = answered.await.err().unwrap_or(Status::OK);
+        let Status { code, message, .. } = answered.await.err().unwrap_or(Status::OK);
         let mut trailers = HeaderMap::new();
         trailers.insert("grpc-status", u16::from(code).into());
         trailers.insert("grpc-message", HeaderValue::from_static(message));

@@ -20,7 +20,7 @@ pub struct PickerOptions {
     pub echoes_served: bool,
     /// The pool's name in the metrics.
     pub pool_name: String,
-    /// Workers' readings that are older than this are left out of the pool's averages.
+    /// Workers' readings that are older than this are left out of the pool's ready endpoints and averages.
     pub stale_after: Duration,
     /// The most bytes of a request's whole body.
     pub max_body_size: usize,
@@ -61,7 +61,8 @@ impl Picker {
         // Envoy sends the requests, and the pool lists only pods that are ready.
         (config.scheduler.behind_sidecar, config.checks_health) = (true, false);
         let fleet = Fleet::start(config, Vec::new()).await?;
-        let (intake, metrics) = (Intake::new(options.max_body_size, options.max_total_body_size), Metrics::new(&fleet));
+        let intake = Intake::new(options.max_body_size, options.max_total_body_size);
+        let metrics = Metrics::new(&fleet, options.pool_name.clone());
         Ok(Arc::new(Self { options, intake, fleet, metrics, phase: watch::Sender::new(Phase::Serving) }))
     }
 

@@ -48,6 +48,18 @@ impl Refusal {
         }
     }
 
+    /// llm-d's word for how the request left the queue. One that is found not to be cached had been dispatched.
+    pub(crate) fn queue_outcome(&self) -> &'static str {
+        match self.reason {
+            Some("rejected-saturated") => "RejectedCapacity",
+            Some("rejected-no-endpoints") => "RejectedNoEndpoints",
+            Some("rejected-ttl-expired") => "EvictedTTL",
+            Some(_) => "EvictedOther",
+            None if self.status == StatusCode::PRECONDITION_FAILED => "Dispatched",
+            None => "RejectedOther",
+        }
+    }
+
     pub(crate) fn body(&self) -> String {
         match self.reason {
             Some("evicted") => self.message.clone(),

@@ -69,10 +69,11 @@ pub(crate) fn destination_of(member: &Member, primary_port: Option<u16>) -> Stri
 pub(crate) fn destination(to: &Addresses, mut set: Headers, mut remove: Vec<String>) -> ProcessingResponse {
     let list = to.destinations.join(",");
     let encoders = Some(to.encode.join(",")).filter(|list| !list.is_empty());
-    for (name, value) in [(PREFILLERS, &to.prefill), (ENCODERS, &encoders), (RANK, &to.rank), (SOURCE, &to.source)] {
+    for (header, value) in [(PREFILLERS, &to.prefill), (ENCODERS, &encoders), (RANK, &to.rank), (SOURCE, &to.source)] {
+        let names = header.names().iter().map(ToString::to_string);
         match value {
-            Some(value) => set.push((name.to_string(), value.clone())),
-            None => remove.push(name.to_string()),
+            Some(value) => set.extend(names.map(|name| (name, value.clone()))),
+            None => remove.extend(names),
         }
     }
     set.push((DESTINATION.to_owned(), list.clone()));

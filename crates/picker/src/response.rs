@@ -16,7 +16,7 @@ pub(crate) struct Relay {
     pub status: StatusCode,
     pub bytes: usize,
     pub restorer: Option<Restorer>,
-    is_streamed: bool,
+    pub is_streamed: bool,
     shows_first_token: bool,
     observer: ReplyObserver,
     held: BytesMut,

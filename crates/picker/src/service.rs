@@ -27,7 +27,7 @@ impl Picker {
             let picker = picker.clone();
             async move {
                 match call.path.as_str() {
-                    proto::PROCESS => exchange::run(&picker, call).await,
+                    proto::PROCESS => picker.metrics.streams.count(exchange::run(&picker, call)).await,
                     _ if picker.options.health_on_processor_port => health::answer(call, |_| Some(true)).await,
                     _ => Err(grpc::Status::unimplemented()),
                 }
@@ -51,12 +51,7 @@ impl Picker {
     pub fn operator_app(self: Arc<Self>, gate: Option<Cluster>) -> axum::Router {
         type This = State<Arc<Picker>>;
         axum::Router::new()
-            .route(
-                "/metrics",
-                get(async |State(this): This| {
-                    this.metrics.page(&this.fleet, &this.options.pool_name, this.options.stale_after)
-                }),
-            )
+            .route("/metrics", get(async |State(this): This| this.metrics.page(&this.fleet, &this.options)))
             .route(pages::LIVE_PATH, get(async |State(this): This| pages::live_figures(&this.fleet, None)))
             .route(
                 pages::EXPLAIN_PATH,

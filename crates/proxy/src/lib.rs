@@ -6,6 +6,7 @@
 pub mod coordinator;
 mod router;
 mod sidecar;
+mod timer;
 
 pub use router::{ENCODE_HEADER, Gateway, GatewayConfig, MISS_HEADER, PREFILL_HEADER};
 pub use sidecar::{DnsConfig, ResolveError, Sidecar, SidecarApps, SidecarConfig, SidecarError};

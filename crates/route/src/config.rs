@@ -1,7 +1,8 @@
 //! The scheduler's settings.
 
 use crate::profiles::{
-    Admitter, Burst, Detector, Handler, InFlightLoad, PeerSource, Predictor, PrefixBlocks, Profile, TopologyLabels,
+    Admitter, Burst, Detector, Handler, InFlightLoad, PeerSource, Predictor, PrefixBlocks, Profile, RolloutScreener,
+    TopologyLabels,
 };
 use crate::{FlowControl, PolicyConfig, TierSize};
 
@@ -12,6 +13,7 @@ pub struct SchedulerConfig {
     pub policy: PolicyConfig,
     pub profiles: Vec<Profile>,
     pub admitters: Vec<Admitter>,
+    pub rollout: Option<RolloutScreener>,
     /// Judges how full the workers are. Without one, no request is shed for saturation.
     pub detector: Option<Detector>,
     pub flow_control: Option<FlowControl>,

@@ -20,12 +20,22 @@ pub struct Decision {
     pub scores: Vec<(EndpointId, f64)>,
     /// Headers to add to the reply, which bind the client's next request to these workers.
     pub reply_headers: Vec<(String, String)>,
+    /// Set if the config has a latency predictor, and that has learned from a reply.
+    pub prediction: Option<Prediction>,
+}
+
+/// The latency that a request is predicted to have where it was placed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prediction {
+    pub first_token: Seconds,
+    /// The time for each later token. `None` until the decode endpoint has streamed a reply.
+    pub per_token: Option<Seconds>,
 }
 
 impl Decision {
     pub(crate) fn new(decode: Placement) -> Self {
         let (encode, fallbacks, scores, reply_headers) = Default::default();
-        Self { decode, prefill: None, encode, source: None, fallbacks, scores, reply_headers }
+        Self { decode, prefill: None, encode, source: None, fallbacks, scores, reply_headers, prediction: None }
     }
 
     /// The legs that run before decoding.

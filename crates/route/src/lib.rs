@@ -27,7 +27,7 @@ pub use affinity::{AffinityChoice, AffinityConfig, AffinityTable};
 pub use config::{Pulls, SchedulerConfig, Selector};
 pub use cost::policy::{Policy, PolicyConfig, QueueSize, UnknownPolicy};
 pub use cost::transfer::{TransferTotals, Transferred};
-pub use decision::{Decision, Explanation, Outcome, Placement, Quote, Rejection};
+pub use decision::{Decision, Explanation, Outcome, Placement, Prediction, Quote, Rejection};
 pub use endpoint::pod::{Pod, Readings};
 pub use endpoint::{Load, Status};
 pub use ids::{EndpointId, RequestId};

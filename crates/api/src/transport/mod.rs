@@ -1,7 +1,8 @@
-//! What every server does with HTTP itself: bodies, addresses, placement headers and the metrics page.
+//! What every server does with HTTP itself: bodies, addresses, placement headers and metrics.
 
 pub(crate) mod body;
 pub(crate) mod connection;
 pub mod kv_routes;
 pub(crate) mod metrics;
 pub(crate) mod placement;
+pub mod series;

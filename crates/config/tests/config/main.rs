@@ -3,6 +3,7 @@
 mod flow;
 mod loading;
 mod properties;
+mod rollout;
 mod scores;
 mod stages;
 

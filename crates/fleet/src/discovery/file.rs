@@ -80,7 +80,10 @@ fn parse(text: &str, bad_entry: impl Fn(Fault) -> Result<(), Fault>) -> Result<P
     let (mut pool, mut names, mut faults) = (Pool::default(), HashSet::new(), Vec::new());
     for (position, entry) in endpoints.into_iter().enumerate() {
         match endpoint(entry) {
-            Ok(endpoint) if names.insert(endpoint.name.clone()) => pool.endpoints.push(endpoint),
+            Ok(endpoint) if names.insert(endpoint.name.clone()) => {
+                pool.rollout.push(endpoint.labels.clone());
+                pool.endpoints.push(endpoint);
+            }
             Ok(Endpoint { name, .. }) => faults.push((position, format!("{name} is listed twice"))),
             Err(message) => faults.push((position, message)),
         }

@@ -20,6 +20,8 @@ pub struct PoolQuery {
     pub selection: Selection,
     /// Whether objectives and rewrites are wanted, and not only pods.
     pub with_policies: bool,
+    /// The label selector of the pods that a rollout screener counts.
+    pub rollout_scope: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +42,7 @@ struct Follower {
     pool: Option<Reflection<Custom<PoolSpec>>>,
     /// The pods, with the selector that they were asked for by.
     pods: Option<(String, Reflection<Pod>)>,
+    rollout: Option<Reflection<Pod>>,
     objectives: Option<Policies>,
     rewrites: Option<Policies>,
 }
@@ -64,7 +67,8 @@ pub fn watch_cluster(cluster: &Cluster, query: PoolQuery) -> PoolWatch {
         };
         (objectives, rewrites) = (policies("inferenceobjectives"), policies("inferencemodelrewrites"));
     }
-    let mut follower = Follower { cluster: cluster.clone(), query, pool, pods: None, objectives, rewrites };
+    let rollout = query.rollout_scope.as_ref().map(|scope| follow_pods(cluster, &query.namespace, scope));
+    let mut follower = Follower { cluster: cluster.clone(), query, pool, pods: None, rollout, objectives, rewrites };
     let (sender, receiver) = watch::channel(None);
     tokio::spawn(async move {
         loop {
@@ -75,12 +79,19 @@ pub fn watch_cluster(cluster: &Cluster, query: PoolQuery) -> PoolWatch {
                 () = sender.closed() => return,
                 () = changed(follower.pool.as_mut()) => {}
                 () = changed(follower.pods.as_mut().map(|(_, pods)| pods)) => {}
+                () = changed(follower.rollout.as_mut()) => {}
                 () = changed(follower.objectives.as_mut()) => {}
                 () = changed(follower.rewrites.as_mut()) => {}
             }
         }
     });
     receiver
+}
+
+fn follow_pods(cluster: &Cluster, namespace: &str, selector: &str) -> Reflection<Pod> {
+    let (namespace, kinds) = (namespace.to_owned(), vec![("v1".to_owned(), "pods")]);
+    let selectors = ListParams::default().labels(selector);
+    Reflection::start(cluster, Query { namespace, kinds, selectors, optional: false })
 }
 
 async fn changed<T>(reflection: Option<&mut Reflection<T>>) {
@@ -98,10 +109,8 @@ impl Follower {
         };
         if self.pods.as_ref().map(|(asked, _)| asked) != selector.as_ref() {
             self.pods = selector.map(|selector| {
-                let (namespace, kinds) = (self.query.namespace.clone(), vec![("v1".to_owned(), "pods")]);
-                let query =
-                    Query { namespace, kinds, selectors: ListParams::default().labels(&selector), optional: false };
-                (selector, Reflection::start(&self.cluster, query))
+                let pods = follow_pods(&self.cluster, &self.query.namespace, &selector);
+                (selector, pods)
             });
         }
         let mut pool = Pool::default();
@@ -110,6 +119,11 @@ impl Follower {
                 pool.endpoints.extend(objects::endpoints(pod, &self.query.namespace, &ports));
                 pool.hosts.extend(objects::hosts(pod));
             }
+        }
+        if let Some(pods) = &self.rollout {
+            let pods = pods.objects.borrow();
+            let ready = pods.as_ref().ok_or(NotSynced)?.values().filter(|pod| objects::is_ready(pod));
+            pool.rollout.extend(ready.map(|pod| pod.labels().clone()));
         }
         let priority = |name, spec: &PolicySpec| (name, spec.priority.unwrap_or(0));
         pool.objectives = self.policies(self.objectives.as_ref(), priority)?.into_iter().collect();

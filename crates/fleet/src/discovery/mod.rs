@@ -28,6 +28,8 @@ pub struct Pool {
     pub endpoints: Vec<Endpoint>,
     /// The addresses and names of all its pods, ready or not.
     pub hosts: HashSet<String>,
+    /// The labels of each ready pod in the scope of a rollout. A file of endpoints is its own scope.
+    pub(crate) rollout: Vec<Labels>,
     /// The priority of each objective.
     objectives: HashMap<String, i32>,
     pub rewrites: Rewrites,

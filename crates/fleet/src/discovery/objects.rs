@@ -96,13 +96,16 @@ pub(super) fn hosts(pod: &Pod) -> Vec<String> {
     [pod.name_any(), status.address].into_iter().filter(|host| !has_ended && !host.is_empty()).collect()
 }
 
+/// A pod that is being deleted is not.
+pub(super) fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions);
+    pod.metadata.deletion_timestamp.is_none() && conditions.any(|one| one.r#type == "Ready" && one.status == "True")
+}
+
 /// A pod's active ports. It has none unless it is ready.
 pub(super) fn endpoints(pod: &Pod, namespace: &str, ports: &[u16]) -> Vec<Endpoint> {
-    let Some(status) = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none()) else {
-        return Vec::new();
-    };
-    let is_ready = status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True");
-    let Some(address) = status.address.parse().ok().filter(|_| is_ready) else { return Vec::new() };
+    let Some(status) = pod.status.as_ref().filter(|_| is_ready(pod)) else { return Vec::new() };
+    let Ok(address) = status.address.parse() else { return Vec::new() };
     let active = ACTIVE_PORTS.iter().find_map(|key| pod.annotations().get(*key));
     let is_active = |port| active.is_none_or(|list| list.split(',').any(|listed| listed.trim().parse() == Ok(port)));
     let endpoint = |(rank, &port)| Endpoint {

@@ -21,6 +21,9 @@ pub struct EventCounters {
     pub malformed: Counter,
     /// Times that batches were missed for good.
     pub gaps: Counter,
+    /// Times that a connection to the publisher was lost, or given up.
+    pub reconnections: Counter,
+    pub failed_dials: Counter,
 }
 
 pub(super) type Sink = Box<dyn FnMut(&[CacheEvent]) + Send>;
@@ -60,8 +63,13 @@ impl Follower {
         }
     }
 
+    pub(super) fn counters(&self) -> &EventCounters {
+        &self.counters
+    }
+
     pub(super) fn disconnected(&mut self) {
-        self.counters.connected.set(0);
+        let was_connected = self.counters.connected.set(0) == 1;
+        self.counters.reconnections.inc_by(was_connected.into());
         self.forget();
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use zeromq::{Socket, SocketEvent, SocketRecv, SubSocket};
 
 use super::Inbox;
-use super::follower::{Audit, Follower};
+use super::follower::{Audit, EventCounters, Follower};
 
 /// Short, because within one attempt the socket backs off further and further.
 const DIAL_TIME: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ pub(super) async fn follow(mut live: Live, mut follower: Follower, restarted: Ar
     loop {
         follower.disconnected();
         let messages = match &mut live {
-            Live::Dial(address) => dial(address).await,
+            Live::Dial(address) => dial(address, follower.counters()).await,
             Live::Listen(inbox) => stream::poll_fn(|context| inbox.messages.poll_recv(context)).map(Some).boxed(),
         };
         tokio::select! {
@@ -69,7 +69,7 @@ async fn read(mut messages: Messages<'_>, follower: &mut Follower) {
 }
 
 /// The messages end with the connection. The socket would make a new one by itself, and hide a restart.
-async fn dial(address: &Address) -> Messages<'static> {
+async fn dial(address: &Address, counters: &EventCounters) -> Messages<'static> {
     for attempt in 1_u64.. {
         let mut socket = SubSocket::new();
         let changes = socket.monitor();
@@ -85,6 +85,7 @@ async fn dial(address: &Address) -> Messages<'static> {
             });
             return messages.take_until(lost).boxed();
         }
+        counters.failed_dials.inc();
         if attempt == 3 {
             tracing::warn!("no KV events at {address} yet, so the approximate index stands in");
         }

@@ -15,7 +15,7 @@ use kvloom_net::headers::{FAIRNESS_ID, FIRST_TOKEN_TARGET, MODEL_REWRITE, TOKEN_
 use kvloom_net::intake::Sender;
 use kvloom_net::keys::KeyHolder;
 use kvloom_route::profiles::Handler;
-use kvloom_route::{ConversationId, Prompt, PromptBuilder, PromptKind, Role, RoutingRequest, Selector};
+use kvloom_route::{ConversationId, Prompt, PromptBuilder, PromptKind, Role, RoutingRequest, Seconds, Selector};
 use serde::Serialize;
 
 use self::prompt::Fields;
@@ -55,13 +55,17 @@ pub struct Prepared {
     pub restorer: Option<Restorer>,
     /// The priority of the InferenceObjective that the request names.
     pub objective: Option<i32>,
+    /// How long it took to ask for the prompt's tokens, if they were asked for.
+    pub tokenize_time: Option<Seconds>,
 }
 
 impl Fleet {
     /// A fleet that routes by a stage's header stands behind a coordinator, whose legs have that header.
     pub fn sender(&self, headers: &HeaderMap) -> Sender {
         match &self.config.scheduler.selector {
-            Selector::Profiles(Handler::Header { name, .. }) if headers.contains_key(name.as_str()) => {
+            Selector::Profiles(Handler::Header { names, .. })
+                if names.iter().any(|name| headers.contains_key(name)) =>
+            {
                 Sender::Coordinator
             }
             _ => Sender::Client,
@@ -98,14 +102,17 @@ impl Fleet {
         let is_follow_up = request.previous_response.is_some();
         request.never_split |= is_follow_up && !self.config.scheduler.behind_sidecar;
         self.read_headers(&incoming, body, &mut request)?;
+        let mut tokenize_time = None;
         if let Some(api) = incoming.api {
             request.media = self.media(api, body, &request);
             if request.prompt.is_plain() && !is_follow_up && (self.config.events.is_some() || self.renderer.is_some()) {
+                let started = self.now();
                 // Boxed, so that requests that are not tokenized do not carry its state.
                 Box::pin(self.tokenize(api, headers, body, &mut request)).await;
+                tokenize_time = Some(self.now() - started);
             }
         }
-        Ok(Prepared { request, edited_body: edited, model, restorer, objective })
+        Ok(Prepared { request, edited_body: edited, model, restorer, objective, tokenize_time })
     }
 
     /// Also returns the name of an adapter that the body asks for apart from its `model`.

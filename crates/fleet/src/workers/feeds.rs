@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::figures::{Figures, gpu_use};
 use super::reports::{MAX_PAGE_BYTES, model_entries};
 use crate::discovery::Endpoint;
+use crate::metrics::FeedErrors;
 use crate::{Fleet, Member};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -62,7 +63,7 @@ impl Fleet {
                 }
                 (None, None) => continue,
             };
-            let scraper = Scraper { ranks: ranks.to_vec(), page, reader };
+            let scraper = Scraper { ranks: ranks.to_vec(), page, reader, errors: self.metrics.feed_errors(extractor) };
             tasks.spawn(scraper.run(Arc::downgrade(self), source.interval().unwrap_or(usual).max(refresh)));
         }
         tasks
@@ -86,6 +87,7 @@ struct Scraper {
     ranks: Vec<Arc<Member>>,
     page: Page,
     reader: Reader,
+    errors: FeedErrors,
 }
 
 impl Scraper {
@@ -95,7 +97,7 @@ impl Scraper {
         sleep(interval.min(Duration::from_millis(50)).mul_f64(fastrand::f64())).await;
         while let Some(fleet) = fleet.upgrade() {
             let next = Instant::now() + interval;
-            match self.fetch(&fleet).await {
+            match self.fetch(&fleet).await.inspect_err(|_| _ = self.errors.polls.inc()) {
                 Ok(page) => {
                     self.read(&fleet, &String::from_utf8_lossy(&page));
                     was_answering = true;
@@ -152,6 +154,7 @@ impl Scraper {
                     let number =
                         if member.upstream.url().is_some() { member.upstream.rank() } else { Some(member.id.index()) };
                     let figures = Figures::read(engine, page, number);
+                    self.errors.extracts.inc_by(figures.lacks_load(engine).into());
                     // Where there are health checks, they read the slow figures.
                     if !fleet.config.checks_health && Instant::now() >= *slow_due {
                         fleet.note_metrics(&self.ranks, page, last, figures.cache);
@@ -162,7 +165,10 @@ impl Scraper {
             }
             Reader::Models => _ = model_entries(page.as_bytes()).map(|entries| fleet.note_models(&self.ranks, entries)),
             Reader::Gpu { pod } => {
-                let Some(share) = gpu_use(page, pod) else { return };
+                let Some(share) = gpu_use(page, pod) else {
+                    self.errors.extracts.inc();
+                    return;
+                };
                 for member in &self.ranks {
                     fleet.peek(|scheduler, _| {
                         scheduler.pod_mut(member.id)?.attributes.insert(GPU_ATTRIBUTE.into(), share)

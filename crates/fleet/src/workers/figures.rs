@@ -38,7 +38,7 @@ impl<'a> Figures<'a> {
             .or_else(|| info(&engine.cache_num_blocks_label_name, "num_gpu_blocks"));
         let size = |(size, blocks): (f64, f64)| CacheSize::new((size * blocks) as Tokens, size as Tokens);
         Self {
-            load: [&engine.queued_requests_spec, &engine.running_requests_spec, &engine.kv_usage_spec].map(value),
+            load: load_series(engine).map(value),
             // Its value is a timestamp.
             adapters: matching(page, &engine.lora_spec)
                 .into_iter()
@@ -47,6 +47,11 @@ impl<'a> Figures<'a> {
             attributes: engine.attributes().filter_map(|(key, series)| Some((key, value(series)?))).collect(),
             cache: block_tokens.zip(blocks).map(size).filter(|size| (1..=MAX_CACHE_TOKENS).contains(&size.tokens)),
         }
+    }
+
+    /// Whether the page lacks a series of the worker's load that `engine` names.
+    pub(super) fn lacks_load(&self, engine: &Engine) -> bool {
+        load_series(engine).iter().zip(self.load).any(|(series, figure)| !series.name.is_empty() && figure.is_none())
     }
 
     pub(super) fn apply(&self, now: Seconds, pod: &mut Pod) {
@@ -70,6 +75,10 @@ impl<'a> Figures<'a> {
             pod.read_at = now;
         }
     }
+}
+
+fn load_series(engine: &Engine) -> [&Series; 3] {
+    [&engine.queued_requests_spec, &engine.running_requests_spec, &engine.kv_usage_spec]
 }
 
 /// The use of the busiest of a pod's GPUs, from 0 to 1. A node's exporter names the pods, and a pod's own does not.

@@ -166,7 +166,9 @@ impl Fleet {
         };
         let (fleet, id) = (Arc::downgrade(self), member.id);
         _ = member.events.set(Subscription::start(live, replay, move |events| {
-            fleet.upgrade().inspect(|fleet| fleet.update(|scheduler, _| scheduler.apply_events(id, events)));
+            let Some(fleet) = fleet.upgrade() else { return };
+            fleet.metrics.count_blocks(events);
+            fleet.update(|scheduler, _| scheduler.apply_events(id, events));
         }));
     }
 }

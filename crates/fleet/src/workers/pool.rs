@@ -46,6 +46,7 @@ impl Fleet {
         let endpoints = pool.as_ref().map_or(&[][..], |pool| &pool.endpoints);
         let wanted: HashMap<_, _> = endpoints.iter().rev().map(|endpoint| (endpoint.address, endpoint)).collect();
         let leaving: Vec<_> = self.peek(|scheduler, _| {
+            scheduler.count_revisions(pool.as_ref().map_or(&[], |pool| &pool.rollout));
             let mut stays = |address: &SocketAddr, (name, ranks): &(String, Vec<Arc<Member>>)| {
                 let same = wanted.get(address).filter(|endpoint| endpoint.name == *name);
                 same.is_some_and(|endpoint| ranks.iter().all(|rank| scheduler.relabel(rank.id, &endpoint.labels)))

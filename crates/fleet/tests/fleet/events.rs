@@ -187,6 +187,7 @@ async fn a_restart_is_seen_whether_or_not_the_connection_ends() {
     let mut publisher = Publisher::bind(folder.path()).await;
     publisher.publish(vec![mark(3)]).await;
     subscriber.has(CacheEvent::Cleared, [3]).await;
+    assert!(subscriber.subscription.counters().reconnections.get() > 0);
 }
 
 #[tokio::test]

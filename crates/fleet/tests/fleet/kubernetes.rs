@@ -67,7 +67,10 @@ async fn a_failing_watch_backs_off_and_lists_again_only_if_its_version_is_gone()
         .await;
         let selection = Selection::Pods { selector: "app=a".into(), ports: vec![1] };
         let began = std::time::Instant::now();
-        let pool = watch_cluster(&cluster, PoolQuery { namespace: "n".into(), selection, with_policies: false });
+        let pool = watch_cluster(
+            &cluster,
+            PoolQuery { namespace: "n".into(), selection, with_policies: false, rollout_scope: None },
+        );
         eventually("the watch has been tried four times", || asked.count("resourceVersion=7") >= 4).await;
         assert!(began.elapsed() >= Duration::from_millis(500 + 1000 + 2000), "{text}");
         assert_eq!(asked.count("/pods") - asked.count("watch=true"), if is_gone { 4 } else { 1 }, "{text}");

@@ -19,9 +19,8 @@ pub(crate) struct ConfigFlag {
     _file: Option<PathBuf>,
 }
 
-/// The process's arguments, with the settings of its config file that neither they nor the environment give.
-pub(crate) fn arguments(program: clap::Command) -> anyhow::Result<Vec<OsString>> {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
+/// `arguments`, with the settings of their config file that neither they nor the environment give.
+pub(crate) fn arguments(program: clap::Command, mut arguments: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     // The file may hold what a flag requires. Other faults show when the whole is parsed.
     let Ok(matches) = program.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
         return Ok(arguments);

@@ -1,4 +1,4 @@
-//! What every command shares: config files, the environment, flags' values, help, listening and the log.
+//! What every command shares: config files, the environment, flags' values, help, listening, TLS and the log.
 
 pub(crate) mod config_file;
 pub(crate) mod environment;
@@ -6,5 +6,6 @@ pub(crate) mod examples;
 pub(crate) mod go_flags;
 pub(crate) mod listen;
 pub(crate) mod log;
+pub(crate) mod tls;
 pub(crate) mod values;
 pub(crate) mod yaml;

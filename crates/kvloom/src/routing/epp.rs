@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use humantime::parse_duration;
 use kvloom_api::{AutoSpans, limits};
-use kvloom_config::PickerConfig;
+use kvloom_config::{MetricsDefaults, PickerConfig};
 use kvloom_disagg::Connector;
 use kvloom_fleet::Election;
 use kvloom_net::{ServerTls, Timeouts, TlsPolicy, serve_with};
@@ -18,6 +18,7 @@ use tokio::sync::watch;
 
 use crate::cli::go_flags::{LoggingFlags, go_style};
 use crate::cli::listen::{bind, stop_signal};
+use crate::cli::tls::{Serving, scheme};
 use crate::cli::values::time_limit;
 use crate::routing::placement::{SchedulerFlags, note_unused, read_picker_config};
 use crate::routing::pool::{Found, PoolFlags, pod_name};
@@ -52,7 +53,16 @@ pub(crate) struct Command {
     /// The pause between two fetches of a worker's metrics; at least 50ms
     #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
     refresh_metrics_interval: Duration,
-    /// Leave a worker's metrics out of the pool's averages once they are this old
+    /// How to fetch the workers' metrics, unless the config's metrics-data-source says
+    #[arg(long, value_name = "SCHEME", default_value = "http", value_parser = ["http", "https"])]
+    model_server_metrics_scheme: String,
+    /// The path of the workers' metrics, unless the config's metrics-data-source gives another [default: /metrics]
+    #[arg(long, value_name = "PATH")]
+    model_server_metrics_path: Option<String>,
+    /// Take any certificate from a worker whose metrics are fetched over HTTPS, unless the config says [default: true]
+    #[arg(long)]
+    model_server_metrics_https_insecure_skip_verify: Option<bool>,
+    /// Leave a worker out of the pool's ready endpoints and averages once its metrics are this old
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     metrics_staleness_threshold: Duration,
     /// The --auto-spans that the workers run with, so that the picker counts the same documents
@@ -101,9 +111,12 @@ struct PortFlags {
     /// A folder with tls.crt and tls.key, which may be replaced at any time [default: a self-signed certificate]
     #[arg(long, value_name = "FOLDER")]
     cert_path: Option<String>,
-    /// The oldest TLS version to accept. Versions before 1.2 are never served
-    #[arg(long, value_name = "VERSION", value_parser = ["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
-    tls_min_version: Option<String>,
+    /// Serve Envoy's port only to clients whose certificate is signed by one in this file
+    #[arg(long, value_name = "FILE", default_value = "", hide_default_value = true)]
+    client_ca_file: String,
+    /// The oldest TLS version to accept: VersionTLS12 or VersionTLS13. Versions before 1.2 are never served
+    #[arg(long, value_name = "VERSION", default_value = "VersionTLS12")]
+    tls_min_version: String,
     /// The cipher suites to allow with TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
     #[arg(long, value_name = "NAMES")]
     tls_cipher_suites: Vec<String>,
@@ -112,10 +125,10 @@ struct PortFlags {
     metrics_endpoint_auth: Option<bool>,
     /// Serve /metrics over TLS, with the tls.crt and tls.key in this folder
     #[arg(long, value_name = "FOLDER")]
-    metrics_cert_dir: Option<PathBuf>,
+    metrics_cert_dir: Option<String>,
     /// Serve the metrics port only to clients whose certificate is signed by one in this file
-    #[arg(long, value_name = "FILE", requires = "metrics_cert_dir")]
-    metrics_client_ca_file: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", default_value = "", hide_default_value = true)]
+    metrics_client_ca_file: String,
     /// The largest gRPC message that the picker accepts from Envoy
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     grpc_max_recv_msg_size: ByteSize,
@@ -152,7 +165,7 @@ impl Command {
         let (config, ports) = (self.config()?, &self.ports);
         let mut fleet = self.scheduler.fleet(&self.conversations, Some(&config), self.kv_connector)?;
         let (tls, metrics_tls) = ports.tls()?;
-        let found = self.pool.open(config.endpoints_file.clone())?;
+        let found = self.pool.open(config.endpoints_file.clone(), &fleet.scheduler)?;
         fleet.deletion_costs = self.deletion_costs.open(found.as_ref())?;
         let Found { pool, name, identity, cluster } =
             found.context("give --pool-name, --endpoint-selector or --endpoints-file")?;
@@ -182,7 +195,6 @@ impl Command {
             }
         };
         let stop = stop.shared();
-        let scheme = |tls: &Option<ServerTls>| if tls.is_some() { "https" } else { "http" };
         tracing::info!("metrics are at {}://{}/metrics", scheme(&metrics_tls), metrics.local_addr()?);
         tracing::info!("health checks are at http://{}", health.local_addr()?);
         tracing::info!("listening on {}://{}", scheme(&tls), processor.local_addr()?);
@@ -212,6 +224,11 @@ impl Command {
             config.experimental.join(", ")
         );
         note_unused(&config);
+        config.data.default_metrics_to(&MetricsDefaults {
+            is_https: self.model_server_metrics_scheme == "https",
+            path: self.model_server_metrics_path.clone().filter(|path| !path.is_empty()),
+            insecure_skip_verify: self.model_server_metrics_https_insecure_skip_verify,
+        });
         config.scheduler.emit_scores = self.emit_endpoint_scores == Some(true);
         Ok(config)
     }
@@ -239,19 +256,17 @@ impl Command {
 impl PortFlags {
     /// The TLS of Envoy's port, and that of the metrics port.
     fn tls(&self) -> anyhow::Result<(Option<ServerTls>, Option<ServerTls>)> {
-        let policy = TlsPolicy {
-            only_tls13: self.tls_min_version.as_deref() == Some("VersionTLS13"),
-            cipher_suites: self.tls_cipher_suites.iter().filter(|name| !name.is_empty()).cloned().collect(),
-            client_roots: None,
-            http2: true,
+        let policy = TlsPolicy::named(&self.tls_min_version, &self.tls_cipher_suites).context("--tls-min-version")?;
+        let open = |serving: Serving, client_roots: &str, http2, needs: &str| {
+            let client_roots = Some(client_roots).filter(|path| !path.is_empty()).map(PathBuf::from);
+            ensure!(client_roots.is_none() || !matches!(serving, Serving::Plain), "{needs}");
+            Ok(serving.open(&TlsPolicy { client_roots, http2, ..policy.clone() })?)
         };
-        let processor = match (self.secure_serving, self.cert_path.as_deref()) {
-            (Some(false), _) => None,
-            (_, None | Some("")) => Some(ServerTls::self_signed()?.under(&policy)?),
-            (_, Some(folder)) => Some(ServerTls::from_folder(folder.as_ref())?.under(&policy)?),
-        };
-        let policy = TlsPolicy { client_roots: self.metrics_client_ca_file.clone(), http2: false, ..policy };
-        let metrics = self.metrics_cert_dir.as_deref().map(|folder| ServerTls::from_folder(folder)?.under(&policy));
-        Ok((processor, metrics.transpose()?))
+        let processor = Serving::new(self.secure_serving != Some(false), self.cert_path.as_deref());
+        let metrics = Serving::if_given(self.metrics_cert_dir.as_deref());
+        Ok((
+            open(processor, &self.client_ca_file, true, "--client-ca-file needs --secure-serving")?,
+            open(metrics, &self.metrics_client_ca_file, false, "--metrics-client-ca-file needs --metrics-cert-dir")?,
+        ))
     }
 }

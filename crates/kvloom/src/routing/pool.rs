@@ -7,6 +7,7 @@ use anyhow::{bail, ensure};
 use kvloom_config::EndpointsFile;
 use kvloom_fleet::Cluster;
 use kvloom_fleet::discovery::{PoolQuery, PoolWatch, Selection, watch_cluster, watch_file};
+use kvloom_route::SchedulerConfig;
 
 const GROUPS: [&str; 2] = ["inference.networking.k8s.io", "inference.networking.x-k8s.io"];
 const MAX_PORTS: usize = 8;
@@ -48,7 +49,11 @@ pub(crate) struct Found {
 
 impl PoolFlags {
     /// `None` if no pool is named. A config's `file` stands over the flags for Kubernetes, which charts always pass.
-    pub(crate) fn open(&self, file: Option<EndpointsFile>) -> anyhow::Result<Option<Found>> {
+    pub(crate) fn open(
+        &self,
+        file: Option<EndpointsFile>,
+        scheduler: &SchedulerConfig,
+    ) -> anyhow::Result<Option<Found>> {
         let flagged = self.endpoints_file.clone().map(|path| EndpointsFile { path, watch_file: true });
         if let Some(file) = flagged.or(file) {
             let name = self.pool_name.clone().unwrap_or_else(|| "file".to_owned());
@@ -63,8 +68,13 @@ impl PoolFlags {
         let query = match (&self.pool_name, &self.endpoint_selector) {
             (Some(name), _) => named_pool("--pool-name", name, namespace, Some(self.pool_group.clone()))?,
             (None, Some(selector)) => self.selected_pods(selector, namespace)?,
+            (None, None) if scheduler.rollout.is_some() => {
+                bail!("the rollout screener needs a pool or a file of endpoints")
+            }
             (None, None) => return Ok(None),
         };
+        let query =
+            PoolQuery { rollout_scope: scheduler.rollout.as_ref().map(|rollout| rollout.scope.clone()), ..query };
         let (name, selected) = match &query.selection {
             Selection::Pool { name, .. } => (name.clone(), name),
             // A Deployment's pod is called after it, with two hashes.
@@ -86,7 +96,7 @@ impl PoolFlags {
         ensure!(!selector.trim().is_empty(), "--endpoint-selector is empty");
         ensure!(is_name(namespace), "--pool-namespace is not a name: {namespace:?}");
         let selection = Selection::Pods { selector: selector.to_owned(), ports };
-        Ok(PoolQuery { namespace: namespace.to_owned(), selection, with_policies: false })
+        Ok(PoolQuery { namespace: namespace.to_owned(), selection, with_policies: false, rollout_scope: None })
     }
 }
 
@@ -105,7 +115,7 @@ pub(crate) fn named_pool(flag: &str, pool: &str, namespace: &str, group: Option<
         bail!("--pool-group must be {}, not {group:?}", GROUPS.join(" or "));
     }
     let selection = Selection::Pool { name: name.to_owned(), group };
-    Ok(PoolQuery { namespace: namespace.to_owned(), selection, with_policies: true })
+    Ok(PoolQuery { namespace: namespace.to_owned(), selection, with_policies: true, rollout_scope: None })
 }
 
 /// It goes into URLs as it is.

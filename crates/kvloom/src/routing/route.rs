@@ -68,7 +68,7 @@ impl Command {
         let (fleet, urls) = (&mut config.fleet, Vec::from_iter(self.workers.iter().chain(&self.prefill)));
         fleet.auto_spans = self.auto_spans.as_deref().map(AutoSpans::new);
         fleet.events = self.events.open(&urls, fleet.data_parallel_size).await?;
-        let found = self.pool.open(picker.and_then(|picker| picker.endpoints_file))?;
+        let found = self.pool.open(picker.and_then(|picker| picker.endpoints_file), &fleet.scheduler)?;
         let identity = found.as_ref().map(|found| found.identity.as_str());
         fleet.shared_state = self.shared.open(identity, urls.into_iter().chain(&self.encode))?;
         fleet.deletion_costs = self.deletion_costs.open(found.as_ref())?;

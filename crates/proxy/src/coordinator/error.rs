@@ -23,26 +23,74 @@ pub(super) enum ErrorReply {
     Exhausted(String),
     /// A step's peer answered 4xx.
     Rejected(&'static str, StatusCode, String),
+    /// A step's peer answered 5xx.
+    PeerFailed(String),
+    /// A step's peer gave no answer.
+    PeerLost(String),
     Internal(String),
     DecodeLost(String),
+    /// The request is one of a coordinator's legs, which the gateway has sent back.
+    Loop,
+}
+
+/// llm-d's classes of failure.
+#[derive(Clone, Copy)]
+pub(super) enum ErrorCode {
+    BadRequest,
+    Upstream4xx,
+    Upstream5xx,
+    UpstreamTransport,
+    Internal,
+}
+
+impl ErrorCode {
+    /// `None` if a request has been answered well.
+    pub(super) fn of(outcome: Result<&Response, &ErrorReply>) -> Option<Self> {
+        use ErrorReply::*;
+        Some(match outcome {
+            Ok(reply) if reply.status().is_client_error() => Self::Upstream4xx,
+            Ok(reply) if reply.status().is_server_error() => Self::Upstream5xx,
+            Ok(_) => return None,
+            Err(InvalidJson | TooLarge | BadRequest(_)) => Self::BadRequest,
+            Err(Rejected(..)) => Self::Upstream4xx,
+            Err(PeerFailed(_)) => Self::Upstream5xx,
+            Err(PeerLost(_) | DecodeLost(_)) => Self::UpstreamTransport,
+            Err(Overloaded(_) | Exhausted(_) | Internal(_) | Loop) => Self::Internal,
+        })
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::BadRequest => "bad_request",
+            Self::Upstream4xx => "upstream_4xx",
+            Self::Upstream5xx => "upstream_5xx",
+            Self::UpstreamTransport => "upstream_transport",
+            Self::Internal => "internal",
+        }
+    }
 }
 
 impl ErrorReply {
     pub(super) fn of_leg(step: &'static str, failure: LegFailure) -> Self {
-        let LegFailure::Refused(reply) = &failure else { return Self::Internal(format!("{step} {failure}")) };
+        let reply = match &failure {
+            LegFailure::Refused(reply) => reply,
+            LegFailure::Malformed(_) => return Self::Internal(format!("{step} {failure}")),
+            _ => return Self::PeerLost(format!("{step} {failure}")),
+        };
         if reply.status().is_client_error() {
             let body: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
             let message = body["error"]["message"].as_str().unwrap_or_default();
             return Self::Rejected(step, reply.status(), message.to_owned());
         }
         let said = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(MAX_CAUSE_BYTES)]);
-        Self::Internal(format!("{step} {failure}: {said}"))
+        Self::PeerFailed(format!("{step} {failure}: {said}"))
     }
 
     pub(super) fn into_response(self, id: &str) -> Response {
         let plain = |status: StatusCode, text: &str| (status, format!("{text}\n")).into_response();
         let named = |status, text: &str| plain(status, &format!("{text} (request_id: {id})"));
-        if let Self::Internal(cause) | Self::DecodeLost(cause) = &self {
+        if let Self::PeerFailed(cause) | Self::PeerLost(cause) | Self::Internal(cause) | Self::DecodeLost(cause) = &self
+        {
             tracing::warn!(id, cause, "failed a request");
         }
         match self {
@@ -56,8 +104,11 @@ impl ErrorReply {
             Self::Rejected(step, status, cause) => {
                 with_cause(named(status, &format!("{step} rejected the request: HTTP {}", status.as_u16())), &cause)
             }
-            Self::Internal(_) => named(StatusCode::BAD_GATEWAY, "internal error"),
+            Self::PeerFailed(_) | Self::PeerLost(_) | Self::Internal(_) => {
+                named(StatusCode::BAD_GATEWAY, "internal error")
+            }
             Self::DecodeLost(_) => StatusCode::BAD_GATEWAY.into_response(),
+            Self::Loop => named(StatusCode::LOOP_DETECTED, "the gateway routed a leg back to the coordinator"),
         }
     }
 }

@@ -11,10 +11,12 @@ use kvloom_net::intake::Intake;
 
 use super::config::{MediaParams, mebibytes, unless_zero};
 use super::error::ErrorReply;
+use super::metrics::Calls;
 
 pub(super) struct MediaInliner {
     fetcher: Fetcher,
     intake: Intake,
+    calls: Calls,
     max_parallel: usize,
     max_entries: usize,
     /// The most bytes that one request may download. An item counts once for each part that names it.
@@ -29,7 +31,12 @@ enum DownloadError {
 }
 
 impl MediaInliner {
-    pub(super) fn new(params: &MediaParams, max_bytes: usize, intake: Intake) -> Result<Self, FetchError> {
+    pub(super) fn new(
+        params: &MediaParams,
+        max_bytes: usize,
+        intake: Intake,
+        calls: Calls,
+    ) -> Result<Self, FetchError> {
         let fetcher = Fetcher::new(FetchRules {
             timeout: params.download_timeout.positive(),
             max_bytes: mebibytes(params.max_download_size) as u64,
@@ -38,7 +45,7 @@ impl MediaInliner {
         })?;
         let (max_parallel, max_entries) =
             (params.max_concurrent_downloads.get(), unless_zero(params.max_multimodal_entries));
-        Ok(Self { fetcher, intake, max_parallel, max_entries, max_bytes })
+        Ok(Self { fetcher, intake, calls, max_parallel, max_entries, max_bytes })
     }
 
     /// Writes each linked item into the request. The first failure ends the other downloads. The items count against
@@ -83,12 +90,12 @@ impl MediaInliner {
     }
 
     async fn download<'a>(&self, index: usize, url: &'a str) -> Result<(&'a str, Download, Reservation), ErrorReply> {
-        let mut reservation = self.intake.reservation();
+        let (mut reservation, _timer) = (self.intake.reservation(), self.calls.start());
         match self.fetcher.fetch_counted(url, |bytes| Ok(reservation.grow(bytes)?)).await {
             Ok(download) => Ok((url, download, reservation)),
             Err(DownloadError::OverBudget(error)) => Err(error.into()),
             Err(DownloadError::Fetch(error)) if error.is_refusal() => Err(refusal(index, error)),
-            Err(error) => Err(ErrorReply::Internal(format!("item {} cannot be fetched: {error}", index + 1))),
+            Err(error) => Err(ErrorReply::PeerLost(format!("item {} cannot be fetched: {error}", index + 1))),
         }
     }
 }

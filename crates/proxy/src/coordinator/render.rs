@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::config::{RenderParams, unless_zero};
 use super::error::ErrorReply;
+use super::metrics::Metrics;
 use super::peer::ServiceLink;
-
-const STEP: &str = "render";
+use super::steps::RENDER;
 
 pub(super) struct Renderer {
     service: ServiceLink,
@@ -37,9 +37,9 @@ pub(super) fn hint(ids: &[u32], features: &Features) -> Value {
 }
 
 impl Renderer {
-    pub(super) fn new(params: &RenderParams) -> Result<Self, TlsRootsError> {
+    pub(super) fn new(params: &RenderParams, metrics: &Metrics) -> Result<Self, TlsRootsError> {
         Ok(Self {
-            service: ServiceLink::new(&params.remote())?,
+            service: ServiceLink::new(&params.remote(), metrics.calls(RENDER))?,
             max_tokens: unless_zero(params.max_total_tokens),
             max_placeholder_tokens: unless_zero(params.max_total_placeholder_tokens),
         })
@@ -98,7 +98,7 @@ impl Renderer {
     async fn ask(&self, call: &Call) -> Result<bytes::Bytes, ErrorReply> {
         let uri = http::Uri::from_static(call.api.render_path().expect("only generate has no such route"));
         let reply = ask(&self.service, Call { uri, ..call.clone() }.request()).await;
-        Ok(reply.map_err(|failure| ErrorReply::of_leg(STEP, failure))?.into_body())
+        Ok(reply.map_err(|failure| ErrorReply::of_leg(RENDER, failure))?.into_body())
     }
 
     fn admit(&self, tokens: usize, Features(features): &Features) -> Result<(), ErrorReply> {
@@ -124,5 +124,5 @@ fn require_object(holder: &JsonObject, name: &str) -> Result<(), ErrorReply> {
 }
 
 fn unusable(cause: impl std::fmt::Display) -> ErrorReply {
-    ErrorReply::Internal(format!("the reply of {STEP} cannot be used: {cause}"))
+    ErrorReply::Internal(format!("the reply of {RENDER} cannot be used: {cause}"))
 }

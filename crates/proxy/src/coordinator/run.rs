@@ -1,6 +1,8 @@
 //! One request on its way through the pipeline. This decides what each leg is made of; how legs are capped, what they
 //! are told of each other and what is read from their replies belongs to `kvloom_disagg`.
 
+use std::sync::Arc;
+
 use axum::response::Response;
 use http::{HeaderValue, StatusCode, Uri};
 use kvloom_api::{ApiType, JsonObject, REQUEST_ID, Reservation};
@@ -9,10 +11,12 @@ use kvloom_disagg::{
 };
 
 use super::config::{LegParams, Pipeline};
-use super::error::ErrorReply;
+use super::error::{ErrorCode, ErrorReply};
 use super::media::MediaInliner;
+use super::metrics::Tracked;
 use super::peer::Gateway;
 use super::render::{Rendered, Renderer, hint};
+use super::steps::{CONDITIONAL_DECODE, DECODE, ENCODE, PREFILL, RENDER, REPLACE_MEDIA_URLS};
 
 /// A step of the pipeline, with what it needs to run.
 pub(super) enum ReadyStep {
@@ -22,6 +26,19 @@ pub(super) enum ReadyStep {
     Encode(LegSettings),
     Prefill(LegSettings),
     Decode(LegSettings),
+}
+
+impl ReadyStep {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Inline(_) => REPLACE_MEDIA_URLS,
+            Self::Render(_) => RENDER,
+            Self::TryDecode => CONDITIONAL_DECODE,
+            Self::Encode(_) => ENCODE,
+            Self::Prefill(_) => PREFILL,
+            Self::Decode(_) => DECODE,
+        }
+    }
 }
 
 /// A step's parameters, with the pipeline's for those that it does not set.
@@ -45,64 +62,90 @@ impl LegSettings {
 }
 
 pub(super) struct PipelineRun<'a> {
-    gateway: &'a Gateway,
+    gateway: Gateway,
     pipeline: &'a Pipeline,
+    tracked: &'a Tracked<'a>,
     call: Call,
     /// Keeps the request's downloaded media counted in the total of bodies.
     downloads: Vec<Reservation>,
     rendered: Option<Rendered>,
     /// Where the encoders hold the embeddings, until a leg that computes the prompt is told.
     encoded: Encoded,
+    has_encoder_legs: bool,
     prefilled: Option<Prefilled>,
 }
 
 impl<'a> PipelineRun<'a> {
-    pub(super) fn new(gateway: &'a Gateway, pipeline: &'a Pipeline, call: Call) -> Self {
+    pub(super) fn new(gateway: &Gateway, pipeline: &'a Pipeline, tracked: &'a Tracked<'a>, call: Call) -> Self {
         Self {
-            gateway,
+            gateway: gateway.carrying(&pipeline.forward_response_headers),
             pipeline,
+            tracked,
             call,
             downloads: Vec::new(),
             rendered: None,
             encoded: Encoded::default(),
+            has_encoder_legs: false,
             prefilled: None,
         }
     }
 
-    pub(super) async fn through(mut self, stages: &[ReadyStep]) -> Result<Response, ErrorReply> {
-        for stage in stages {
-            match stage {
-                ReadyStep::Inline(inliner) => self.downloads.extend(inliner.inline(&mut self.call).await?),
-                ReadyStep::Render(renderer) => self.rendered = renderer.render(&mut self.call).await?,
-                ReadyStep::TryDecode => {
-                    let mut leg = self.hinted();
-                    leg.headers.insert("prefer", HeaderValue::from_static("if-available"));
-                    let reply = relay(&self.gateway.decoders, leg).await?;
-                    if reply.status() != StatusCode::PRECONDITION_FAILED {
-                        return Ok(reply);
-                    }
-                }
-                ReadyStep::Encode(settings) => {
-                    let legs = self.encoder_legs(settings);
-                    let sends = legs.iter().map(|leg| self.gateway.encoders.send(leg.call.request())).collect();
-                    let encoded = settings.ec_connector.encode(sends, settings.max_parallel, OnConflict::Fail).await;
-                    self.encoded = encoded.map_err(|failure| ErrorReply::of_leg("encode", failure))?;
-                }
-                ReadyStep::Prefill(settings) if self.connector(settings).can_split(&self.call) => {
-                    let leg = self.prefill_leg(settings).with_encoded(&std::mem::take(&mut self.encoded));
-                    let prefiller = self.gateway.prefillers.clone();
-                    self.prefilled =
-                        Some(self.connector(settings).prefill(leg, prefiller).await.map_err(Failure::from)?);
-                }
-                ReadyStep::Prefill(_) => {}
-                ReadyStep::Decode(settings) => {
-                    let (leg, decoders) = (self.decode_leg().with_encoded(&self.encoded), &self.gateway.decoders);
-                    let Some(prefilled) = self.prefilled.take() else { return relay(decoders, leg).await };
-                    return Ok(self.connector(settings).decode(prefilled, leg, decoders).await?);
-                }
-            }
+    pub(super) async fn through(mut self, steps: &[ReadyStep]) -> Result<Response, ErrorReply> {
+        for step in steps {
+            let timer = self.tracked.start_step(step.name());
+            let Some(outcome) = self.take(step).await.transpose() else { continue };
+            ErrorCode::of(outcome.as_ref()).inspect(|&code| self.tracked.step_failed(step.name(), code));
+            return outcome.map(|reply| timer.until_end_of(reply));
         }
         Err(ErrorReply::Internal("the pipeline has no decode step".into()))
+    }
+
+    /// Returns the client's answer, if the step has it.
+    async fn take(&mut self, step: &ReadyStep) -> Result<Option<Response>, ErrorReply> {
+        match step {
+            ReadyStep::Inline(inliner) => self.downloads.extend(inliner.inline(&mut self.call).await?),
+            ReadyStep::Render(renderer) => {
+                self.rendered = renderer.render(&mut self.call).await?;
+                self.rendered.iter().for_each(|rendered| self.tracked.rendered(rendered.ids.len()));
+            }
+            ReadyStep::TryDecode => return self.try_decode().await,
+            ReadyStep::Encode(settings) => {
+                let legs = self.encoder_legs(settings);
+                self.has_encoder_legs |= !legs.is_empty();
+                let sends = legs.iter().map(|leg| self.gateway.encoders.send(leg.call.request())).collect();
+                let encoded = settings.ec_connector.encode(sends, settings.max_parallel, OnConflict::Fail).await;
+                self.encoded = encoded.map_err(|failure| ErrorReply::of_leg(ENCODE, failure))?;
+            }
+            ReadyStep::Prefill(settings) if self.connector(settings).can_split(&self.call) => {
+                let leg = self.prefill_leg(settings).with_encoded(&std::mem::take(&mut self.encoded));
+                let prefiller = Arc::new(self.gateway.prefillers.clone());
+                self.prefilled = Some(self.connector(settings).prefill(leg, prefiller).await.map_err(Failure::from)?);
+            }
+            ReadyStep::Prefill(_) => {}
+            ReadyStep::Decode(settings) => {
+                self.tracked.decoded(self.has_encoder_legs, self.prefilled.is_some());
+                let (leg, decoders) = (self.decode_leg().with_encoded(&self.encoded), &self.gateway.decoders);
+                return Ok(Some(match self.prefilled.take() {
+                    Some(prefilled) => self.connector(settings).decode(prefilled, leg, decoders).await?,
+                    None => relay(decoders, leg).await?,
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if no decode worker holds enough of the prompt.
+    async fn try_decode(&mut self) -> Result<Option<Response>, ErrorReply> {
+        let mut leg = self.hinted();
+        leg.headers.insert("prefer", HeaderValue::from_static("if-available"));
+        let reply = relay(&self.gateway.probes, leg).await.inspect_err(|_| self.tracked.probed("transport_error"))?;
+        if reply.status() == StatusCode::PRECONDITION_FAILED {
+            self.tracked.probed("deferred");
+            return Ok(None);
+        }
+        self.tracked.probed(if ErrorCode::of(Ok(&reply)).is_some() { "error" } else { "served" });
+        self.tracked.decoded(self.has_encoder_legs, false);
+        Ok(Some(reply))
     }
 
     fn connector(&self, settings: &LegSettings) -> Staged<'a> {

@@ -55,7 +55,7 @@ impl ClientRequest {
             head.headers.insert(SEED_HEADER, fastrand::u64(..).into());
         }
         // Only the router names a source or labels a prompt. The worker may be behind a sidecar, which obeys the first.
-        head.headers.remove(headers::SOURCE);
+        headers::SOURCE.remove(&mut head.headers);
         head.headers.remove(PREFIX_HEADER);
         if let Some(label) = fleet.label(&routing.prompt) {
             head.headers.insert(PREFIX_HEADER, label.try_into().expect("a label is hex digits and dots"));

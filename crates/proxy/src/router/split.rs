@@ -61,7 +61,7 @@ impl Gateway {
         let (mut whole, holder) = (whole?, route.source.as_deref()?);
         let source = Some(self.source(client, Some(holder), &route.decode.member).await?);
         // A sidecar before the worker removes the source from the body, and obeys this header instead.
-        whole.headers.extend(holder.address.parse().ok().map(|address| (SOURCE, address)));
+        holder.address.parse().iter().for_each(|address| SOURCE.set(&mut whole.headers, address));
         let mut sent = self.protocol.decode(Call { source, ..whole }, decoder).await.map_err(decode_error);
         sent.iter_mut().for_each(|response| label_miss(response, route.decode.placement.miss));
         Some(sent)

@@ -4,10 +4,10 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::{HeaderName, StatusCode};
+use http::StatusCode;
 use kvloom_api::{ApiError, NotAnObject};
 use kvloom_disagg::{Failure, LegFailure, SendError};
-use kvloom_net::headers;
+use kvloom_net::headers::{self, RoutingHeader};
 use serde_json::json;
 
 pub(super) enum ErrorReply {
@@ -24,7 +24,7 @@ pub(super) enum ErrorReply {
 }
 
 impl ErrorReply {
-    pub(super) fn malformed_header(name: HeaderName) -> Self {
+    pub(super) fn malformed_header(name: RoutingHeader) -> Self {
         Self::Own(StatusCode::BAD_GATEWAY, format!("The header {name} must list HOST:PORT."))
     }
 
@@ -43,7 +43,7 @@ impl ErrorReply {
         Self::Own(StatusCode::FORBIDDEN, "This route is for the endpoint picker, and needs --allow-handover.".into())
     }
 
-    pub(super) fn unknown_rank(header: HeaderName) -> Self {
+    pub(super) fn unknown_rank(header: RoutingHeader) -> Self {
         Self::Own(StatusCode::BAD_REQUEST, format!("The header {header} names no rank of this pod."))
     }
 

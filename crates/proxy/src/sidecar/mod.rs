@@ -1,6 +1,7 @@
 //! The sidecar: a proxy beside one decode worker, which splits each request as its headers say.
 
 mod error;
+mod metrics;
 mod resolver;
 mod source;
 pub(crate) mod targets;
@@ -13,15 +14,17 @@ use axum::response::Response;
 use axum::routing::get;
 use bytes::Bytes;
 use http::{Method, Request};
-use kvloom_api::{ApiType, STAGE_HEADER, kv_routes, metrics_response};
+use kvloom_api::{ApiType, STAGE_HEADERS, kv_routes, metrics_response};
 use kvloom_disagg::{Address, Call, Failure, Link, Protocol};
 use kvloom_fleet::discovery::PoolWatch;
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK};
 use kvloom_net::intake::{Intake, Sender};
 use kvloom_net::{BaseUrlError, Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream, headers};
+use kvloom_route::Role;
 use prometheus_client::registry::Registry;
 
 use self::error::ErrorReply;
+use self::metrics::Metrics;
 pub use self::resolver::{DnsConfig, ResolveError};
 use self::targets::Targets;
 
@@ -77,6 +80,7 @@ pub struct Sidecar {
     decoders: Vec<Arc<Upstream>>,
     /// Whether the decode worker is a kvloom engine that can pull from peers, once it has said.
     can_pull: OnceLock<bool>,
+    metrics: Metrics,
 }
 
 /// How to connect to the workers of one stage.
@@ -123,8 +127,8 @@ impl Sidecar {
         let prefillers = StageDialer::new(config.prefiller_tls, &config)?;
         let encoders = StageDialer::new(config.encoder_tls, &config)?;
         let intake = Intake::new(config.max_body_size, config.max_total_body_size);
-        let sidecar =
-            Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders, can_pull: OnceLock::new() });
+        let (can_pull, metrics) = (OnceLock::new(), Metrics::register(&mut registry));
+        let sidecar = Arc::new(Self { config, intake, protocol, encoders, prefillers, decoders, can_pull, metrics });
         let app = |rank| {
             let health = get(async || ()).fallback(proxy);
             axum::Router::new().route("/health", health).fallback(proxy).with_state((sidecar.clone(), rank))
@@ -143,6 +147,7 @@ impl Sidecar {
         }
         let api = ApiType::from_path(path).filter(|_| request.method() == Method::POST);
         let Some(api) = api else { return self.pass_on(rank, request).await };
+        self.metrics.received(api);
 
         let rank = self.decoding_rank(rank, &targets)?;
         let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
@@ -161,14 +166,35 @@ impl Sidecar {
         if source.is_none() && prefiller.is_none() && encoders.is_empty() && self.protocol.only_forwards(api) {
             return self.pass_on(rank, request).await;
         }
-        let mut call = Call::new(api, request)?;
-        if !encoders.is_empty() {
-            call = self.protocol.encode(call, &encoders, prefiller.is_some()).await.map_err(ErrorReply::encoder)?;
+        let call = Call { source, ..Call::new(api, request)? };
+        if prefiller.is_none() && encoders.is_empty() {
+            return Ok(self.protocol.decode(call, decoder).await?);
         }
-        Ok(match prefiller {
-            Some(prefiller) => self.protocol.split(Call { source, ..call }, prefiller, decoder).await?,
-            None => self.protocol.decode(Call { source, ..call }, decoder).await?,
-        })
+        self.split(call, &encoders, prefiller, decoder).await
+    }
+
+    async fn split(
+        &self,
+        mut call: Call,
+        encoders: &[Arc<dyn Link>],
+        prefiller: Option<Arc<Upstream>>,
+        decoder: Arc<dyn Link>,
+    ) -> Result<Response, ErrorReply> {
+        let metrics = &self.metrics;
+        metrics.split(!encoders.is_empty(), prefiller.is_some());
+        if !encoders.is_empty() {
+            let (source, _timer) = (call.source.take(), metrics.timer(Role::Encode));
+            let encoded = self.protocol.encode(call, encoders, prefiller.is_some()).await;
+            call =
+                Call { source, ..encoded.inspect_err(|_| metrics.failed(Role::Encode)).map_err(ErrorReply::encoder)? };
+        }
+        let decoder = metrics.timed(Role::Decode, decoder);
+        let outcome = match prefiller {
+            Some(prefiller) => self.protocol.split(call, metrics.timed(Role::Prefill, prefiller), decoder).await,
+            None => self.protocol.decode(call, decoder).await,
+        };
+        metrics.ended(&outcome);
+        Ok(outcome?)
     }
 
     /// The encoders that a request names and the allowlist has. There are none without an EC connector.
@@ -206,7 +232,8 @@ impl Sidecar {
 async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Request<Body>) -> Response {
     let answer = async {
         let (mut head, body) = request.into_parts();
-        let is_leg = sidecar.config.behind_coordinator && head.headers.contains_key(STAGE_HEADER);
+        let is_leg =
+            sidecar.config.behind_coordinator && STAGE_HEADERS.iter().any(|&name| head.headers.contains_key(name));
         let body =
             sidecar.intake.read(&mut head, body, if is_leg { Sender::Coordinator } else { Sender::Client }).await?;
         sidecar.answer(rank, headers::for_worker(Request::from_parts(head, body))).await

@@ -1,8 +1,8 @@
 //! The headers in which an endpoint picker names the workers for a request.
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderValue};
 use kvloom_disagg::Address;
-use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, SOURCE};
+use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK, RoutingHeader, SOURCE};
 
 use super::error::ErrorReply;
 
@@ -17,7 +17,8 @@ impl Targets {
     /// A worker with a sidecar of its own would act on these headers again, so they go no further.
     pub(super) fn take(headers: &mut HeaderMap) -> Self {
         let (prefillers, encoders) = (take_list(headers, PREFILLERS), take_list(headers, ENCODERS));
-        Self { prefillers, encoders, source: headers.remove(SOURCE), rank: headers.remove(RANK) }
+        let [source, rank] = [SOURCE, RANK].map(|header| header.take(headers).into_iter().next());
+        Self { prefillers, encoders, source, rank }
     }
 
     pub(super) fn prefiller(&self, sample: bool) -> Result<Option<Address>, ErrorReply> {
@@ -36,14 +37,13 @@ impl Targets {
     }
 
     pub(super) fn rank_address(&self) -> Option<&HeaderValue> {
-        self.rank.as_ref().filter(|address| !address.is_empty())
+        self.rank.as_ref()
     }
 }
 
-fn take_list(headers: &mut HeaderMap, name: HeaderName) -> Vec<String> {
-    let entries = headers.get_all(&name).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
+fn take_list(headers: &mut HeaderMap, header: RoutingHeader) -> Vec<String> {
+    let lists = header.take(headers);
+    let entries = lists.iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
     let entries = entries.map(<[u8]>::trim_ascii).filter(|entry| !entry.is_empty());
-    let list = entries.map(|entry| String::from_utf8_lossy(entry).into_owned()).collect();
-    headers.remove(name);
-    list
+    entries.map(|entry| String::from_utf8_lossy(entry).into_owned()).collect()
 }

@@ -7,6 +7,7 @@ mod failures;
 mod handshakes;
 mod intake;
 mod legs;
+mod metrics;
 mod moriio;
 mod ranks;
 mod rig;

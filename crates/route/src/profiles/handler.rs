@@ -12,8 +12,11 @@ pub enum Handler {
     Single,
     /// The profile that a header names.
     Header {
-        name: String,
+        /// The header's spellings, of which the first that a request has counts.
+        names: Vec<String>,
         default: String,
+        /// Refuses a request that may run only where it is cached, if that request would be worth splitting.
+        gate: Option<Decider>,
     },
     Disaggregation(Disaggregation),
 }
@@ -43,7 +46,12 @@ pub struct PrefixDecider {
 }
 
 impl Decider {
-    fn agrees(self, request: &RoutingRequest, decode: Option<&Facts>) -> bool {
+    /// Whether it goes by how much of the prompt the decode worker lacks.
+    pub fn weighs_prefix(self) -> bool {
+        matches!(self, Self::Prefix(PrefixDecider { non_cached_tokens: 1.., .. }))
+    }
+
+    pub(crate) fn agrees(self, request: &RoutingRequest, decode: Option<&Facts>) -> bool {
         match self {
             Self::Always => true,
             Self::IfMedia => !request.prompt.attachments.is_empty(),
@@ -62,8 +70,8 @@ impl Handler {
     pub(crate) fn run<'a>(&self, profiles: &'a [Profile], cycle: &mut Cycle<'a>) -> Result<Rankings<'a>, Rejection> {
         let profile = match self {
             Self::Disaggregation(stages) => return stages.run(profiles, cycle),
-            Self::Header { name, default } if profiles.len() > 1 => {
-                let wanted = cycle.request.header(name).unwrap_or(default).trim();
+            Self::Header { names, default, .. } if profiles.len() > 1 => {
+                let wanted = names.iter().find_map(|name| cycle.request.header(name)).unwrap_or(default).trim();
                 profiles.iter().find(|profile| profile.name == wanted)
             }
             Self::Header { .. } | Self::Single => profiles.first(),

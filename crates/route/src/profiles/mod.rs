@@ -11,6 +11,7 @@ mod latency;
 mod picker;
 mod producers;
 pub(crate) mod profile;
+pub(crate) mod rollout;
 pub(crate) mod scorer;
 mod session;
 
@@ -22,5 +23,6 @@ pub use latency::{LatencyScorer, Predictor, SloTier};
 pub use picker::{Draw, Picker};
 pub use producers::{InFlightLoad, PeerSource, PrefixBlocks, TopologyLabels};
 pub use profile::Profile;
+pub use rollout::{GatingMode, HeaderSelector, RevisionGating, RolloutScreener};
 pub use scorer::{ActiveRequest, AttributeScorer, ContextLength, HeaderLabel, PrefixScorer, Scorer};
 pub use session::Session;

@@ -48,6 +48,14 @@ impl<'a> Ranking<'a> {
         self.candidates[0].facts
     }
 
+    /// The headers by which the profile's scorers tell the client a label of the best pick.
+    pub(crate) fn label_headers(&self) -> impl Iterator<Item = (String, String)> {
+        self.profile.scorers.iter().filter_map(|(scorer, _)| match scorer {
+            Scorer::HeaderLabel(own) => own.reply_header(self.best().pod),
+            _ => None,
+        })
+    }
+
     pub(crate) fn picks(&self) -> &[Candidate<'a>] {
         &self.candidates[..self.picks]
     }

@@ -82,7 +82,7 @@ impl Scorer {
                 scores.add(|facts| held(facts.pod) as f64 / media.len() as f64);
             }
             Self::Latency(scorer) => scorer.apply(scores),
-            Self::HeaderLabel(HeaderLabel { header_name, label_key }) => {
+            Self::HeaderLabel(HeaderLabel { header_name, label_key, .. }) => {
                 let wanted = request.header(header_name);
                 scores.add(|facts| (wanted.is_some() && facts.pod.label(label_key) == wanted).into());
             }
@@ -241,6 +241,15 @@ impl AttributeScorer {
 pub struct HeaderLabel {
     header_name: String,
     label_key: String,
+    stamp_response_header: Option<bool>,
+}
+
+impl HeaderLabel {
+    /// The header that tells a coordinator the label of the pod that served, for the request's next leg to prefer.
+    pub(crate) fn reply_header(&self, served: &Pod) -> Option<(String, String)> {
+        let value = served.label(&self.label_key).filter(|_| self.stamp_response_header != Some(false))?;
+        Some((self.header_name.to_ascii_lowercase(), value.to_owned()))
+    }
 }
 
 /// Prefers the pods whose label, `LOW-HIGH`, fits the prompt's length most tightly.

@@ -76,8 +76,8 @@ impl Scheduler {
         }
     }
 
-    /// The saturation of the fuller of the prefill and decode stages.
-    fn pool_saturation(&self, now: Seconds) -> Option<f64> {
+    /// The saturation of the fuller of the prefill and decode stages. `None` without pods, or without a detector.
+    pub fn pool_saturation(&self, now: Seconds) -> Option<f64> {
         let stages = [Role::Prefill, Role::Decode].into_iter().filter_map(|role| self.saturation(now, role));
         stages.reduce(f64::max).or_else(|| self.saturation_of(now, None))
     }

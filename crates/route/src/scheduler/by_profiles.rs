@@ -7,12 +7,12 @@ use fastrand::Rng;
 use super::Scheduler;
 use crate::index::recency::Fork;
 use crate::profiles::cycle::{Cycle, Facts, quote_of};
-use crate::profiles::handler::Rankings;
+use crate::profiles::handler::{Handler, Rankings};
 use crate::profiles::profile::Ranking;
 use crate::profiles::scorer::is_cold;
 use crate::{
-    ConversationId, Decision, EndpointId, Explanation, Miss, Placement, Pulls, Quote, Rejection, RequestId, Role,
-    RoutingRequest, Seconds, Selector,
+    ConversationId, Decision, EndpointId, Explanation, Labels, Miss, Placement, Pod, Prediction, Pulls, Quote,
+    Rejection, RequestId, Role, RoutingRequest, Seconds, Selector,
 };
 
 /// One profile's pick, in a form that borrows nothing from the scheduler.
@@ -25,6 +25,16 @@ struct Selection {
 }
 
 impl Scheduler {
+    /// For the rollout screener: the labels of every ready pod in its scope, in the pool or not.
+    pub fn count_revisions(&mut self, pods: &[Labels]) {
+        self.revisions = self.config.rollout.as_ref().map(|rollout| rollout.shares(pods)).unwrap_or_default();
+    }
+
+    /// Each revision's share of new requests, from 0 to 1.
+    pub fn revision_shares(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.revisions.iter().map(|(revision, &share)| (revision.as_str(), share))
+    }
+
     pub(super) fn run_admitters(&mut self, now: Seconds, id: RequestId) -> Result<(), Rejection> {
         if self.config.admitters.is_empty() {
             return Ok(());
@@ -35,8 +45,9 @@ impl Scheduler {
     }
 
     pub(super) fn run_profiles(&mut self, now: Seconds, id: RequestId, burst: Option<EndpointId>) {
-        let (rng, entry) = (self.rng.fork(), &self.requests[&id]);
-        let chosen = self.facts(now, &entry.request, &entry.avoid).and_then(|pool| {
+        let (mut rng, entry) = (self.rng.fork(), &self.requests[&id]);
+        let chosen = self.facts(now, &entry.request, &entry.avoid).and_then(|mut pool| {
+            self.screen(&mut pool, &entry.request, None, &mut rng)?;
             let cycle = &mut Cycle { burst, ..self.cycle(now, &entry.request, &pool, rng) };
             self.admits(cycle)?;
             let rankings = self.rank(cycle, None)?;
@@ -52,10 +63,11 @@ impl Scheduler {
     }
 
     pub(super) fn rerun_profile(&mut self, now: Seconds, id: RequestId, role: Role) {
-        let (rng, entry) = (self.rng.fork(), &self.requests[&id]);
+        let (mut rng, entry) = (self.rng.fork(), &self.requests[&id]);
         let decode = entry.decision.as_ref().map(|decision| decision.decode.endpoint);
-        let picks = self.facts(now, &entry.request, &entry.avoid).and_then(|pool| {
-            let peer = pool.iter().find(|facts| Some(facts.id) == decode).map(|facts| facts.pod);
+        let picks = self.facts(now, &entry.request, &entry.avoid).and_then(|mut pool| {
+            let peer = decode.and_then(|id| self.balancer.endpoints.find(id)).map(|endpoint| &endpoint.pod);
+            self.screen(&mut pool, &entry.request, peer, &mut rng)?;
             let cycle = &mut Cycle { peer, ..self.cycle(now, &entry.request, &pool, rng) };
             let rankings = self.rank(cycle, Some(role))?;
             Ok(self.picks(cycle, &rankings))
@@ -68,8 +80,9 @@ impl Scheduler {
         now: Seconds,
         request: &Arc<RoutingRequest>,
     ) -> Result<[Explanation; 2], Rejection> {
-        let pool = self.facts(now, request, &[])?;
-        let cycle = &mut self.cycle(now, request, &pool, self.rng.clone().fork());
+        let (mut pool, mut rng) = (self.facts(now, request, &[])?, self.rng.clone().fork());
+        self.screen(&mut pool, request, None, &mut rng)?;
+        let cycle = &mut self.cycle(now, request, &pool, rng);
         let [decode, prefill, _] = self.rank(cycle, None)?;
         let is_split = prefill.is_some();
         Ok([(decode, !is_split), (prefill, true)].map(|(ranking, computes)| {
@@ -119,6 +132,16 @@ impl Scheduler {
         if pool.is_empty() { Err(Rejection::NoEndpoint) } else { Ok(pool) }
     }
 
+    fn screen(
+        &self,
+        pool: &mut Vec<Facts>,
+        request: &RoutingRequest,
+        peer: Option<&Pod>,
+        rng: &mut Rng,
+    ) -> Result<(), Rejection> {
+        self.config.rollout.as_ref().map_or(Ok(()), |rollout| rollout.screen(pool, request, &self.revisions, peer, rng))
+    }
+
     fn cycle<'a>(
         &'a self,
         now: Seconds,
@@ -147,10 +170,19 @@ impl Scheduler {
     /// The decision, less its prefill and encode legs, which join it as they are booked.
     fn conclude(&self, cycle: &Cycle, [decode, prefill, _]: &Rankings) -> Result<Decision, Rejection> {
         let decode = decode.as_ref().ok_or(Rejection::Filtered)?;
-        if self.lacks_required_cache(cycle.request, decode.best().prefix) {
+        let is_too_cold = match &self.config.selector {
+            Selector::Profiles(Handler::Header { gate: Some(gate), .. }) => {
+                cycle.request.only_if_cached && gate.agrees(cycle.request, Some(decode.best()))
+            }
+            _ => self.lacks_required_cache(cycle.request, decode.best().prefix),
+        };
+        if is_too_cold {
             return Err(Rejection::NotCached);
         }
-        let source = self.source(cycle, prefill.as_ref().unwrap_or(decode).best()).map(|source| source.id);
+        let (computer, served) = (prefill.as_ref().unwrap_or(decode).best(), decode.best().pod);
+        let source = self.source(cycle, computer).map(|source| source.id);
+        let labels = self.config.rollout.iter().flat_map(|rollout| rollout.reply_headers(served));
+        let labels = labels.chain(decode.label_headers());
         let tokens = |ranking: &Ranking| {
             Vec::from_iter(ranking.profile.sessions().filter_map(|one| one.token(ranking.best().pod)))
         };
@@ -159,7 +191,10 @@ impl Scheduler {
             source,
             fallbacks: decode.picks()[1..].iter().map(|pick| pick.id).collect(),
             scores: scored.map(|candidate| (candidate.id, candidate.score)).collect(),
-            reply_headers: prefill.iter().chain([decode]).flat_map(tokens).collect(),
+            reply_headers: prefill.iter().chain([decode]).flat_map(tokens).chain(labels).collect(),
+            prediction: computer
+                .forecast
+                .map(|forecast| Prediction { first_token: forecast.first_token, per_token: served.token_time }),
             ..Decision::new(self.placement(cycle, decode.best(), prefill.is_none()))
         })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Scheduler;
 use crate::endpoint::{Endpoint, InFlight};
 use crate::index::recency::Fork;
-use crate::{Decision, Ending, Miss, Placement, PrefixMatch, RequestId, Role, RoutingRequest, Seconds};
+use crate::{Decision, Ending, Miss, Placement, Pod, PrefixMatch, RequestId, Role, RoutingRequest, Seconds, Tokens};
 
 impl Scheduler {
     /// Behind a sidecar, the first token of the decode leg also shows that the legs before it are over.
@@ -66,6 +66,14 @@ impl Scheduler {
         self.close_leg(now, id, Ending::Abandoned);
         self.open_leg(now, id, Role::Decode, request, placement).split = split;
         self.start_prefill(now, id);
+    }
+
+    /// Each leg that this replica has in flight: its pod, its request, and the tokens that it counts for there.
+    pub fn own_legs(&self) -> impl Iterator<Item = (&Pod, &RoutingRequest, Tokens)> {
+        self.legs.values().filter(|leg| !leg.is_peers).filter_map(|leg| {
+            let request = self.requests.get(&leg.parent).map_or(&leg.request, |entry| &entry.request);
+            Some((&self.balancer.endpoints.find(leg.placement.endpoint)?.pod, &**request, leg.load))
+        })
     }
 
     /// Whether the request may run only where it is cached, and `prefix` shows that it is not.

@@ -26,6 +26,7 @@ use crate::affinity::responses::Holders;
 use crate::cost::balancer::Balancer;
 use crate::endpoint::InFlight;
 use crate::endpoint::blame::Blame;
+use crate::profiles::rollout::Shares;
 use crate::queue::Queue;
 use crate::queue::flow_control::FlowController;
 use crate::scaling::meter::Meter;
@@ -52,6 +53,8 @@ pub struct Scheduler {
     replicas: Replicas,
     responses: Holders,
     moved: Moved,
+    /// The shares of the revisions in a rollout.
+    revisions: Shares,
     outcomes: VecDeque<(RequestId, Outcome)>,
     rng: Rng,
     endpoints_added: usize,
@@ -89,6 +92,7 @@ impl Scheduler {
             replicas: Replicas::default(),
             responses: Holders::default(),
             moved: Moved::default(),
+            revisions: Shares::new(),
             outcomes: VecDeque::new(),
             rng: Rng::with_seed(seed),
             endpoints_added: 0,

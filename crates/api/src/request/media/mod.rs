@@ -17,8 +17,10 @@ use crate::{ApiError, Prompt, limits};
 
 /// The field by which an encoder says where embeddings are, and a proxy passes that on.
 pub const EC_TRANSFER_PARAMS: &str = "ec_transfer_params";
-/// llm-d's header for the stage that a request is for.
+/// llm-d's older header for the stage that a request is for.
 pub const STAGE_HEADER: &str = "epp-profile";
+/// Both names of llm-d's header for the stage that a request is for. The first wins.
+pub const STAGE_HEADERS: [&str; 2] = ["x-llm-d-epp-profile", STAGE_HEADER];
 /// The stage that encodes a request's media and generates nothing.
 pub const ENCODE_STAGE: &str = "encode";
 

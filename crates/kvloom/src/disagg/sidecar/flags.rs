@@ -84,17 +84,32 @@ pub(crate) struct Options {
     #[arg(long, value_name = "TOKENS")]
     pub decode_chunk_size: Option<u64>,
     /// Serve HTTPS [default: true]
-    #[arg(long)]
+    #[arg(long, visible_alias = "secure-serving")]
+    #[serde(alias = "secure-serving")]
     pub secure_proxy: Option<bool>,
     /// A folder with tls.crt and tls.key [default: a self-signed certificate]
     #[arg(long, value_name = "FOLDER")]
     pub cert_path: Option<String>,
+    /// The oldest TLS version to accept: VersionTLS12 or VersionTLS13 [default: VersionTLS12]
+    #[arg(long, value_name = "VERSION")]
+    pub tls_min_version: Option<String>,
+    /// The cipher suites to allow with TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
+    #[arg(long, value_name = "NAMES")]
+    pub tls_cipher_suites: Option<Vec<String>>,
     /// The stages to call over HTTPS
     #[arg(long, value_name = "STAGES")]
     pub enable_tls: Option<Vec<Stage>>,
     /// The stages whose workers' TLS certificates are not checked
     #[arg(long, value_name = "STAGES")]
     pub tls_insecure_skip_verify: Option<Vec<Stage>>,
+    #[arg(long, hide = true)]
+    pub prefiller_use_tls: Option<bool>,
+    #[arg(long, hide = true)]
+    pub decoder_use_tls: Option<bool>,
+    #[arg(long, hide = true)]
+    pub prefiller_tls_insecure_skip_verify: Option<bool>,
+    #[arg(long, hide = true)]
+    pub decoder_tls_insecure_skip_verify: Option<bool>,
     /// Call only the pods of --inference-pool
     #[arg(long)]
     pub enable_ssrf_protection: Option<bool>,
@@ -129,8 +144,8 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DURATION", value_parser = time_limit)]
     #[serde(deserialize_with = "as_time_limit")]
     pub client_timeout: Option<Duration>,
-    /// Keep the transfer parameters of requests that have an EPP-Profile header, as a coordinator's legs do. Clients
-    /// must then be able to reach only the coordinator
+    /// Keep the transfer parameters of requests that name their stage in a header, as a coordinator's legs do.
+    /// Clients must then be able to reach only the coordinator
     #[arg(long)]
     pub behind_coordinator: Option<bool>,
     /// Pass on the endpoint picker's calls that hand over a kvloom engine's cache. Whoever can reach this port can then
@@ -143,6 +158,9 @@ pub(crate) struct Options {
     /// Serve the sidecar's own /metrics on this port [env: MORIIO_METRICS_ADDR] [default: 0, nowhere]
     #[arg(long, value_name = "PORT")]
     pub metrics_port: Option<u16>,
+    /// Serve the sidecar's own /metrics over TLS, with the tls.crt and tls.key in this folder
+    #[arg(long, value_name = "FOLDER")]
+    pub metrics_cert_dir: Option<String>,
 }
 
 /// Parses a YAML value as its flag would be parsed. An empty one counts as absent.

@@ -11,12 +11,13 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use kvloom_fleet::Cluster;
 use kvloom_fleet::discovery::watch_cluster;
-use kvloom_net::{ServerTls, Timeouts, serve_with};
+use kvloom_net::{Timeouts, serve_with};
 use kvloom_proxy::Sidecar;
 
 pub(crate) use self::flags::Flags;
-use self::settings::{Serving, Settings};
+use self::settings::Settings;
 use crate::cli::listen::{bind, stop_signal};
+use crate::cli::tls::scheme;
 
 const DRAIN: Duration = Duration::from_secs(60);
 
@@ -31,13 +32,9 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let read =
         |path: &String| crate::cli::yaml::read_text(path.as_ref()).with_context(|| format!("cannot read {path}"));
     let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
-    let Settings { mut sidecar, host, serving, client_timeout, metrics, allowlist } =
+    let Settings { mut sidecar, host, serving, metrics_serving, tls_policy, client_timeout, metrics, allowlist } =
         Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
-    let (scheme, tls) = match serving {
-        Serving::Plain => ("http", None),
-        Serving::SelfSigned => ("https", Some(ServerTls::self_signed()?)),
-        Serving::Certificate(folder) => ("https", Some(ServerTls::from_folder(&folder)?)),
-    };
+    let (tls, metrics_tls) = (serving.open(&tls_policy)?, metrics_serving.open(&tls_policy)?);
 
     if let Some(query) = allowlist {
         sidecar.pool = Some(watch_cluster(&Cluster::find(None)?, query));
@@ -55,11 +52,11 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let mut servers = Vec::new();
     if let Some((host, port)) = metrics {
         let listener = bind(host.as_deref(), port).await?;
-        tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        servers.push(serve_with(listener, None, apps.metrics, timeouts, stop.clone()));
+        tracing::info!("metrics are at {}://{}/metrics", scheme(&metrics_tls), listener.local_addr()?);
+        servers.push(serve_with(listener, metrics_tls, apps.metrics, timeouts, stop.clone()));
     }
     for (listener, app) in listeners.into_iter().zip(apps.ranks) {
-        tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
+        tracing::info!("listening on {}://{}", scheme(&tls), listener.local_addr()?);
         servers.push(serve_with(listener, tls.clone(), app, timeouts, stop.clone()));
     }
     join_all(servers).await;

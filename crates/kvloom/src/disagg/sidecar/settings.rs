@@ -1,7 +1,6 @@
 //! Resolves and checks the sidecar's options. No I/O.
 
 use std::num::{NonZeroU32, NonZeroU64};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -9,11 +8,12 @@ use bytesize::ByteSize;
 use kvloom_api::limits;
 use kvloom_disagg::{Config, Connector, MoriioConfig, MoriioHosts, MoriioPorts, P2pPorts, Retries};
 use kvloom_fleet::discovery::PoolQuery;
-use kvloom_net::{ReplyTimeouts, Timeouts, Trust};
+use kvloom_net::{ReplyTimeouts, Timeouts, TlsPolicy, Trust};
 use kvloom_proxy::{DnsConfig, SidecarConfig};
 
 use super::flags::{Flags, MoriioFlags, Options, Stage};
 use crate::cli::environment::Env;
+use crate::cli::tls::Serving;
 use crate::disagg::connector_ports::{ConnectorPorts, check_ports};
 use crate::routing::pool::named_pool;
 
@@ -23,17 +23,12 @@ pub(crate) struct Settings {
     /// `None` is every interface, here and for the metrics.
     pub host: Option<String>,
     pub serving: Serving,
+    pub metrics_serving: Serving,
+    pub tls_policy: TlsPolicy,
     pub client_timeout: Duration,
     pub metrics: Option<(Option<String>, u16)>,
     /// The pool whose pods alone may be called.
     pub allowlist: Option<PoolQuery>,
-}
-
-#[derive(Debug)]
-pub(crate) enum Serving {
-    Plain,
-    SelfSigned,
-    Certificate(PathBuf),
 }
 
 impl Settings {
@@ -91,11 +86,10 @@ impl Settings {
                 timeout: seconds("MORIIO_DNS_RESOLVE_TIMEOUT_SECONDS", 5),
             },
         };
-        let serving = match (options.secure_proxy, given(options.cert_path)) {
-            (Some(false), _) => Serving::Plain,
-            (_, None) => Serving::SelfSigned,
-            (_, Some(folder)) => Serving::Certificate(folder.into()),
-        };
+        let serving = Serving::new(options.secure_proxy != Some(false), options.cert_path.as_deref());
+        let metrics_serving = Serving::if_given(options.metrics_cert_dir.as_deref());
+        let (version, suites) = (options.tls_min_version.unwrap_or_default(), options.tls_cipher_suites);
+        let tls_policy = TlsPolicy::named(&version, &suites.unwrap_or_default()).context("--tls-min-version")?;
         let host = given(options.host);
         let metrics = match given(options.metrics_port) {
             Some(port) => Some((None, port)),
@@ -103,7 +97,7 @@ impl Settings {
         };
         let metrics = metrics.map(|(own_host, port)| (own_host.or(host.clone()), port));
         let client_timeout = options.client_timeout.unwrap_or(Timeouts::default().client);
-        Ok(Self { sidecar, host, serving, client_timeout, metrics, allowlist })
+        Ok(Self { sidecar, host, serving, metrics_serving, tls_policy, client_timeout, metrics, allowlist })
     }
 }
 
@@ -133,6 +127,16 @@ impl Options {
             decode_chunk_size: self.decode_chunk_size.or(yaml.decode_chunk_size),
             secure_proxy: self.secure_proxy.or(yaml.secure_proxy),
             cert_path: self.cert_path.or(yaml.cert_path),
+            tls_min_version: self.tls_min_version.or(yaml.tls_min_version),
+            tls_cipher_suites: self.tls_cipher_suites.or(yaml.tls_cipher_suites),
+            prefiller_use_tls: self.prefiller_use_tls.or(yaml.prefiller_use_tls),
+            decoder_use_tls: self.decoder_use_tls.or(yaml.decoder_use_tls),
+            prefiller_tls_insecure_skip_verify: self
+                .prefiller_tls_insecure_skip_verify
+                .or(yaml.prefiller_tls_insecure_skip_verify),
+            decoder_tls_insecure_skip_verify: self
+                .decoder_tls_insecure_skip_verify
+                .or(yaml.decoder_tls_insecure_skip_verify),
             enable_tls: self.enable_tls.or(yaml.enable_tls),
             tls_insecure_skip_verify: self.tls_insecure_skip_verify.or(yaml.tls_insecure_skip_verify),
             enable_ssrf_protection: self.enable_ssrf_protection.or(yaml.enable_ssrf_protection),
@@ -148,13 +152,22 @@ impl Options {
             allow_handover: self.allow_handover.or(yaml.allow_handover),
             tracing: self.tracing.or(yaml.tracing),
             metrics_port: self.metrics_port.or(yaml.metrics_port),
+            metrics_cert_dir: self.metrics_cert_dir.or(yaml.metrics_cert_dir),
         }
     }
 
     fn trust(&self, stage: Stage) -> Option<Trust> {
         let lists = |stages: &Option<Vec<Stage>>| stages.as_ref().is_some_and(|stages| stages.contains(&stage));
-        let trust = if lists(&self.tls_insecure_skip_verify) { Trust::Anybody } else { Trust::SystemRoots };
-        lists(&self.enable_tls).then_some(trust)
+        // llm-d's older switches, one for each stage.
+        let [uses_tls, skips_check] = match stage {
+            Stage::Prefiller => [self.prefiller_use_tls, self.prefiller_tls_insecure_skip_verify],
+            Stage::Decoder => [self.decoder_use_tls, self.decoder_tls_insecure_skip_verify],
+            Stage::Encoder | Stage::Blank => [None; 2],
+        }
+        .map(|switch| switch == Some(true));
+        let trust =
+            if skips_check || lists(&self.tls_insecure_skip_verify) { Trust::Anybody } else { Trust::SystemRoots };
+        (uses_tls || lists(&self.enable_tls)).then_some(trust)
     }
 }
 

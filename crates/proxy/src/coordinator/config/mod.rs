@@ -7,9 +7,11 @@ use std::num::NonZeroUsize;
 
 pub use self::values::{KvConnector, Spelled};
 pub(super) use self::values::{mebibytes, unless_zero};
+use http::HeaderName;
 use kvloom_config::Time;
 use kvloom_disagg::{Connector, EcConnector};
 use kvloom_net::BaseUrl;
+use kvloom_route::profiles::RolloutScreener;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize)]
@@ -38,6 +40,13 @@ pub struct Server {
     pub secure_serving: bool,
     /// The folder with `tls.crt` and `tls.key`. If it is empty, `secure_serving` uses a self-signed certificate.
     pub cert_path: String,
+    /// The oldest TLS version that either port accepts, such as `VersionTLS13`.
+    pub tls_min_version: String,
+    pub tls_cipher_suites: Vec<String>,
+    /// The port of `/metrics`. With 0 or less, there is none.
+    pub metrics_port: i32,
+    /// The folder with the metrics port's `tls.crt` and `tls.key`. If it is empty, that port has no TLS.
+    pub metrics_cert_dir: String,
 }
 
 impl Default for Server {
@@ -52,6 +61,10 @@ impl Default for Server {
             max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES >> 20,
             secure_serving: false,
             cert_path: String::new(),
+            tls_min_version: String::new(),
+            tls_cipher_suites: Vec::new(),
+            metrics_port: 0,
+            metrics_cert_dir: String::new(),
         }
     }
 }
@@ -92,6 +105,8 @@ pub struct Pipeline {
     pub use_openai_format: bool,
     pub sglang_bootstrap_host: String,
     pub sglang_bootstrap_port: u16,
+    /// The headers that go from one leg's reply into the later legs. A client's are dropped.
+    pub forward_response_headers: Vec<Spelled<HeaderName>>,
     #[serde(skip_deserializing)]
     pub steps: Vec<Step>,
 }
@@ -104,6 +119,7 @@ impl Default for Pipeline {
             use_openai_format: true,
             sglang_bootstrap_host: String::new(),
             sglang_bootstrap_port: kvloom_disagg::Config::default().sglang_bootstrap_port,
+            forward_response_headers: vec![Spelled(HeaderName::from_static(RolloutScreener::REVISION_HEADER))],
             steps: Vec::new(),
         }
     }

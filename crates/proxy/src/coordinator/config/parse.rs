@@ -1,14 +1,20 @@
 //! From a config file's text and the environment to a checked [`Config`].
 
+use http::{HeaderMap, HeaderName, HeaderValue};
+use kvloom_api::STAGE_HEADERS;
 use kvloom_config::{Fault, drop_nulls};
+use kvloom_net::TlsPolicy;
+use kvloom_net::headers::strip_for_worker;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Config, LegParams, Pipeline, Remote, Server, Step};
+use crate::coordinator::steps::{self, CONDITIONAL_DECODE, DECODE, ENCODE, PREFILL, RENDER, REPLACE_MEDIA_URLS};
 
 const DEFAULT_LOG_LEVEL: u8 = 2;
-const STEP_TYPES: &str = "replace-media-urls, render, conditional-decode, encode, prefill, decode";
+/// llm-d's default. Outside a pod, it is likely to be taken by a picker or by Prometheus.
+const METRICS_PORT_IN_POD: u16 = 9090;
 
 #[derive(Deserialize)]
 struct File {
@@ -34,6 +40,15 @@ impl Config {
         let tree = serde_saphyr::from_str::<Option<serde_json::Map<_, _>>>(yaml);
         let mut tree = Value::from(tree.map_err(|error| Fault::new("", error.without_snippet()))?.unwrap_or_default());
         drop_nulls(&mut tree);
+        let server = tree.get_mut("server").and_then(Value::as_object_mut);
+        if let Some(server) = server
+            && let Some(older) = server.remove("secure_coordinator")
+        {
+            server.entry("secure_serving").or_insert(older);
+        }
+        if env("KUBERNETES_SERVICE_HOST").is_some() && tree["server"]["metrics_port"].is_null() {
+            put(&mut tree, &["server", "metrics_port"], METRICS_PORT_IN_POD.into());
+        }
         override_from(&env, &mut tree)?;
         let listed = tree.get_mut("pipeline").and_then(Value::as_object_mut).and_then(|keys| keys.remove("steps"));
         let mut reader = Reader::default();
@@ -48,6 +63,16 @@ impl Config {
     fn check(&self) -> Result<(), Fault> {
         if self.server.host_and_port().is_none() {
             return Err(Fault::new("server.listen_addr", "expected HOST:PORT or :PORT"));
+        }
+        if self.server.metrics_port > u16::MAX.into() {
+            return Err(Fault::new("server.metrics_port", "expected a port, or 0 for none"));
+        }
+        if let Err(error) = TlsPolicy::named(&self.server.tls_min_version, &self.server.tls_cipher_suites) {
+            return Err(Fault::new("server.tls_min_version", error));
+        }
+        if let Some(name) = self.pipeline.forward_response_headers.iter().find(|name| !is_forwardable(&name.0)) {
+            let cause = format_args!("{} describes one message, and cannot go into another", name.0);
+            return Err(Fault::new("pipeline.forward_response_headers", cause));
         }
         let steps = &self.pipeline.steps;
         if steps.iter().position(|step| matches!(step, Step::Decode(_))).is_none_or(|at| at + 1 != steps.len()) {
@@ -64,6 +89,12 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn is_forwardable(name: &HeaderName) -> bool {
+    let mut probe = HeaderMap::from_iter([(name.clone(), HeaderValue::from_static(""))]);
+    strip_for_worker(&mut probe);
+    !probe.is_empty() && !name.as_str().starts_with("content-") && !STAGE_HEADERS.contains(&name.as_str())
 }
 
 /// Each setting outside the steps has a variable such as `COORDINATOR_SERVER_LISTEN_ADDR`.
@@ -89,7 +120,7 @@ fn override_from(env: &impl Fn(&str) -> Option<String>, tree: &mut Value) -> Res
                 (Value::Bool(_), "1" | "t" | "true") => true.into(),
                 (Value::Bool(_), "0" | "f" | "false") => false.into(),
                 (Value::Number(_), digits) => {
-                    digits.parse::<u64>().map_err(|_| Fault::new(&name, "expected a number"))?.into()
+                    digits.parse::<i64>().map_err(|_| Fault::new(&name, "expected a number"))?.into()
                 }
                 (Value::Bool(_), _) => return Err(Fault::new(&name, "expected true or false")),
                 _ => return Err(Fault::new(&name, "it can be set only in the file")),
@@ -126,16 +157,16 @@ impl Reader {
     fn step(&mut self, index: usize, Listed { kind, params }: Listed) -> Result<Step, Fault> {
         let (place, params) = (format!("pipeline.steps[{index}].params"), params.unwrap_or(json!({})));
         Ok(match kind.as_str() {
-            "replace-media-urls" => Step::ReplaceMediaUrls(self.read(&place, params)?),
-            "render" => Step::Render(self.read(&place, params)?),
-            "conditional-decode" => Step::ConditionalDecode(self.read(&place, params)?),
-            "encode" => Step::Encode(self.read(&place, params)?),
-            "prefill" => Step::Prefill(self.read(&place, params)?),
-            "decode" => Step::Decode(self.read(&place, params)?),
+            REPLACE_MEDIA_URLS => Step::ReplaceMediaUrls(self.read(&place, params)?),
+            RENDER => Step::Render(self.read(&place, params)?),
+            CONDITIONAL_DECODE => Step::ConditionalDecode(self.read(&place, params)?),
+            ENCODE => Step::Encode(self.read(&place, params)?),
+            PREFILL => Step::Prefill(self.read(&place, params)?),
+            DECODE => Step::Decode(self.read(&place, params)?),
             _ => {
                 return Err(Fault::new(
                     format!("pipeline.steps[{index}].type"),
-                    format_args!("{kind:?} is none of {STEP_TYPES}"),
+                    format_args!("{kind:?} is none of {}", steps::ALL.join(", ")),
                 ));
             }
         })

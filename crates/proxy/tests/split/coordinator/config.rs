@@ -28,7 +28,8 @@ fn the_environment_wins_over_the_file_and_that_over_llm_ds_defaults() {
         "server": {
             "listen_addr": "[::1]:2", "read_timeout": "1m30s", "write_timeout": "2m", "shutdown_timeout": "25s",
             "client_timeout": "10m", "max_request_body_size": 64, "max_total_body_size": 512,
-            "secure_serving": true, "cert_path": "",
+            "secure_serving": true, "cert_path": "", "tls_min_version": "", "tls_cipher_suites": [],
+            "metrics_port": 0, "metrics_cert_dir": "",
         },
         "gateway": {
             "address": "http://gateway:80", "max_idle_conns_per_host": 100, "idle_conn_timeout": "1m30s",
@@ -37,9 +38,19 @@ fn the_environment_wins_over_the_file_and_that_over_llm_ds_defaults() {
         "pipeline": {
             "kv_connector": "kv-shared-storage", "ec_connector": "ec-nixl", "use_openai_format": true,
             "sglang_bootstrap_host": "", "sglang_bootstrap_port": 9, "steps": null,
+            "forward_response_headers": ["x-llm-d-disagg-revision"],
         },
     });
     assert_eq!(config, expected);
+}
+
+#[test]
+fn the_metrics_port_is_llm_ds_in_a_pod_unless_it_is_set() {
+    let port = |server: &str, env: &[(&str, &str)]| {
+        resolve(&format!("server: {{{server}}}\n{LEAST}"), env).unwrap().0["server"]["metrics_port"].take()
+    };
+    let (pod, off) = (("KUBERNETES_SERVICE_HOST", "10.96.0.1"), ("COORDINATOR_SERVER_METRICS_PORT", "-1"));
+    assert_eq!([port("", &[pod]), port("metrics_port: 0", &[pod]), port("", &[pod, off])], [9090, 0, -1]);
 }
 
 #[test]

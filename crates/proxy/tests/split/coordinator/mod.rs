@@ -1,6 +1,7 @@
 //! The coordinator, with one recording worker as its gateway and another as its render service.
 
 mod config;
+mod legs;
 mod media;
 mod pipeline;
 
@@ -16,6 +17,7 @@ use crate::worker::{Leg, Worker, free_port, host};
 
 struct Rig {
     proxy: SocketAddr,
+    metrics: SocketAddr,
     gateway: Worker,
     render: Worker,
 }
@@ -37,7 +39,9 @@ impl Rig {
         });
         let (config, ignored) = Config::parse(&file.to_string(), |_| None).unwrap();
         assert_eq!(ignored, [""; 0]);
-        Self { proxy: host(free_port().await, None, Coordinator::new(config).unwrap().into_app()), gateway, render }
+        let coordinator = Coordinator::new(config).unwrap();
+        let metrics = host(free_port().await, None, coordinator.metrics_app());
+        Self { proxy: host(free_port().await, None, coordinator.into_app()), metrics, gateway, render }
     }
 
     fn send(&self, api: ApiType, body: impl ToString) -> Reply {
@@ -48,6 +52,7 @@ impl Rig {
     async fn leg(&mut self, stage: &str, api: ApiType) -> Leg {
         let leg = self.gateway.next().await;
         assert_eq!((leg.header("epp-profile"), leg.head.uri.path()), (vec![stage.into()], api.path()));
+        assert_eq!(leg.header("x-llm-d-epp-profile"), [stage]);
         leg
     }
 
