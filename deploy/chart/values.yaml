@@ -1,5 +1,7 @@
 # The Dockerfile's last stage, pushed to a registry of yours.
 image: kvloom:0.1.0
+# For every pod, such as [{name: registry}].
+imagePullSecrets: []
 
 pool:
   # The InferencePool is named after the release unless this says otherwise.
@@ -12,6 +14,13 @@ pool:
   # FailOpen lets a gateway route by itself while the picker is away.
   failureMode: FailClose
 
+# What an inference gateway needs beside the pool.
+gateway:
+  # `istio` adds the DestinationRule by which it reaches the picker over TLS. `gke` adds the pool's two policies.
+  provider: ""
+  # The longest reply that GKE lets through.
+  timeoutSeconds: 3600
+
 picker:
   # With `sharedState`, all are active. Without it, one is elected and the others stand by.
   replicas: 1
@@ -23,6 +32,9 @@ picker:
   metricsAuth: true
   resources:
     requests: {cpu: 500m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
 
 # A Valkey or Redis through which the pickers act as one.
 sharedState:
@@ -38,6 +50,9 @@ sharedState:
     maxMemory: 1gb
     resources:
       requests: {cpu: 100m, memory: 256Mi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
 
 # An Envoy beside each picker, for a cluster that has no inference gateway. It serves port 80 of the picker's Service.
 proxy:
@@ -48,12 +63,36 @@ proxy:
 workers:
   enabled: false
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  # Empty is `image`. For vLLM, give its image and `command: [vllm, serve]`.
+  # Empty is `image`. ../values/ has files to start from for vLLM and SGLang.
   image: ""
+  # The model, --host and --port follow it, and then `args`.
   command: [kvloom, engine]
   args: []
   env: []
   resources: {}
+  # The size of /dev/shm, such as 16Gi, through which an engine's processes talk. Empty leaves the runtime's 64 MB.
+  sharedMemory: ""
+  # For the model cache, for example.
+  volumes: []
+  volumeMounts: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+  # The engine's container's.
+  securityContext: {}
+  lifecycle: {}
+  # What the startup, readiness and liveness probes ask for.
+  healthPath: /health
+  # How long an engine may take to download and load its model before it is restarted.
+  maxStartupSeconds: 1800
+  # What differs for one role: any other key of `workers`, but for `enabled` and `replicas`. A role's args, env, volumes,
+  # volumeMounts and tolerations follow the common ones, its maps are merged with them, and the rest replace them.
+  roles:
+    decode: {}
+    prefill: {}
   # With `autoscaling`, the fewest of each role.
   replicas:
     decode: 2
@@ -110,3 +149,6 @@ coordinator:
       - type: prefill
       - type: decode
   resources: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}

@@ -34,8 +34,9 @@ def definition(kind):
 
 
 class Cluster:
-    def __init__(self, stack, folder):
-        self.stack, self.folder, self.port = stack, folder, free_port()
+    def __init__(self, stack, folder, flags=None):
+        """`flags` replace those of the API server."""
+        self.stack, self.folder, self.port, self.flags = stack, folder, free_port(), flags or {}
         self.etcd, peers = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         urls = [f"--listen-client-urls={self.etcd}", f"--advertise-client-urls={self.etcd}"]
         stack.enter_context(Program(TOOLS / "etcd", f"--data-dir={folder}/etcd", f"--listen-peer-urls={peers}", *urls))
@@ -64,13 +65,14 @@ class Cluster:
             "service-account-signing-key-file": self.folder / "accounts.key",
             "disable-admission-plugins": "ServiceAccount",
         }
-        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        arguments = [f"--{name}={value}" for name, value in (flags | self.flags).items()]
         self.server = self.stack.enter_context(Program(TOOLS / "kube-apiserver", *arguments))
         self.server.says("Serving securely")
         eventually(lambda: self.kubectl("get", "--raw", "/readyz", check=False) == "ok")
 
     def kubeconfig(self, name, token):
-        server = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": "apiserver.crt"}
+        host = self.flags.get("advertise-address", "127.0.0.1")
+        server = {"server": f"https://{host}:{self.port}", "certificate-authority": "apiserver.crt"}
         config = {
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": name}}],
@@ -98,10 +100,11 @@ def helm_template(name, namespace):
 class Release:
     """The chart, in a namespace of its own name. Its programs run with the chart's arguments and service accounts."""
 
-    def __init__(self, stack, cluster, binary, name, values):
+    def __init__(self, stack, cluster, binary, name, values, template=None):
+        """`template` is the command that renders another chart."""
         self.stack, self.cluster, self.binary, self.name = stack, cluster, binary, name
-        rendered = subprocess.check_output(helm_template(name, name), input=json.dumps(values), text=True)
-        objects = list(yaml.safe_load_all(rendered))
+        rendered = subprocess.check_output(template or helm_template(name, name), input=json.dumps(values), text=True)
+        objects = list(filter(None, yaml.safe_load_all(rendered)))
         self.objects = {(one["kind"], one["metadata"]["name"].removeprefix(f"{name}-")): one for one in objects}
         cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}, *objects)
         self.folder = cluster.folder / f"{name}-files"

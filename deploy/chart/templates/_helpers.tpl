@@ -32,6 +32,28 @@ metadata:
 {{- end }}
 {{- end }}
 
+{{/* Where a pod may run, and how it gets its images. Takes the root and a component's values. */}}
+{{- define "kvloom.placement" -}}
+imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+tolerations: {{ toJson (last .).tolerations }}
+affinity: {{ toJson (last .).affinity }}
+{{- end }}
+
+{{/* The values of one role of the workers, as JSON. Takes the root and the role. */}}
+{{- define "kvloom.worker" -}}
+{{- $common := omit (first .).Values.workers "roles" | deepCopy }}
+{{- $own := get (first .).Values.workers.roles (last .) | default dict | deepCopy }}
+{{- range $key, $value := $own }}
+{{- if or (not (hasKey $common $key)) (has $key (list "enabled" "replicas")) }}
+{{- fail (printf "workers.roles.%s.%s is no setting of a role" (last $) $key) }}
+{{- else if has $key (list "args" "env" "volumes" "volumeMounts" "tolerations") }}
+{{- $_ := set $own $key (concat (get $common $key) $value) }}
+{{- end }}
+{{- end }}
+{{- mergeOverwrite $common $own | toJson }}
+{{- end }}
+
 {{- define "kvloom.confined" -}}
 securityContext:
   runAsNonRoot: true

@@ -16,7 +16,7 @@ kind: Service
 {{ include "kvloom.metadata" $me }}
 spec:
   selector: {{- include "kvloom.labels" $me | nindent 4 }}
-  ports: [{name: http, port: 80, targetPort: 8080}]
+  ports: [{name: http, port: 80, targetPort: 8080}, {name: http-metrics, port: 9090}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -32,14 +32,17 @@ spec:
         checksum/config: {{ sha256sum $config | quote }}
     spec:
       automountServiceAccountToken: false
+      {{- include "kvloom.placement" (list . .Values.coordinator) | nindent 6 }}
       containers:
         - name: coordinator
           image: {{ .Values.image | quote }}
           command: [kvloom, coordinator]
           args: [--config=/config/coordinator.yaml]
-          ports: [{name: http, containerPort: 8080}]
+          ports: [{name: http, containerPort: 8080}, {name: metrics, containerPort: 9090}]
           readinessProbe:
             httpGet: {path: /readyz, port: 8080}
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8080}
           volumeMounts: [{name: config, mountPath: /config}]
           resources: {{- toYaml .Values.coordinator.resources | nindent 12 }}
           {{- include "kvloom.confined" . | nindent 10 }}

@@ -65,6 +65,7 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-epp
       terminationGracePeriodSeconds: 60
+      {{- include "kvloom.placement" (list . .Values.picker) | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

@@ -34,6 +34,7 @@ spec:
         checksum/password: {{ $valkey.password | toString | sha256sum | quote }}
     spec:
       automountServiceAccountToken: false
+      {{- include "kvloom.placement" (list . $valkey) | nindent 6 }}
       containers:
         - name: valkey
           image: {{ $valkey.image | quote }}
