@@ -4,6 +4,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+IDLE = "vllm:num_requests_waiting 0\nvllm:num_requests_running 0\nvllm:kv_cache_usage_perc 0\n"
+
 
 class StandIn(ThreadingHTTPServer):
     def __init__(self, host="127.0.0.1", port=0, metrics=""):

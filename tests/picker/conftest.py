@@ -10,7 +10,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2 as messages
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 from google.protobuf.json_format import MessageToDict
 from programs import PATIENCE, Picker, open_channel
-from stand_in import StandIn
+from stand_in import IDLE, StandIn
 
 
 def listed(headers):
@@ -75,7 +75,11 @@ class Rig:
     """A picker, its stand-in workers, and the file that lists them."""
 
     def __init__(self, stack, binary, folder, config, roles, flags):
-        self.workers, self.file, self.exchanges = [stack.enter_context(StandIn()) for _ in roles], folder / "pods", []
+        self.workers, self.file, self.exchanges = (
+            [stack.enter_context(StandIn(metrics=IDLE)) for _ in roles],
+            folder / "pods",
+            [],
+        )
         self.addresses = [worker.address for worker in self.workers]
         self.list(dict(enumerate(roles)))
         flags = [f"--endpoints-file={self.file}", "--secure-serving=false", *flags]

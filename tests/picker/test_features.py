@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from configs import SPLITTING
 from programs import Program, eventually, fetch
 from stand_in import StandIn
 
@@ -58,16 +59,10 @@ def test_a_request_follows_documents_that_were_warmed(rig):
 
 
 def test_a_body_that_no_parser_reads_is_still_given_a_prefill_worker(rig):
-    config = """requestHandler: {parsers: [pluginRef: passthrough-parser]}
-plugins:
-- type: decode-filter
-- type: prefill-filter
-- {type: disagg-profile-handler, parameters: {stageOrder: prefill-first}}
-schedulingProfiles:
-- {name: decode, plugins: [pluginRef: decode-filter]}
-- {name: prefill, plugins: [pluginRef: prefill-filter]}"""
+    config = "requestHandler: {parsers: [pluginRef: passthrough-parser]}\n" + SPLITTING
     rig = rig(config, ["decode", "prefill"])
-    assert rig.route(HELLO).headers["x-prefiller-host-port"] == rig.addresses[1]
+    headers = rig.route(HELLO).headers
+    assert headers["x-prefiller-host-port"] == headers["x-llm-d-prefiller-host-port"] == rig.addresses[1]
 
 
 def test_each_image_returns_to_its_encoder(rig):

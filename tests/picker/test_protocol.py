@@ -12,6 +12,9 @@ from programs import ROOT, Picker, eventually, fetch, open_channel
 
 HELLO = {"model": "m", "prompt": "hello"}
 ROUTING = [
+    "x-llm-d-prefiller-host-port",
+    "x-llm-d-encoder-hosts-ports",
+    "x-llm-d-kv-cache-source-host-port",
     "x-prefiller-host-port",
     "x-encoder-hosts-ports",
     "x-data-parallel-host-port",
@@ -52,6 +55,7 @@ def test_trailers_end_either_body(rig):
 
 def test_a_stream_is_echoed_at_once_and_counted(rig):
     rig = rig()
+    eventually(lambda: rig.picker.metric("llm_d_epp_ready_endpoints") == 1)
     exchange = rig.ask({**HELLO, "model": 'a"\nb', "stream": True}).verdict()
     exchange.body("request_body")
     exchange.respond()
@@ -97,7 +101,7 @@ def test_refusals(rig):
         exchange = rig.route(body, **options)
         assert (exchange.status, exchange.error[: len(text) + 17]) == (status, f"inference error: {text}")
     rig.list({})
-    eventually(lambda: rig.picker.metric("llm_d_epp_ready_endpoints") == 0)
+    eventually(lambda: "per_endpoint_queue_size{" not in fetch(rig.picker.metrics_url).text)
     for exchange in [rig.route(HELLO), rig.route(None)]:
         assert (exchange.status, exchange.headers) == (503, {"x-llm-d-request-dropped-reason": "rejected-no-endpoints"})
     assert rig.picker.health("inference-extension") == "SERVING"
@@ -192,11 +196,11 @@ def test_a_bad_file_keeps_the_pool_and_a_bad_entry_is_left_out(rig):
     rig = rig(roles=["decode", "decode"])
     rig.file.write_text("endpoints: [")
     rig.picker.says("keeping the last endpoints")
-    assert rig.picker.metric("llm_d_epp_ready_endpoints") == 2
+    eventually(lambda: rig.picker.metric("llm_d_epp_ready_endpoints") == 2)
     good = f"{{name: b, address: 127.0.0.1, port: {rig.workers[1].server_port}}}"
     rig.file.write_text(f"\ufeffendpoints:\r\n- {{name: a, address: nowhere, port: '1'}}\r\n- {good}\r\n")
     rig.picker.says(r"leaving out an endpoint .* line 2, endpoints\[0\]")
-    eventually(lambda: rig.picker.metric("llm_d_epp_ready_endpoints") == 1)
+    eventually(lambda: 'endpoint="b"' in fetch(rig.picker.metrics_url).text)
     assert rig.route(HELLO).destination == rig.addresses[1]
 
 
@@ -205,6 +209,7 @@ def test_limits_and_unknown_methods_are_grpc_errors(rig):
     with pytest.raises(grpc.RpcError) as error:
         rig.route({**HELLO, "prompt": "a" * 2000})
     assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert rig.picker.metric('llm_d_epp_extproc_streams_total{code="ResourceExhausted"}') == 1
     with open_channel(rig.picker.health_address) as channel, pytest.raises(grpc.RpcError) as error:
         next(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()))
     assert error.value.code() == grpc.StatusCode.UNIMPLEMENTED

@@ -29,7 +29,8 @@ pub(crate) const NOT_BUILT: [&str; 13] = [
     "vllmgrpc-parser",
 ];
 
-pub(crate) const EXPERIMENTAL: [&str; 20] = [
+/// llm-d counts `p2p-source-producer` among these too, but its guide for that plugin passes no flag to allow it.
+pub(crate) const EXPERIMENTAL: [&str; 19] = [
     "agent-identity",
     "burst-prefix-cache-producer",
     "dcgm-data-source",
@@ -39,7 +40,6 @@ pub(crate) const EXPERIMENTAL: [&str; 20] = [
     "endpoint-attribute-scorer",
     "header-label-affinity-scorer",
     "header-profile-handler",
-    "p2p-source-producer",
     "priority-holdback-policy",
     "priority-then-time-eviction-order-policy",
     "session-affinity-filter",
