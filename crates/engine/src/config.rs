@@ -6,10 +6,14 @@ use kvloom_cache::{CacheGroup, CacheShape};
 use kvloom_model::{Model, ModelInfo, PAGE_TOKENS, Pool};
 
 use crate::checkpoints;
+use crate::draft::{CACHE_SHARE, Draft};
 use crate::lookup::Lookup;
 
+const LARGER_CACHE: &str = "--kv-cache-dtype int8 holds twice the tokens of auto";
 const MAX_BLOCK_SIZE: usize = 1024;
 const MAX_THREADS: usize = 1024;
+/// A cache that is sized by the machine takes most of its memory if a context this long needs it. Agents start near it.
+const AGENT_CONTEXT: usize = 32_768;
 
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
@@ -23,6 +27,7 @@ pub struct EngineConfig {
     pub max_num_batched_tokens: usize,
     pub max_num_seqs: usize,
     pub lookup: Option<Lookup>,
+    pub draft: Option<Draft>,
 }
 
 impl Default for EngineConfig {
@@ -35,6 +40,7 @@ impl Default for EngineConfig {
             max_num_batched_tokens: 512,
             max_num_seqs: 128,
             lookup: None,
+            draft: None,
         }
     }
 }
@@ -92,7 +98,7 @@ pub enum StartError {
     OutOfRange { flag: &'static str, value: usize, least: usize, most: usize },
     #[error("--block-size must be a multiple of {PAGE_TOKENS}, not {0}")]
     BlockSize(usize),
-    #[error("--kv-cache-memory is {have} bytes, but a sequence of {tokens} tokens needs {need}")]
+    #[error("--kv-cache-memory is {have} bytes, but a sequence of {tokens} tokens needs {need}; {LARGER_CACHE}")]
     CacheTooSmall { have: u64, need: u64, tokens: usize },
     #[error("cannot get the engine's memory or threads ({0}); lower --kv-cache-memory or --threads")]
     Resources(io::Error),
@@ -116,12 +122,21 @@ impl EngineConfig {
         if block_size.is_multiple_of(PAGE_TOKENS) { Ok(()) } else { Err(StartError::BlockSize(block_size)) }
     }
 
-    pub(crate) fn resolve(&self, model: &dyn Model) -> Result<EngineInfo, StartError> {
+    /// The `kv_cache_memory` for an engine that has `free` bytes to itself: half of them, or up to nine tenths if
+    /// `max_model_len`, or else an agent's context, needs more. A draft model's cache comes out of them too.
+    pub fn cache_memory_within(&self, model: &dyn Model, free: u64) -> u64 {
+        let info = self.info(model);
+        let needed = info.bytes_for(self.max_model_len.unwrap_or(info.max_model_len.min(AGENT_CONTEXT))) as u64;
+        let free = if self.draft.is_some() { free / (CACHE_SHARE as u64 + 1) * CACHE_SHARE as u64 } else { free };
+        needed.min(free / 10 * 9).max(free / 2)
+    }
+
+    /// The limits, whether or not the cache holds them.
+    fn info(&self, model: &dyn Model) -> EngineInfo {
         let Self { block_size, kv_cache_memory, max_num_batched_tokens, max_num_seqs, .. } = *self;
         let ModelInfo { max_positions: context, vocab_size, start_token, .. } = model.info();
-        self.check(context)?;
         let (cache, cache_bytes) = (model.cache_shape(block_size), kv_cache_memory.try_into().unwrap_or(usize::MAX));
-        let mut info = EngineInfo {
+        EngineInfo {
             max_model_len: self.max_model_len.unwrap_or(context),
             vocab_size,
             start_token,
@@ -132,7 +147,14 @@ impl EngineConfig {
             max_num_batched_tokens,
             max_num_seqs,
             lookup: self.lookup,
-        };
+        }
+    }
+
+    pub(crate) fn resolve(&self, model: &dyn Model) -> Result<EngineInfo, StartError> {
+        let (&Self { block_size, kv_cache_memory, .. }, context) = (self, model.info().max_positions);
+        self.check(context)?;
+        let mut info = self.info(model);
+        let cache_bytes = info.cache_bytes;
         let tokens = self.max_model_len.unwrap_or(block_size);
         if info.bytes_for(tokens) > cache_bytes {
             return Err(StartError::CacheTooSmall {
@@ -144,7 +166,9 @@ impl EngineConfig {
         if info.bytes_for(info.max_model_len) > cache_bytes {
             let lengths = (block_size..context).step_by(block_size);
             let fitting = lengths.take_while(|&tokens| info.bytes_for(tokens) <= cache_bytes).count() * block_size;
-            tracing::warn!("--kv-cache-memory holds {fitting} tokens, so the context is that and not {context}");
+            tracing::warn!(
+                "--kv-cache-memory holds {fitting} tokens, so the context is that and not {context}; {LARGER_CACHE}"
+            );
             info.max_model_len = fitting;
         }
         Ok(info)

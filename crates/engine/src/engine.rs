@@ -64,7 +64,9 @@ impl Engine {
         let backend =
             model.backend(config.threads, info.block_size, info.cache_bytes).map_err(StartError::Resources)?;
         let store = KvStore::new(&info, backend.memory());
-        let scheduler = Scheduler::new(info, model_info.isa, store.clone());
+        let drafter = config.draft.as_ref().map(|draft| draft.start(&info, config.threads)).transpose();
+        let scheduler =
+            Scheduler::new(info, model_info.isa, store.clone()).with_drafter(drafter.map_err(StartError::Resources)?);
         let desk = Arc::new(Desk::default());
         let theirs = CloseOnDrop(Arc::clone(&desk));
         let spawned = thread::Builder::new().name("kvloom-engine".into()).spawn(move || theirs.run(scheduler, backend));

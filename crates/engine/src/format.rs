@@ -9,19 +9,21 @@ use kvloom_model::ModelInfo;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KvFormat {
     pub model: u64,
-    /// Of the weights. KV is always stored as bf16, but its values depend on this.
+    /// Of the weights, on which the values of KV depend.
     pub dtype: &'static str,
+    pub int8_kv: bool,
     pub block_size: usize,
 }
 
 impl KvFormat {
     pub(crate) fn of(model: &ModelInfo, block_size: usize) -> Self {
-        Self { model: model.digest, dtype: model.dtype, block_size }
+        Self { model: model.digest, dtype: model.dtype, int8_kv: model.int8_kv, block_size }
     }
 }
 
 impl fmt::Display for KvFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "model-{:016x}.{}.block-{}", self.model, self.dtype, self.block_size)
+        let kv = if self.int8_kv { ".kv-int8" } else { "" };
+        write!(f, "model-{:016x}.{}{kv}.block-{}", self.model, self.dtype, self.block_size)
     }
 }

@@ -22,6 +22,7 @@ pub(crate) struct Plan {
     /// The sequences that have a turn, in the order of the batch.
     pub(crate) turns: Vec<usize>,
     pub(crate) preemptions: usize,
+    pub(crate) prefill_tokens: usize,
     pub(crate) guesses: usize,
     /// The tokens that short prompts have been charged since the first prompt in line last had a turn.
     pub(crate) overtaken: usize,
@@ -35,7 +36,6 @@ pub(crate) struct Planner<'a> {
     sequences: &'a mut [Sequence],
     /// Those that hold blocks, ascending.
     seated: Vec<usize>,
-    prefill_tokens: usize,
     plan: Plan,
 }
 
@@ -47,7 +47,7 @@ impl<'a> Planner<'a> {
         now: Instant,
     ) -> Self {
         let seated = (0..sequences.len()).filter(|&index| sequences[index].is_seated()).collect();
-        Self { info, trie, now, sequences, seated, prefill_tokens: 0, plan: Plan::default() }
+        Self { info, trie, now, sequences, seated, plan: Plan::default() }
     }
 
     /// `overtaken` is that of the last plan.
@@ -58,7 +58,7 @@ impl<'a> Planner<'a> {
         if self.plan.turns.is_empty() {
             self.prefill(0..self.sequences.len());
         } else {
-            self.plan.overtaken = overtaken + self.prefill_tokens.max(budget.div_ceil(OVERTAKING_STEPS));
+            self.plan.overtaken = overtaken + self.plan.prefill_tokens.max(budget.div_ceil(OVERTAKING_STEPS));
         }
         self.decode();
         self.plan
@@ -86,7 +86,7 @@ impl<'a> Planner<'a> {
     /// The tokens that prompts may still take.
     fn budget(&self) -> usize {
         let decoding = self.seated.iter().filter(|&&index| self.is_decoding(index)).count();
-        self.info.max_num_batched_tokens.saturating_sub(self.prefill_tokens + decoding)
+        self.info.max_num_batched_tokens.saturating_sub(self.plan.prefill_tokens + decoding)
     }
 
     fn is_decoding(&self, index: usize) -> bool {
@@ -118,7 +118,7 @@ impl<'a> Planner<'a> {
             if self.sequences[index].is_decoding() || (waiting && admissions == 0) {
                 continue;
             }
-            if self.prefill_tokens > 0 && self.budget() == 0 {
+            if self.plan.prefill_tokens > 0 && self.budget() == 0 {
                 break;
             }
             let seated = self.give_turn(index);
@@ -143,7 +143,7 @@ impl<'a> Planner<'a> {
         if self.leader(index).is_none() && self.budget() > 0 && !self.sequences[index].is_decoding() {
             self.find_forks(index);
             let budget = self.budget();
-            self.prefill_tokens += self.sequences[index].schedule(self.trie, budget);
+            self.plan.prefill_tokens += self.sequences[index].schedule(self.trie, budget);
             self.plan.turns.push(index);
         }
         true
@@ -186,10 +186,11 @@ impl<'a> Planner<'a> {
 
     /// Schedules every decoding sequence, and fills the step's spare rows with their guesses.
     fn decode(&mut self) {
-        let left = self.info.max_num_batched_tokens - self.prefill_tokens;
+        let left = self.info.max_num_batched_tokens - self.plan.prefill_tokens;
         let decoding: Vec<_> =
             self.seated.iter().copied().filter(|&index| self.is_decoding(index)).take(left).collect();
-        let mut spare = (left - decoding.len()).min(SPARE_ROWS.saturating_sub(self.prefill_tokens + decoding.len()));
+        let mut spare =
+            (left - decoding.len()).min(SPARE_ROWS.saturating_sub(self.plan.prefill_tokens + decoding.len()));
         for &index in &decoding {
             self.sequences[index].schedule(self.trie, 1);
             let guesses = self.sequences[index].guess(self.trie, spare);

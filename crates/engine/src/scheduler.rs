@@ -8,6 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::ahead::{Ahead, Expected};
 use crate::config::EngineInfo;
+use crate::draft::Drafter;
 use crate::plan::Planner;
 use crate::queue::Queue;
 use crate::request::Event;
@@ -50,13 +51,14 @@ impl Stats {
     }
 }
 
-/// Invariant: no threads, no clock, no I/O.
+/// Invariant: no threads, no I/O, and no clock but the one that its drafter is given.
 pub struct Scheduler {
     info: EngineInfo,
     isa: Isa,
     store: Arc<KvStore>,
     queue: Queue,
     ahead: Ahead,
+    drafter: Option<Drafter>,
     /// That of the last step's plan.
     overtaken: usize,
     outbox: Vec<(UnboundedSender<Event>, Event)>,
@@ -67,7 +69,12 @@ impl Scheduler {
     pub fn new(info: EngineInfo, isa: Isa, store: Arc<KvStore>) -> Self {
         assert!(info.bytes_for(info.max_model_len) <= info.cache_bytes, "the longest sequence must fit");
         let (queue, ahead, overtaken, outbox, totals) = Default::default();
-        Self { info, isa, store, queue, ahead, overtaken, outbox, totals }
+        Self { info, isa, store, queue, ahead, drafter: None, overtaken, outbox, totals }
+    }
+
+    #[must_use]
+    pub fn with_drafter(self, drafter: Option<Drafter>) -> Self {
+        Self { drafter, ..self }
     }
 
     /// Adds the sequences of one request. Together they get one request's share of the seats.
@@ -109,6 +116,7 @@ impl Scheduler {
         }
         self.remove(Sequence::is_cancelled);
         self.queue.sort(now);
+        self.drafter.iter_mut().for_each(|drafter| drafter.propose(&mut self.queue.sequences));
         let plan =
             Planner::new(&self.info, &mut self.store.trie(), &mut self.queue.sequences, now).plan(self.overtaken);
         self.overtaken = plan.overtaken;
@@ -121,6 +129,9 @@ impl Scheduler {
         match self.forward(backend, &plan.turns) {
             Ok(readings) => self.commit(backend, &plan.turns, readings),
             Err(error) => self.fail(&plan.turns, &error),
+        }
+        if let Some(drafter) = &mut self.drafter {
+            drafter.learn(&self.queue.sequences, (plan.prefill_tokens == 0).then_some(plan.turns.len() + plan.guesses));
         }
         self.remove(|sequence| sequence.finished);
         true
@@ -141,12 +152,12 @@ impl Scheduler {
 
     /// Returns each reading with its sequence's index, in order of turn and position.
     fn forward(&self, backend: &mut dyn Backend, turns: &[usize]) -> Result<Vec<(usize, Reading)>, ForwardError> {
-        let sequences = &self.queue.sequences;
+        let (sequences, isa) = (&self.queue.sequences, self.isa);
         let chunks = turns.iter().flat_map(|&turn| sequences[turn].chunks().map(move |chunk| (turn, chunk)));
         let (owners, batch): (Vec<_>, Vec<_>) = chunks.unzip();
         let readings = Mutex::new(Vec::new());
         backend.forward(&batch, &|row, logits| {
-            let reading = sequences[owners[row.chunk]].read(self.isa, row.position as usize, logits);
+            let reading = sequences[owners[row.chunk]].read(isa, row.position as usize, logits);
             readings.lock().expect("pushing does not panic").push((row, reading));
         })?;
         let mut readings = readings.into_inner().expect("pushing does not panic");

@@ -45,6 +45,9 @@ pub struct Sequence {
     stop_tokens: Vec<u32>,
     sampler: Sampler,
     guesser: Option<Guesser>,
+    pub(crate) salt: Option<String>,
+    /// What a draft model expects to come next.
+    pub(crate) proposals: Vec<u32>,
     /// Those of the current step that have yet to be checked.
     guesses: VecDeque<u32>,
     top_logprobs: Option<usize>,
@@ -78,6 +81,8 @@ impl Sequence {
         let sequence = Self {
             sampler: Sampler::new(&request),
             guesser: info.lookup.map(Guesser::new),
+            salt: request.salt.clone(),
+            proposals: Vec::new(),
             guesses: VecDeque::new(),
             own: Strand::new(request.chain(info), Checkpoints::new(&info.cache, prompt_len)),
             fusion: Fusion::new(&request, info),
@@ -105,6 +110,16 @@ impl Sequence {
 
     fn len(&self) -> usize {
         self.own.len()
+    }
+
+    /// The prompt and the output so far.
+    pub(crate) fn tokens(&self) -> &[u32] {
+        self.own.chain.tokens()
+    }
+
+    /// The most that it may yet generate.
+    pub(crate) fn tokens_left(&self) -> usize {
+        self.lengths.end - self.len()
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -210,11 +225,13 @@ impl Sequence {
 
     /// Adds up to `most` guesses to the current step, in which the sequence is decoding. Returns how many.
     pub(crate) fn guess(&mut self, trie: &mut BlockTrie, most: usize) -> usize {
-        let len = self.len();
-        if let Some(guesser) = &mut self.guesser {
-            let guesses = guesser.guess(self.own.chain.tokens(), most.min(self.lengths.end - len - 1));
-            self.guesses = if self.own.schedule_guesses(trie, &guesses) { guesses.into() } else { VecDeque::new() };
-        }
+        let most = most.min(self.tokens_left() - 1);
+        let guesses = match &mut self.guesser {
+            Some(guesser) => guesser.guess(self.own.chain.tokens(), most),
+            None => self.proposals.drain(..).take(most).collect(),
+        };
+        let scheduled = !guesses.is_empty() && self.own.schedule_guesses(trie, &guesses);
+        self.guesses = if scheduled { guesses.into() } else { VecDeque::new() };
         self.guesses.len()
     }
 

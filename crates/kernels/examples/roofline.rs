@@ -20,9 +20,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let mut peaks = Vec::new();
     for isa in Isa::available() {
-        if let Some((flops, burn)) = peak::of(isa) {
+        if let Some((name, flops, burn)) = peak::of(isa) {
             let seconds = fastest(|| pool.run(threads, &|_| burn()));
-            peaks.push(format!("\"{isa}\": {:.1}", (flops * ITERATIONS * threads) as f64 / seconds / 1e9));
+            peaks.push(format!("\"{isa} {name}\": {:.1}", (flops * ITERATIONS * threads) as f64 / seconds / 1e9));
         }
     }
 
@@ -83,12 +83,13 @@ mod peak {
         };
     }
 
-    /// The operations in one iteration, and the loop.
-    pub(crate) fn of(isa: Isa) -> Option<(usize, fn())> {
+    /// What is multiplied, the operations in one iteration, and the loop.
+    pub(crate) fn of(isa: Isa) -> Option<(&'static str, usize, fn())> {
         match isa.name() {
-            "avx512-bf16" => Some((14 * 64, burn!("vdpbf16ps", "zmm"))),
-            "avx512" => Some((14 * 32, burn!("vfmadd231ps", "zmm"))),
-            "avx2" => Some((14 * 16, burn!("vfmadd231ps", "ymm"))),
+            "avx512-bf16" => Some(("bf16", 14 * 64, burn!("vdpbf16ps", "zmm"))),
+            "avx512-vnni" => Some(("int8", 14 * 128, burn!("vpdpbusd", "zmm"))),
+            "avx512" => Some(("f32", 14 * 32, burn!("vfmadd231ps", "zmm"))),
+            "avx2" => Some(("f32", 14 * 16, burn!("vfmadd231ps", "ymm"))),
             _ => None,
         }
     }
@@ -96,7 +97,7 @@ mod peak {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod peak {
-    pub(crate) fn of(_: super::Isa) -> Option<(usize, fn())> {
+    pub(crate) fn of(_: super::Isa) -> Option<(&'static str, usize, fn())> {
         None
     }
 }

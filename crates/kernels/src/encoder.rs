@@ -115,16 +115,15 @@ struct AddAndStore<'a> {
 impl Kernel for AddAndStore<'_> {
     type Output = ();
 
-    /// Plain loops: being a kernel only lets the compiler use the wider vectors.
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         for (x, bias) in self.qkv.iter_mut().zip(self.bias) {
             *x += bias;
         }
         let (dim, width) = (self.kv.shape().head_dim, self.qkv.len() / 3);
-        let (keys, values) = self.qkv[width..].split_at(width);
-        for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
-            self.kv.write(0, head, self.slot, key, value);
+        let (keys, values) = self.qkv[width..].split_at_mut(width);
+        for (head, (key, value)) in keys.chunks_exact_mut(dim).zip(values.chunks_exact(dim)).enumerate() {
+            self.kv.write(s, (0, head), self.slot, key, value);
         }
     }
 }

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+#[cfg(target_arch = "x86_64")]
+use crate::bytes::{Avx2Bytes, Avx512Bytes};
+use crate::bytes::{ByteKernel, Bytes};
+#[cfg(target_arch = "x86_64")]
+use crate::simd::Avx512;
 #[cfg(target_arch = "aarch64")]
 use crate::simd::Neon;
-#[cfg(target_arch = "x86_64")]
-use crate::simd::{Avx2, Avx512};
 use crate::simd::{Kernel, Portable};
 
 /// A kernel path that this CPU can run.
@@ -16,11 +19,15 @@ pub struct Isa(Path);
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Path {
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<half::bf16>),
+    Avx512Bf16(Avx512<half::bf16>, Avx512Bytes<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<f32>),
+    Avx512Vnni(Avx512Bytes<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx512(Avx512Bytes<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2Vnni(Avx2Bytes<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2Bytes<false>),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     Portable,
@@ -31,16 +38,27 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let paths = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::<half::bf16>::detect().map(Path::Avx512Bf16),
+            Avx512::<half::bf16>::detect()
+                .zip(Avx512Bytes::detect())
+                .map(|(simd, bytes)| Path::Avx512Bf16(simd, bytes)),
             #[cfg(target_arch = "x86_64")]
-            Avx512::<f32>::detect().map(Path::Avx512),
+            Avx512Bytes::detect().map(Path::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Path::Avx2),
+            Avx512Bytes::detect().map(Path::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2Bytes::detect().map(Path::Avx2Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Avx2Bytes::detect().map(Path::Avx2),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Path::Neon),
             Some(Path::Portable),
         ];
         paths.into_iter().flatten().map(Self).collect()
+    }
+
+    /// Those of [`Self::available`] that differ in how they multiply floats.
+    pub fn available_for_floats() -> Vec<Self> {
+        Self::available().into_iter().filter(|isa| !isa.name().ends_with("-vnni")).collect()
     }
 
     pub fn best() -> Self {
@@ -50,9 +68,13 @@ impl Isa {
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512Bf16(_) => "avx512-bf16",
+            Path::Avx512Bf16(..) => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
             Path::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2Vnni(_) => "avx2-vnni",
             #[cfg(target_arch = "x86_64")]
             Path::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
@@ -65,34 +87,50 @@ impl Isa {
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512Bf16(simd) => simd.run(kernel),
+            Path::Avx512Bf16(simd, _) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512(simd) => simd.run(kernel),
+            Path::Avx512Vnni(bytes) => bytes.simd().run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Path::Avx2(simd) => simd.run(kernel),
+            Path::Avx512(bytes) => bytes.simd().run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2Vnni(bytes) => bytes.simd().run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2(bytes) => bytes.simd().run(kernel),
             #[cfg(target_arch = "aarch64")]
             Path::Neon(simd) => simd.run(kernel),
             Path::Portable => Portable.run(kernel),
         }
     }
 
-    /// For a kernel that multiplies bytes.
     #[inline]
-    pub(crate) fn run_on_bytes<K: Kernel>(self, kernel: K) -> K::Output {
+    pub(crate) fn run_on_bytes<K: ByteKernel>(self, kernel: K) -> K::Output {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512Bf16(simd) => simd.run(kernel),
-            // The two paths have the same operands.
+            Path::Avx512Bf16(_, bytes) | Path::Avx512Vnni(bytes) => bytes.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512(simd) => simd
-                .run_on_bytes(kernel)
-                .unwrap_or_else(|kernel| Avx2::detect().expect("AVX-512 implies AVX2").run(kernel)),
+            Path::Avx512(bytes) => bytes.run(kernel),
             #[cfg(target_arch = "x86_64")]
-            Path::Avx2(simd) => simd.run(kernel),
+            Path::Avx2Vnni(bytes) => bytes.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2(bytes) => bytes.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Path::Neon(simd) => simd.run(kernel),
-            Path::Portable => Portable.run(kernel),
+            Path::Neon(bytes) => bytes.run_on_bytes(kernel),
+            Path::Portable => Portable.run_on_bytes(kernel),
         }
+    }
+
+    /// See [`Bytes::SHORT_SUMS`].
+    pub(crate) fn has_short_sums(self) -> bool {
+        struct Ask;
+        impl ByteKernel for Ask {
+            type Output = bool;
+
+            #[inline(always)]
+            fn run<B: Bytes>(self, _: B) -> bool {
+                B::SHORT_SUMS
+            }
+        }
+        self.run_on_bytes(Ask)
     }
 }
 

@@ -9,10 +9,11 @@ mod activation;
 mod arena;
 mod attention;
 mod buffer;
+mod bytes;
 mod encoder;
 mod experts;
+mod hadamard;
 mod heads;
-mod int8;
 mod isa;
 mod kv;
 mod layer_inputs;
@@ -20,8 +21,10 @@ mod logits;
 mod matmul;
 mod matrix;
 mod norm;
+mod packer;
 mod pages;
 mod pool;
+mod quantized;
 mod received;
 mod recurrent;
 pub mod reference;
@@ -35,14 +38,16 @@ pub use arena::{Growth, NotFinite};
 pub use attention::Queries;
 pub use encoder::LayerNorm;
 pub use experts::{Routing, TopK};
-pub use half::bf16;
+pub use half::{bf16, f16};
 pub use heads::Heads;
 pub use isa::{Isa, IsaError};
 pub use kv::{KvCache, KvElement, KvShape, PAGE_TOKENS, Slot};
 pub use matmul::Output;
-pub use matrix::{Matrix, Packer, Precision, STRIP_ROWS};
+pub use matrix::{Format, Matrix, STRIP_ROWS};
 pub use norm::RmsNorm;
+pub use packer::{Packer, Strip};
 pub use pool::Pool;
+pub use quantized::Quant;
 pub use received::{Readers, Received};
 pub use recurrent::{Convolution, ConvolutionOutput, Run, Scan, ScanRule, ScanShape, StateCache};
 pub use rotary::{Rotary, Rotations};
@@ -56,11 +61,11 @@ pub const MAX_HEAD_DIM: usize = 512;
 pub struct Cpu {
     pub isa: Isa,
     pub pool: Pool,
-    bytes: int8::Bytes,
+    inputs: quantized::Inputs,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: Pool::new(threads)?, bytes: int8::Bytes::default() })
+        Ok(Self { isa, pool: Pool::new(threads)?, inputs: quantized::Inputs::default() })
     }
 }

@@ -2,19 +2,25 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+
 use crate::Cpu;
 use crate::activation::{Activation, gelu};
 use crate::buffer::Shared;
-use crate::int8::BytePanel;
-use crate::matrix::{Matrix, Precision};
+use crate::matrix::{Format, Matrix};
+use crate::quantized::{BAND_ROWS, Grid, with_product};
 use crate::rows::{OperandWriter, Operands, Rows};
 use crate::simd::{Kernel, LANES, Simd, prefetch, prefetch_near};
-use crate::tile::{Accumulators, GROUP, PANEL, Panel, TILE_ROWS, passes, product};
+use crate::tile::{Accumulators, Element, GROUP, PANEL, Panel, TILE_ROWS, passes, product};
 
 /// Operands in a band: the rows that stay in the L2 cache while all the weights pass by.
 const BAND_OPERANDS: usize = 192 << 10;
 /// How far ahead of itself a product that reads each weight once asks for them, in bytes.
 const STREAM_AHEAD: usize = 4096;
+
+/// The sums of one row with one panel.
+pub(crate) type RowSums = [[f32; LANES]; 2];
 
 /// Where a product goes.
 pub enum Output<'a> {
@@ -66,41 +72,41 @@ impl Cpu {
     /// Multiplies each group of rows in `input` by the transpose of its own of `weights`, which are all of one shape.
     pub fn matmul_groups(&mut self, input: &Operands, weights: &[&Matrix], output: Output<'_>) {
         assert_eq!(input.groups.len(), weights.len(), "each group has a matrix");
-        let Matrix { rows: outputs, columns, precision, .. } = *weights[0];
-        assert!(
-            weights.iter().all(|other| (other.rows, other.columns, other.precision) == (outputs, columns, precision))
-        );
+        let Matrix { rows: outputs, columns, .. } = *weights[0];
+        assert!(weights.iter().all(|other| (other.rows, other.columns) == (outputs, columns)));
         // Gated operands come in whole strips; the weights' padding is zero.
         assert_eq!(input.columns.div_ceil(LANES), columns.div_ceil(LANES), "the operands have another shape");
-        let (isa, bytes, sink) = (self.isa, &mut self.bytes, output.into_sink(input, outputs));
-        let band_operands = match precision {
+        let (isa, sink) = (self.isa, output.into_sink(input, outputs));
+        let band_rows = match grids_of(weights).next() {
+            Some(_) => BAND_ROWS.min(3 * BAND_OPERANDS / columns),
             // Narrow passes read the left side so slowly that the L3 cache keeps up, and fewer bands read fewer weights.
-            Precision::Bf16 if isa.run(NarrowRows) > 0 => 6 * BAND_OPERANDS,
-            Precision::Bf16 => BAND_OPERANDS,
-            Precision::Int8 => {
-                bytes.fill(isa, &mut self.pool, input);
-                2 * BAND_OPERANDS
-            }
+            None if isa.run(NarrowRows) > 0 => 6 * BAND_OPERANDS / columns,
+            None => BAND_OPERANDS / columns,
         };
         let groups = input.groups.iter().zip(weights);
-        let bands: Vec<_> = groups
-            .flat_map(|(rows, &weights)| bands(rows.clone(), columns, band_operands).map(move |rows| (rows, weights)))
-            .collect();
-        let panels = outputs.div_ceil(PANEL);
+        let (bands, weights): (Vec<_>, Vec<&Matrix>) =
+            groups.flat_map(|(rows, &weights)| bands(rows.clone(), band_rows).map(move |rows| (rows, weights))).unzip();
+        grids_of(&weights).for_each(|grid| self.inputs.fill(isa, &mut self.pool, grid, input, &bands));
+        let (panels, inputs) = (outputs.div_ceil(PANEL), &self.inputs);
         self.pool.run(bands.len() * panels, &|task| {
-            let ((rows, weights), panel) = (bands[task / panels].clone(), task % panels);
-            match precision {
-                Precision::Bf16 => {
-                    let product = FloatPanel { left: input, right: weights.panel(panel) };
-                    isa.run(BandByPanel { product, weights, rows, panel, sink });
-                }
-                Precision::Int8 => {
-                    let product = BytePanel { left: bytes, right: weights.panel(panel) };
-                    isa.run_on_bytes(BandByPanel { product, weights, rows, panel, sink });
+            let (rows, weights, panel) = (&bands[task / panels], weights[task / panels], task % panels);
+            let (outlet, (format, packed)) = (Outlet { sink, weights, panel }, weights.panel(panel));
+            match format {
+                Format::Bf16 => isa.run(BandByPanel::<bf16> { input, rows, right: cast_slice(packed), outlet }),
+                Format::F16 => isa.run(BandByPanel::<f16> { input, rows, right: cast_slice(packed), outlet }),
+                Format::Quantized(quants) => {
+                    sink.prepare(rows.clone(), panel);
+                    let finish = |sums: &[RowSums]| isa.run(Finish { outlet, first: rows.start, sums });
+                    with_product(isa, (inputs, rows), (quants, packed), columns, finish);
                 }
             }
         });
     }
+}
+
+/// The grids on which any of these matrices needs its activations.
+fn grids_of(weights: &[&Matrix]) -> impl Iterator<Item = Grid> {
+    Grid::ALL.into_iter().filter(|&grid| weights.iter().any(|weights| weights.uses(grid)))
 }
 
 /// Asks an instruction set for its [`Simd::NARROW_ROWS`].
@@ -115,63 +121,72 @@ impl Kernel for NarrowRows {
     }
 }
 
-/// Cuts a group of rows into even bands of whole tiles, each of about `most` operands or fewer.
-fn bands(rows: Range<usize>, columns: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+/// Cuts a group of rows into even bands of whole tiles, each of one tile or at most `most` rows.
+fn bands(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
     let tiles = rows.len().div_ceil(TILE_ROWS);
-    let count = (rows.len() * columns).div_ceil(most).min(tiles);
+    let count = tiles.div_ceil((most / TILE_ROWS).max(1));
     let edge = move |band: usize| rows.end.min(rows.start + band * tiles / count * TILE_ROWS);
     (0..count).map(move |band| edge(band)..edge(band + 1))
 }
 
-/// A whole left side and one panel of weights, in some precision.
-pub(crate) trait TileProduct {
-    /// Bytes of weights between two calls of [`Lookahead::step`].
-    const STEP_BYTES: usize;
-
-    fn weights(&self) -> &[u8];
-
-    /// How many times it passes over the weights for `rows` rows.
-    fn passes<S: Simd>(rows: usize) -> usize;
-
-    /// # Safety
-    /// The left side must have `rows` rows in that tile, and be as wide as the weights.
-    unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums);
-}
-
-struct BandByPanel<'a, P> {
-    product: P,
-    weights: &'a Matrix,
-    /// Starts a tile.
-    rows: Range<usize>,
-    panel: usize,
-    sink: Sink<'a>,
+/// The product of some rows, the first of which starts a tile, with a panel of floats.
+struct BandByPanel<'a, E> {
+    input: &'a Operands,
+    rows: &'a Range<usize>,
+    right: &'a [E],
+    outlet: Outlet<'a>,
 }
 
 #[repr(align(64))]
-pub(crate) struct Sums(pub(crate) [[[f32; LANES]; 2]; TILE_ROWS]);
+struct TileSums([RowSums; TILE_ROWS]);
 
-impl<P: TileProduct> Kernel for BandByPanel<'_, P> {
+impl<E: Element> Kernel for BandByPanel<'_, E> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let mut ahead = Lookahead::new(self.product.weights(), P::STEP_BYTES, P::passes::<S>(self.rows.len()));
-        let mut sums = Sums([[[0.0; LANES]; 2]; TILE_ROWS]);
-        let (bias, scale) = (self.weights.bias.as_ref().map(|bias| &bias[self.panel]), self.weights.scale);
+        let mut weights =
+            Weights { elements: self.right, ahead: Lookahead::new(self.right, passes::<S>(self.rows.len())) };
+        let mut sums = TileSums([[[0.0; LANES]; 2]; TILE_ROWS]);
         for first in self.rows.clone().step_by(TILE_ROWS) {
             let rows = TILE_ROWS.min(self.rows.end - first);
-            self.sink.prepare(first..first + rows, self.panel);
-            // SAFETY: `matmul` checked the shapes, and this task alone owns these rows of this panel's outputs.
-            unsafe {
-                self.product.multiply(s, first / TILE_ROWS, rows, &mut ahead, &mut sums);
-                for (row, sums) in (first..).zip(&sums.0[..rows]) {
-                    let mut sums = [s.load(&sums[0]), s.load(&sums[1])];
-                    if let Some(bias) = bias {
-                        sums = [s.add(sums[0], s.load(&bias[0])), s.add(sums[1], s.load(&bias[1]))];
-                    }
-                    self.sink.put(s, row, self.panel, [s.mul(sums[0], s.splat(scale)), s.mul(sums[1], s.splat(scale))]);
-                }
+            self.outlet.sink.prepare(first..first + rows, self.outlet.panel);
+            // SAFETY: `matmul` checked the shapes.
+            unsafe { product(s, self.input.at(first, 0), rows, &mut weights, sums.0.as_mut_ptr().cast(), PANEL) };
+            Finish { outlet: self.outlet, first, sums: &sums.0[..rows] }.run(s);
+        }
+    }
+}
+
+/// Where the sums with one panel go.
+#[derive(Clone, Copy)]
+struct Outlet<'a> {
+    sink: Sink<'a>,
+    weights: &'a Matrix,
+    panel: usize,
+}
+
+/// Gives the sums of the rows from `first` on their bias and scale, and puts them in their place.
+struct Finish<'a> {
+    outlet: Outlet<'a>,
+    first: usize,
+    sums: &'a [RowSums],
+}
+
+impl Kernel for Finish<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Outlet { sink, weights, panel } = self.outlet;
+        let (bias, scale) = (weights.bias.as_ref().map(|bias| &bias[panel]), s.splat(weights.scale));
+        for (row, sums) in (self.first..).zip(self.sums) {
+            let mut sums = [s.load(&sums[0]), s.load(&sums[1])];
+            if let Some(bias) = bias {
+                sums = [s.add(sums[0], s.load(&bias[0])), s.add(sums[1], s.load(&bias[1]))];
             }
+            // SAFETY: `matmul` checked the shapes, and this task alone owns these rows of this panel's outputs.
+            unsafe { sink.put(s, row, panel, [s.mul(sums[0], scale), s.mul(sums[1], scale)]) };
         }
     }
 }
@@ -213,7 +228,7 @@ impl Sink<'_> {
 }
 
 /// Fetches the weights that come after a panel while it is being multiplied.
-pub(crate) struct Lookahead {
+struct Lookahead {
     at: *const u8,
     /// Bytes that it moves in each step, so that it covers one panel in all the passes together.
     pace: usize,
@@ -221,13 +236,13 @@ pub(crate) struct Lookahead {
 
 impl Lookahead {
     #[inline(always)]
-    fn new(panel: &[u8], step_bytes: usize, passes: usize) -> Self {
-        let lead = if passes == 1 { STREAM_AHEAD } else { panel.len() };
-        Self { at: panel.as_ptr().wrapping_add(lead), pace: step_bytes.div_ceil(passes) }
+    fn new<E>(panel: &[E], passes: usize) -> Self {
+        let lead = if passes == 1 { STREAM_AHEAD } else { size_of_val(panel) };
+        Self { at: panel.as_ptr().cast::<u8>().wrapping_add(lead), pace: size_of::<[E; 2 * PANEL]>().div_ceil(passes) }
     }
 
     #[inline(always)]
-    pub(crate) fn step(&mut self) {
+    fn step(&mut self) {
         prefetch(self.at);
         prefetch(self.at.wrapping_add(64));
         self.at = self.at.wrapping_add(self.pace);
@@ -235,50 +250,22 @@ impl Lookahead {
 
     /// A step of one of several passes, which moves no further than a cache line.
     #[inline(always)]
-    pub(crate) fn short_step(&mut self) {
+    fn short_step(&mut self) {
         prefetch(self.at);
         self.at = self.at.wrapping_add(self.pace);
     }
 }
 
-struct FloatPanel<'a> {
-    left: &'a Operands,
-    right: &'a [u32],
+struct Weights<'a, E> {
+    elements: &'a [E],
+    ahead: Lookahead,
 }
 
-impl TileProduct for FloatPanel<'_> {
-    const STEP_BYTES: usize = PANEL * size_of::<u32>();
-
-    #[inline(always)]
-    fn weights(&self) -> &[u8] {
-        bytemuck::cast_slice(self.right)
-    }
-
-    #[inline(always)]
-    fn passes<S: Simd>(rows: usize) -> usize {
-        passes::<S>(rows)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply<S: Simd>(&self, s: S, tile: usize, rows: usize, ahead: &mut Lookahead, out: &mut Sums) {
-        let left = self.left.at(tile * TILE_ROWS, 0);
-        // SAFETY: the caller's promise.
-        unsafe {
-            product(s, left, rows, &mut Weights { pairs: self.right, ahead }, out.0.as_mut_ptr().cast(), PANEL);
-        }
-    }
-}
-
-struct Weights<'a> {
-    pairs: &'a [u32],
-    ahead: &'a mut Lookahead,
-}
-
-impl Panel for Weights<'_> {
+impl<E: Element> Panel for Weights<'_, E> {
     #[inline(always)]
     unsafe fn multiply<S: Simd, A: Accumulators<S>>(&mut self, s: S, left: *const S::Operand, sums: &mut A) {
-        let (groups, _) = self.pairs.as_chunks::<{ PANEL / 2 * PANEL }>();
-        for (group, pairs) in groups.iter().enumerate() {
+        let (groups, _) = self.elements.as_chunks::<{ PANEL * PANEL }>();
+        for (group, elements) in groups.iter().enumerate() {
             for step in 0..PANEL / 2 {
                 if A::WHOLE {
                     self.ahead.step();
@@ -296,8 +283,8 @@ impl Panel for Weights<'_> {
                 }
                 // SAFETY: the tile has as many groups as this panel.
                 unsafe {
-                    let right = pairs.as_ptr().add(step * PANEL);
-                    sums.add::<false>(s, left.add(group * GROUP + 2 * step), [right, right.add(LANES)]);
+                    let right = elements.as_ptr().add(2 * step * PANEL);
+                    sums.add(s, left.add(group * GROUP + 2 * step), [right, right.add(2 * LANES)]);
                 }
             }
         }

@@ -1,110 +1,74 @@
 //! Weights, packed once so that a product reads them as one sequential stream.
 
-use std::io;
-use std::sync::{Arc, OnceLock};
+use std::ops::Range;
+use std::sync::Arc;
 
-use half::bf16;
+use half::{bf16, f16};
 use memmap2::MmapRaw;
 
-use crate::buffer::Buffer;
-use crate::int8::{BLOCK, PackPanel, ReadRow, RightBlock};
+use crate::Isa;
+use crate::quantized::{Grid, Quant, read_row};
 use crate::simd::LANES;
 use crate::tile::PANEL;
-use crate::{Cpu, Isa};
 
-/// Rows that [`Packer::pack`] asks for at a time.
+/// The rows in a strip. Two strips make a panel.
 pub const STRIP_ROWS: usize = LANES;
-/// The address space that a [`Packer`] takes at a time.
-const SEGMENT_BYTES: usize = 256 << 20;
 
-/// How weights are held and multiplied.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Precision {
-    #[default]
+/// How the weights of a panel are held and multiplied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// `[column / 2][32 rows][2 columns]`, to a multiple of 32 columns.
     Bf16,
-    Int8,
+    /// `[column / 2][2 strips][2 columns][16 rows]`, likewise.
+    F16,
+    /// For each strip. Both are kvloom's own, or both GGUF's.
+    Quantized([Quant; 2]),
 }
 
-impl Precision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bf16 => "bf16",
-            Self::Int8 => "int8",
-        }
-    }
-
-    fn panel_bytes(self, columns: usize) -> usize {
-        match self {
-            Self::Bf16 => columns.next_multiple_of(PANEL) * PANEL * size_of::<bf16>(),
-            Self::Int8 => columns.div_ceil(BLOCK) * size_of::<RightBlock>(),
-        }
+impl From<Quant> for Format {
+    fn from(quant: Quant) -> Self {
+        Self::Quantized([quant; 2])
     }
 }
 
-/// A matrix with a row for each output, in panels of 32 rows, padded with zeros. A panel of bf16 is
-/// `[column / 2][32 rows][2 columns]`, to a multiple of 32 columns.
+impl Format {
+    pub(crate) fn panel_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => columns.next_multiple_of(PANEL) * PANEL * size_of::<u16>(),
+            Self::Quantized(quants) => quants.iter().map(|quant| STRIP_ROWS * quant.row_bytes(columns)).sum(),
+        }
+    }
+
+    /// Where a panel of floats has an element.
+    pub(crate) fn place(self, row: usize, column: usize) -> usize {
+        let within = match self {
+            Self::F16 => row / STRIP_ROWS * PANEL + column % 2 * STRIP_ROWS + row % STRIP_ROWS,
+            _ => 2 * row + column % 2,
+        };
+        column / 2 * 2 * PANEL + within
+    }
+}
+
+/// Consecutive panels of one format.
+pub(crate) struct Run {
+    pub(crate) first_panel: usize,
+    pub(crate) format: Format,
+    pub(crate) panel_bytes: usize,
+    /// In bytes from the start of the matrix.
+    pub(crate) start: usize,
+}
+
+/// A matrix with a row for each output, in panels of 32 rows, padded with zeros.
 pub struct Matrix {
-    segment: Arc<MmapRaw>,
-    /// In bytes.
-    start: usize,
-    pub(crate) precision: Precision,
+    pub(crate) segment: Arc<MmapRaw>,
+    pub(crate) bytes: Range<usize>,
+    pub(crate) runs: Vec<Run>,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     /// What each panel adds to its products.
     pub(crate) bias: Option<Vec<[[f32; LANES]; 2]>>,
     /// What every product is multiplied by, after its bias.
     pub(crate) scale: f32,
-}
-
-/// Packs matrices back to back, so that a forward pass that uses them in the same order reads one stream.
-#[derive(Default)]
-pub struct Packer {
-    segment: Option<Arc<MmapRaw>>,
-    used: usize,
-}
-
-impl Packer {
-    /// `read(strip, into)` fills `into`, which starts as zeros, with the rows from `strip × STRIP_ROWS` on.
-    pub fn pack(
-        &mut self,
-        Cpu { isa, pool, .. }: &mut Cpu,
-        precision: Precision,
-        (rows, columns): (usize, usize),
-        read: impl Fn(usize, &mut [bf16]) -> io::Result<()> + Sync,
-    ) -> io::Result<Matrix> {
-        assert!(columns > 0, "a matrix needs columns");
-        let (panels, panel_bytes) = (rows.div_ceil(PANEL), precision.panel_bytes(columns));
-        let (segment, start) = self.allocate(panels * panel_bytes)?;
-        let failure = OnceLock::new();
-        pool.run(panels, &|panel| {
-            // SAFETY: the panels are disjoint, and lie in a part of the segment that no other matrix has.
-            let packed = unsafe {
-                std::slice::from_raw_parts_mut(segment.as_mut_ptr().add(start + panel * panel_bytes), panel_bytes)
-            };
-            let mut source = vec![bf16::ZERO; PANEL.min(rows - panel * PANEL) * columns];
-            let mut strips = source.chunks_mut(STRIP_ROWS * columns).enumerate();
-            match strips.try_for_each(|(half, strip)| read(2 * panel + half, strip)) {
-                Ok(()) if precision == Precision::Bf16 => pack_panel(&source, columns, packed),
-                Ok(()) => isa.run(PackPanel { source: &source, columns, into: bytemuck::cast_slice_mut(packed) }),
-                Err(error) => drop(failure.set(error)),
-            }
-        });
-        failure
-            .into_inner()
-            .map_or(Ok(Matrix { segment, start, precision, rows, columns, bias: None, scale: 1.0 }), Err)
-    }
-
-    fn allocate(&mut self, bytes: usize) -> io::Result<(Arc<MmapRaw>, usize)> {
-        let segment = match self.segment.take().filter(|segment| self.used + bytes <= segment.len()) {
-            Some(segment) => segment,
-            None => {
-                self.used = 0;
-                Arc::new(Buffer::zeroed(bytes.max(SEGMENT_BYTES))?.into_raw())
-            }
-        };
-        self.used += bytes;
-        Ok((Arc::clone(self.segment.insert(segment)), self.used - bytes))
-    }
 }
 
 impl Matrix {
@@ -129,36 +93,39 @@ impl Matrix {
         Self { scale, ..self }
     }
 
-    pub(crate) fn panel<T: bytemuck::Pod>(&self, panel: usize) -> &[T] {
-        assert!(panel * PANEL < self.rows);
-        let len = self.precision.panel_bytes(self.columns);
-        // SAFETY: the panel is in the segment, and nothing writes it once the matrix exists.
-        let bytes = unsafe { std::slice::from_raw_parts(self.segment.as_ptr().add(self.start + panel * len), len) };
-        bytemuck::cast_slice(bytes)
+    /// The packed weights, which are the same on every instruction set.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: they are in the segment, and nothing writes them once the matrix exists.
+        unsafe { std::slice::from_raw_parts(self.segment.as_ptr().add(self.bytes.start), self.bytes.len()) }
+    }
+
+    /// A panel's format, and where it is among [`Self::bytes`].
+    pub(crate) fn locate(&self, panel: usize) -> (Format, Range<usize>) {
+        let run = &self.runs[self.runs.partition_point(|run| run.first_panel <= panel) - 1];
+        let start = run.start + (panel - run.first_panel) * run.panel_bytes;
+        (run.format, start..start + run.panel_bytes)
+    }
+
+    pub(crate) fn panel(&self, panel: usize) -> (Format, &[u8]) {
+        let (format, bytes) = self.locate(panel);
+        (format, &self.bytes()[bytes])
+    }
+
+    /// Whether any panel needs the activations on this grid.
+    pub(crate) fn uses(&self, grid: Grid) -> bool {
+        self.runs.iter().any(|run| matches!(run.format, Format::Quantized(quants) if Grid::of(quants) == grid))
     }
 
     /// Widens one row, as an embedding lookup does.
     pub fn read_row(&self, isa: Isa, row: usize, into: &mut [f32]) {
         assert!(row < self.rows && into.len() == self.columns);
-        if self.precision == Precision::Int8 {
-            return isa.run(ReadRow { panel: self.panel(row / PANEL), row: row % PANEL, into });
-        }
-        let panel: &[[[bf16; 2]; PANEL]] = self.panel(row / PANEL);
-        for (into, pairs) in into.chunks_mut(2).zip(panel) {
-            into.iter_mut().zip(pairs[row % PANEL]).for_each(|(into, weight)| *into = weight.to_f32());
-        }
-    }
-}
-
-fn pack_panel(source: &[bf16], columns: usize, packed: &mut [u8]) {
-    let packed: &mut [[[bf16; 2]; PANEL]] = bytemuck::cast_slice_mut(packed);
-    for (row, source) in source.chunks(columns).take(PANEL).enumerate() {
-        let (pairs, odd) = source.as_chunks::<2>();
-        for (packed, pair) in packed.iter_mut().zip(pairs) {
-            packed[row] = *pair;
-        }
-        if let [last] = odd {
-            packed[pairs.len()][row][0] = *last;
+        let ((format, panel), row) = (self.panel(row / PANEL), row % PANEL);
+        let (elements, columns): (&[u16], _) = (bytemuck::cast_slice(panel), 0..into.len());
+        let stored = columns.map(|column| elements[format.place(row, column)]);
+        match format {
+            Format::Bf16 => into.iter_mut().zip(stored).for_each(|(into, bits)| *into = bf16::from_bits(bits).to_f32()),
+            Format::F16 => into.iter_mut().zip(stored).for_each(|(into, bits)| *into = f16::from_bits(bits).to_f32()),
+            Format::Quantized(quants) => read_row(isa, quants, panel, row, into),
         }
     }
 }

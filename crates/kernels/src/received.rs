@@ -4,18 +4,18 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use half::{bf16, f16};
+
 use crate::heads::Heads;
 use crate::kv::{KvCache, KvElement, PAGE_TOKENS, Slot};
 use crate::pages::{Keys, maximum, put_query};
 use crate::rows::Rows;
-use crate::simd::{EXP2_FINE, Kernel, LANES, Simd};
-use crate::tile::{PANEL, TILE_ROWS, product};
+use crate::simd::{EXP2_FINE, Kernel, LANES, ROUNDER, Simd};
+use crate::tile::{Element, PANEL, TILE_ROWS};
 use crate::{Cpu, MAX_HEAD_DIM};
 
 /// A weight of 1 in fixed point.
 const ONE: f32 = (1 << 22) as f32;
-/// Adding this to a float below it leaves the nearest integer in the low bits.
-const ROUNDER: f32 = (1 << 23) as f32;
 
 /// For each token of a context, the sum of its softmax weights among that context. The sums are integers, so they do
 /// not depend on the order in which queries, heads and layers are added.
@@ -86,7 +86,12 @@ impl Kernel for Task<'_> {
         let (context, padded) = (self.into.context(), self.into.context().next_multiple_of(PANEL));
         let mut sums = vec![0; padded];
         let Readers { positions, heads, .. } = self.readers;
-        for (query, scores) in self.queries.clone().zip(self.scores(s, padded).chunks_mut(padded)) {
+        let mut scores = match self.kv.shape().element {
+            KvElement::Bf16 => self.scores::<S, bf16>(s, padded),
+            KvElement::F16 => self.scores::<S, f16>(s, padded),
+            KvElement::Int8 => self.scores::<S, i8>(s, padded),
+        };
+        for (query, scores) in self.queries.clone().zip(scores.chunks_mut(padded)) {
             let horizon = heads.horizon(positions[query / heads.sharing(self.kv.shape())] as usize);
             scores[..horizon.min(context)].fill(f32::NEG_INFINITY);
             scores[context..].fill(f32::NEG_INFINITY);
@@ -108,7 +113,7 @@ impl Kernel for Task<'_> {
 impl Task<'_> {
     /// A row of `padded` scores for each query.
     #[inline(always)]
-    fn scores<S: Simd>(&self, s: S, padded: usize) -> Vec<f32> {
+    fn scores<S: Simd, E: Element>(&self, s: S, padded: usize) -> Vec<f32> {
         let (shape, Readers { rows, heads, blocks, .. }) = (self.kv.shape(), self.readers);
         let (sharing, mut operands) = (heads.sharing(shape), [0_f32; TILE_ROWS * MAX_HEAD_DIM]);
         let tile = operands.as_mut_ptr().cast();
@@ -130,14 +135,9 @@ impl Task<'_> {
             let slot = |position: usize| Slot::of(blocks, shape.block_size, position.min(self.into.context() - 1));
             let pages =
                 [first, first + PAGE_TOKENS].map(|position| self.kv.page(self.layer, self.head, slot(position)));
-            let (width, rows, out) = (shape.padded_dim(), self.queries.len(), scores[first..].as_mut_ptr());
+            let (keys, out) = (Keys::<E> { pages, width: shape.padded_dim() }, scores[first..].as_mut_ptr());
             // SAFETY: the tile has a row for each query, and so has `scores`.
-            unsafe {
-                match shape.element {
-                    KvElement::Bf16 => product(s, tile, rows, &mut Keys::<false> { pages, width }, out, padded),
-                    KvElement::F16 => product(s, tile, rows, &mut Keys::<true> { pages, width }, out, padded),
-                }
-            }
+            unsafe { keys.score(s, tile, self.queries.len(), out, padded) };
         }
         scores
     }

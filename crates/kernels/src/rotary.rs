@@ -1,7 +1,8 @@
 //! Rotary position embedding, fused with the write to the KV cache.
 
+use crate::hadamard::turn_head;
 use crate::heads::Heads;
-use crate::kv::{KvCache, Slot};
+use crate::kv::{KvCache, KvElement, Slot};
 use crate::rows::{RowKernel, Rows};
 use crate::simd::{Kernel, Simd};
 use crate::{Cpu, MAX_HEAD_DIM};
@@ -99,13 +100,13 @@ impl Kernel for CopyShifted<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
+    fn run<S: Simd>(self, s: S) {
         let (mut key, mut value) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
         let (key, value) = (&mut key[..self.kv.shape().head_dim], &mut value[..self.kv.shape().head_dim]);
         for &[from, to] in self.slots {
-            self.kv.read(self.layer, self.head, from, key, value);
+            self.kv.read(s, (self.layer, self.head), from, key, value);
             rotate(key, self.rotation);
-            self.kv.write(self.layer, self.head, to, key, value);
+            self.kv.write(s, (self.layer, self.head), to, key, value);
         }
     }
 }
@@ -130,6 +131,9 @@ impl RowKernel for RotateAndStore<'_> {
                 norm.apply(s, query);
             }
             rotate(query, rotation);
+            if shape.element == KvElement::Int8 {
+                turn_head(s, query);
+            }
         }
         if let Some((beta, period)) = rotary.query_growth {
             let growth = 1.0 + beta * ((positions[row] / period) as f32).ln_1p();
@@ -145,7 +149,7 @@ impl RowKernel for RotateAndStore<'_> {
                 norm.apply(s, value);
             }
             rotate(key, rotation);
-            self.kv.write(self.layer, head, slots[row], key, value);
+            self.kv.write(s, (self.layer, head), slots[row], key, value);
         }
     }
 }

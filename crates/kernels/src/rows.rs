@@ -136,7 +136,7 @@ impl Operands {
         self.columns = columns;
         let width = columns.next_multiple_of(PANEL);
         if width - columns >= LANES {
-            // What another shape left in the padding would move the scale of an int8 block. Operands are one of these
+            // What another shape left in the padding would move the scale of a quantized group. Operands are one of these
             // two types, and clearing as the other type does no harm before the rows are written.
             for row in groups.iter().cloned().flatten() {
                 let start = operand_offset(width, row, width - LANES);
@@ -150,12 +150,6 @@ impl Operands {
     /// The row after the last group.
     pub(crate) fn end(&self) -> usize {
         self.groups.last().map_or(0, |group| group.end)
-    }
-
-    /// The rows in use in a tile.
-    pub(crate) fn tile_rows(&self, tile: usize) -> usize {
-        let first = tile * TILE_ROWS;
-        TILE_ROWS.min(self.groups[self.groups.partition_point(|group| group.end <= first)].end - first)
     }
 
     /// The address of an operand. Those after it are contiguous up to the next multiple of [`PANEL`] columns.

@@ -1,9 +1,12 @@
 //! The register-blocked product at the heart of both matrix products and attention.
 //!
 //! The left side is stored as `[tile][column / 32][12 rows][32 columns]`, so a tile is one contiguous stream with its
-//! rows at constant offsets. The right side is pairs of bf16 along the summed axis, 32 outputs wide. Each output has
+//! rows at constant offsets. The right side is pairs of [`Element`]s along the summed axis, 32 outputs wide. Each output has
 //! one accumulator, which takes the pairs in order.
 
+use half::{bf16, f16};
+
+use crate::kv::KvElement;
 use crate::simd::{LANES, Operand, Simd};
 
 /// Rows in a tile of the left side.
@@ -17,6 +20,24 @@ pub(crate) const GROUP: usize = TILE_ROWS * PANEL;
 #[inline(always)]
 pub(crate) fn operand_offset(width: usize, row: usize, column: usize) -> usize {
     row / TILE_ROWS * TILE_ROWS * width + column / PANEL * GROUP + row % TILE_ROWS * PANEL + column % PANEL
+}
+
+/// What the right side of a product is made of. A run of [`LANES`] pairs of bf16 has each pair's elements side by side.
+/// A run of the others has all the first elements, and then the second ones.
+pub(crate) trait Element: Copy {
+    const KIND: KvElement;
+}
+
+impl Element for bf16 {
+    const KIND: KvElement = KvElement::Bf16;
+}
+
+impl Element for f16 {
+    const KIND: KvElement = KvElement::F16;
+}
+
+impl Element for i8 {
+    const KIND: KvElement = KvElement::Int8;
 }
 
 /// The right side of a product: [`PANEL`] outputs' worth of weights, keys or values.
@@ -34,11 +55,11 @@ pub(crate) trait Accumulators<S: Simd> {
     /// Whether they cover all the panel's outputs, or half.
     const WHOLE: bool;
 
-    /// One step of a product. If `F16`, each of `right` has the first elements of its pairs and then the second ones.
+    /// One step of a product. Each of `right` is a run of [`LANES`] pairs.
     ///
     /// # Safety
     /// As for [`Simd::dot_narrow`], with a tile's stride.
-    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]);
+    unsafe fn add<E: Element>(&mut self, s: S, left: *const S::Operand, right: [*const E; 2]);
 }
 
 struct Whole<S: Simd, const R: usize>([[S::Vector; 2]; R]);
@@ -48,9 +69,20 @@ impl<S: Simd, const R: usize> Accumulators<S> for Whole<S, R> {
     const WHOLE: bool = true;
 
     #[inline(always)]
-    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, right: [*const u32; 2]) {
+    unsafe fn add<E: Element>(&mut self, s: S, left: *const S::Operand, right: [*const E; 2]) {
         // SAFETY: the caller's promise.
-        unsafe { if F16 { dot_f16(s, &mut self.0, left, right) } else { s.dot(&mut self.0, left, PANEL, right) } }
+        unsafe {
+            if const { matches!(E::KIND, KvElement::Bf16) } {
+                s.dot(&mut self.0, left, PANEL, [right[0].cast(), right[1].cast()]);
+            } else if const { matches!(E::KIND, KvElement::Int8) }
+                && let Some(low) = s.pair_up(widen(s, right[0]), widen(s, right[0].add(LANES)))
+                && let Some(high) = s.pair_up(widen(s, right[1]), widen(s, right[1].add(LANES)))
+            {
+                s.dot(&mut self.0, left, PANEL, [low.as_ptr(), high.as_ptr()]);
+            } else {
+                dot_widened(s, &mut self.0, left, right);
+            }
+        }
     }
 }
 
@@ -64,31 +96,38 @@ impl<S: Simd, const R: usize> Accumulators<S> for Half<S, R> {
     const WHOLE: bool = false;
 
     #[inline(always)]
-    unsafe fn add<const F16: bool>(&mut self, s: S, left: *const S::Operand, [first, second]: [*const u32; 2]) {
+    unsafe fn add<E: Element>(&mut self, s: S, left: *const S::Operand, [first, second]: [*const E; 2]) {
         let right = if self.second { second } else { first };
         // SAFETY: the caller's promise.
         unsafe {
-            if F16 {
-                dot_f16(s, self.sums.as_chunks_mut().0, left, [right]);
+            if const { matches!(E::KIND, KvElement::Bf16) } {
+                s.dot_narrow(&mut self.sums, left, PANEL, right.cast());
             } else {
-                s.dot_narrow(&mut self.sums, left, PANEL, right);
+                dot_widened(s, self.sums.as_chunks_mut().0, left, [right]);
             }
         }
     }
 }
 
+/// [`LANES`] elements that are f16 or bytes.
 #[inline(always)]
-unsafe fn dot_f16<S: Simd, const W: usize>(
+unsafe fn widen<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
+    // SAFETY: the caller's promise.
+    unsafe { if const { size_of::<E>() == 1 } { s.load_i8(&*from.cast()) } else { s.load_f16(&*from.cast()) } }
+}
+
+#[inline(always)]
+unsafe fn dot_widened<S: Simd, E: Element, const W: usize>(
     s: S,
     sums: &mut [[S::Vector; W]],
     left: *const S::Operand,
-    right: [*const u32; W],
+    right: [*const E; W],
 ) {
     for second in 0..2 {
         let mut widened = [s.splat(0.0); W];
         for (widened, right) in widened.iter_mut().zip(right) {
             // SAFETY: the caller's promise.
-            *widened = s.load_f16(unsafe { &*right.add(second * LANES / 2).cast() });
+            *widened = unsafe { widen(s, right.add(second * LANES)) };
         }
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: as above.

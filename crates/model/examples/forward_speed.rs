@@ -1,14 +1,12 @@
 //! Times forward passes alone, with no scheduler and no HTTP: the thing to run under a profiler.
 //!
-//! Usage: `forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE,...] [REPEATS]`
+//! Usage: `forward_speed MODEL [KERNELS[,int8][,int4][,kv8]] [CASE,...] [REPEATS]`, where `MODEL` is as for `kvloom serve`.
 
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Instant;
 
-use kvloom_model::{
-    Arithmetic, Blocks, CacheGroup, Chunk, CpuModel, Model, ModelConfig, Pool, Precision, Recurrence, Snapshot,
-};
+use kvloom_model::{Blocks, CacheGroup, Chunk, Model, Pool, Recurrence, Snapshot};
+
+mod support;
 
 const BLOCK: usize = 16;
 const CONTEXT: usize = 4096;
@@ -16,12 +14,13 @@ const MOST_SEQUENCES: usize = 32;
 
 /// A name, the number of sequences, the first position, the tokens of each in a step, and the steps. The
 /// sequences share the whole blocks before the first position.
-const CASES: [(&str, usize, usize, usize, usize); 8] = [
+const CASES: [(&str, usize, usize, usize, usize); 9] = [
     ("prefill-512", 1, 0, 512, 1),
     ("prefill-2048", 1, 0, 512, 4),
     ("prefill-64", 1, 0, 64, 1),
     ("decode-1", 1, 8, 1, 64),
-    ("decode-1-deep", 1, 2048, 1, 32),
+    ("decode-1-deep", 1, 4000, 1, 32),
+    ("guess-4", 1, 8, 4, 32),
     ("decode-8", 8, 8, 1, 32),
     ("decode-8-shared", 8, 2048, 1, 32),
     ("decode-32", MOST_SEQUENCES, 8, 1, 16),
@@ -29,14 +28,9 @@ const CASES: [(&str, usize, usize, usize, usize); 8] = [
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
-    let folder = PathBuf::from(
-        arguments.next().ok_or("usage: forward_speed MODEL_FOLDER [KERNELS[,int8]] [CASE,...] [REPEATS]")?,
-    );
-    let kernels = arguments.next().unwrap_or("auto".into());
-    let arithmetic = match kernels.strip_suffix(",int8") {
-        Some(isa) => Arithmetic { isa: isa.parse()?, precision: Precision::Int8 },
-        None => Arithmetic { isa: kernels.parse()?, precision: Precision::Bf16 },
-    };
+    let path =
+        arguments.next().ok_or("usage: forward_speed MODEL [KERNELS[,int8][,int4][,kv8]] [CASE,...] [REPEATS]")?;
+    let arithmetic = arguments.next().unwrap_or("auto".into());
     let chosen = arguments.next();
     let wanted = |name: &str| chosen.as_ref().is_none_or(|chosen| chosen.split(',').any(|chosen| chosen == name));
     let repeats =
@@ -44,11 +38,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let threads = Pool::default_threads();
 
     let began = Instant::now();
-    let config = ModelConfig::read(&folder.join("config.json"))?;
-    let mut files = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
-    let vocab_size = config.vocab_size as u32;
-    let model = Arc::new(CpuModel::load(config, &files, arithmetic, threads)?);
+    let model = support::load(&path, &arithmetic)?;
+    let vocab_size = model.info().vocab_size as u32;
     println!("{:16}{:9.3} s", "load", began.elapsed().as_secs_f64());
 
     let counting: Vec<u32> = (0..CONTEXT as u32).collect();

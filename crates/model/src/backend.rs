@@ -31,6 +31,8 @@ pub struct ModelInfo {
     pub digest: u64,
     /// The name of the weights' precision.
     pub dtype: &'static str,
+    /// Whether keys and values are stored as bytes.
+    pub int8_kv: bool,
     /// The instructions with which to read its logits.
     pub isa: Isa,
 }

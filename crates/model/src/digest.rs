@@ -53,7 +53,12 @@ impl Digest {
         self.0.fetch_add(xxh3_64_with_seed(bytemuck::cast_slice(part), xxh3_64(place)), Relaxed);
     }
 
-    pub(crate) fn finish(self) -> u64 {
-        self.0.into_inner()
+    /// Adds all the parts of another.
+    pub(crate) fn merge(&self, other: u64) {
+        self.0.fetch_add(other, Relaxed);
+    }
+
+    pub(crate) fn finish(&self) -> u64 {
+        self.0.load(Relaxed)
     }
 }

@@ -10,11 +10,13 @@ pub enum LoadError {
     Truncated { path: PathBuf, found: u64, needed: u64 },
     #[error("{path} is invalid: {cause}")]
     Invalid { path: PathBuf, cause: String },
+    #[error(transparent)]
+    Gguf(#[from] kvloom_gguf::Error),
     #[error("unsupported architecture {0:?}: the engine runs {list} and SmolVLM", list = crate::families::Family::list())]
     Architecture(String),
     #[error("unsupported model: {0}")]
     Unsupported(String),
-    #[error("the weights do not match config.json: {0}")]
+    #[error("the weights do not match the model's settings: {0}")]
     Mismatch(String),
     #[error("cannot load the weights: {0}")]
     Load(io::Error),

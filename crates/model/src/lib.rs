@@ -8,6 +8,8 @@ mod cpu;
 mod digest;
 mod error;
 mod families;
+mod gguf;
+mod precision;
 mod vision;
 
 pub use backend::{
@@ -15,8 +17,9 @@ pub use backend::{
     Recurrence, Snapshot,
 };
 pub use config::ModelConfig;
-pub use cpu::{Arithmetic, CpuModel};
+pub use cpu::CpuModel;
 pub use error::LoadError;
 pub use kvloom_cache::{CacheGroup, CacheShape, PerGroup};
-pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Precision, Received, bf16};
+pub use kvloom_kernels::{Isa, NotFinite, PAGE_TOKENS, Pool, Received, bf16};
+pub use precision::{Arithmetic, Precision};
 pub use vision::{VisionBackend, VisionConfig, VisionModel};

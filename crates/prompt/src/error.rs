@@ -4,10 +4,16 @@ use std::path::{Path, PathBuf};
 /// Why a model's files cannot be used. Each message is one complete line, so none has a source to append.
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
-    #[error("model `{0}` is neither a folder nor a Hugging Face id (owner/name)")]
+    #[error("model `{0}` is not a folder, a GGUF file or a Hugging Face id (owner/name)")]
     NoSuchFolder(String),
     #[error("model `{model}` has no {file}")]
     Missing { model: String, file: String },
+    #[error("model `{model}` has no GGUF file for `{quant}`; it has {}", if others.is_empty() { "none at all" } else { others })]
+    NoSuchQuantization { model: String, quant: String, others: String },
+    #[error("model `{model}` has only GGUF files: name one as `{model}:QUANT`, where QUANT is one of {others}")]
+    OnlyGguf { model: String, others: String },
+    #[error(transparent)]
+    Gguf(#[from] kvloom_gguf::Error),
     #[error("cannot read {}: {reason}", path.display())]
     Unreadable { path: PathBuf, reason: String },
     #[error("model `{0}` was not found as a folder or on Hugging Face (a private model needs HF_TOKEN)")]
@@ -18,7 +24,7 @@ pub enum FileError {
     Offline { model: String, file: String },
     #[error("cannot download {file} of model `{model}`: {reason}")]
     Download { model: String, file: String, reason: String },
-    #[error("model `{0}` is a folder, which has no revisions: leave out --revision")]
+    #[error("model `{0}` is a folder or a file, which has no revisions: leave out --revision")]
     RevisionOfFolder(String),
     #[error("--revision `{0}` is not the name of a branch, a tag or a commit")]
     BadRevision(String),

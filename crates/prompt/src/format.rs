@@ -26,31 +26,50 @@ pub struct PromptFormat {
     compiler: OnceLock<Result<Compiler, String>>,
 }
 
+/// What a model's files say of its text.
+pub(crate) struct Contents {
+    pub(crate) tokenizer: Tokenizer,
+    /// As in `tokenizer_config.json`.
+    pub(crate) settings: Value,
+    /// The end tokens that they list by id.
+    pub(crate) eos_ids: BTreeSet<u32>,
+    pub(crate) sampling: SamplingDefaults,
+}
+
+impl Contents {
+    fn read(files: &ModelFiles) -> Result<Contents, FileError> {
+        let (settings, tokenizer) =
+            (read_settings(files.tokenizer_config.as_deref())?, Tokenizer::load(&files.tokenizer)?);
+        let (config, generation) = (read_json::<Value>(&files.config)?, files.generation_config.as_deref());
+        let listed = [&config, &config["text_config"], &read_settings(generation)?].map(listed_eos_ids);
+        let sampling = generation.map(read_json).transpose()?.unwrap_or_default();
+        Ok(Contents { tokenizer, settings, eos_ids: listed.into_iter().flatten().collect(), sampling })
+    }
+}
+
 impl PromptFormat {
     /// Reads every file but the weights.
     pub fn load(files: &ModelFiles) -> Result<PromptFormat, FileError> {
-        let settings = read_settings(files.tokenizer_config.as_deref())?;
+        let Contents { tokenizer, settings, mut eos_ids, sampling } = if kvloom_gguf::is_gguf(&files.config) {
+            crate::gguf::read(&files.config)?
+        } else {
+            Contents::read(files)?
+        };
         let mut tokens = special_tokens(&read_settings(files.special_tokens_map.as_deref())?);
         tokens.extend(special_tokens(&settings));
         let template = load_template(files, DEFAULT, &settings, &tokens)?;
         let tool_use_template = load_template(files, TOOL_USE, &settings, &tokens)?;
         let reply = ReplyFormat::of(tool_use_template.as_ref().or(template.as_ref()));
-
-        let tokenizer = Arc::new(Tokenizer::load(&files.tokenizer)?);
-        let (config, generation) = (read_json::<Value>(&files.config)?, files.generation_config.as_deref());
         let named =
             tokens.get("eos_token").and_then(Value::as_str).into_iter().chain(reply.dialect.end_tokens.iter().copied());
-        let mut eos_ids: BTreeSet<_> = named.filter_map(|token| tokenizer.token_id(token)).collect();
-        eos_ids.extend(
-            [&config, &config["text_config"], &read_settings(generation)?].into_iter().flat_map(listed_eos_ids),
-        );
+        eos_ids.extend(named.filter_map(|token| tokenizer.token_id(token)));
         Ok(PromptFormat {
-            tokenizer,
+            tokenizer: Arc::new(tokenizer),
             template,
             tool_use_template,
             reply,
             eos_ids: eos_ids.into_iter().collect(),
-            sampling: generation.map(read_json).transpose()?.unwrap_or_default(),
+            sampling,
             compiler: OnceLock::new(),
         })
     }

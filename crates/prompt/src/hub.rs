@@ -8,6 +8,7 @@ use std::error::Error;
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs, iter};
 
+use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFClientSync, HFError};
 
 use crate::FileError;
@@ -45,6 +46,11 @@ fn saved_token() -> Option<String> {
     let overridden = ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"].into_iter().any(is_set);
     let home = Some(hf_hub::hf_home()).filter(|home| home.starts_with("~") && !overridden)?;
     Some(fs::read_to_string(expand_home(&home).join("token")).ok()?.trim().into())
+}
+
+/// Whether a file is one that a model is read from first.
+fn is_main(path: &Path) -> bool {
+    path.is_file() && (path.ends_with("config.json") || path.extension().is_some_and(|extension| extension == "gguf"))
 }
 
 fn is_commit(revision: &str) -> bool {
@@ -85,7 +91,9 @@ impl<'a> Repo<'a> {
         }
         let snapshots = fs::read_dir(self.folder.join("snapshots")).into_iter().flatten().flatten();
         let mut commits: Vec<_> = snapshots
-            .filter(|snapshot| snapshot.path().join("config.json").is_file())
+            .filter(|snapshot| {
+                fs::read_dir(snapshot.path()).into_iter().flatten().flatten().any(|file| is_main(&file.path()))
+            })
             .filter_map(|snapshot| snapshot.file_name().into_string().ok())
             .filter(|commit| is_commit(commit) && commit.starts_with(self.hub.revision.as_deref().unwrap_or_default()))
             .collect();
@@ -98,6 +106,25 @@ impl<'a> Repo<'a> {
 
     pub(crate) fn cached(&self, name: &str) -> Option<PathBuf> {
         self.entry("snapshots", name).filter(|path| path.is_file())
+    }
+
+    /// The folder of the files that are cached.
+    pub(crate) fn snapshot(&self) -> Option<PathBuf> {
+        self.entry("snapshots", "")
+    }
+
+    /// The names of all its files on the hub. An error names `sought`.
+    pub(crate) fn list(&self, sought: &str) -> Result<Vec<String>, FileError> {
+        if self.hub.offline {
+            return Err(FileError::Offline { model: self.id.into(), file: sought.into() });
+        }
+        let (owner, model) = hf_hub::split_id(self.id);
+        let list = |client: &HFClientSync| {
+            client.model(owner, model).list_tree().revision(self.revision.clone()).recursive(true).send()
+        };
+        let entries = self.client().and_then(list).map_err(|error| self.explain(sought, &error))?;
+        let name = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
+        Ok(entries.into_iter().filter_map(name).collect())
     }
 
     /// The file, downloaded if need be, or `None` if the model has no such file.
@@ -130,16 +157,16 @@ impl<'a> Repo<'a> {
         Some(fs::read_to_string(self.folder.join("refs").join(&self.revision)).ok()?.trim().into())
     }
 
+    fn client(&self) -> Result<&HFClientSync, HFError> {
+        match self.client.get() {
+            Some(client) => Ok(client),
+            None => self.connect().map(|client| self.client.get_or_init(|| client)),
+        }
+    }
+
     fn download(&self, name: &str) -> Result<PathBuf, HFError> {
-        let client = match self.client.get() {
-            Some(client) => client,
-            None => {
-                let client = self.connect()?;
-                self.client.get_or_init(|| client)
-            }
-        };
         let (owner, model) = hf_hub::split_id(self.id);
-        let (repo, progress) = (client.model(owner, model), DownloadBar::new(self.id, name));
+        let (repo, progress) = (self.client()?.model(owner, model), DownloadBar::new(self.id, name));
         repo.download_file().filename(name).revision(self.revision.clone()).progress(progress).send()
     }
 
@@ -177,6 +204,7 @@ impl<'a> Repo<'a> {
             HFError::AuthRequired { context } if context.error_code.as_deref() != Some("GatedRepo") => {
                 FileError::UnknownId(model)
             }
+            HFError::RepoNotFound { .. } => FileError::UnknownId(model),
             HFError::AuthRequired { .. } | HFError::Forbidden { .. } => FileError::Gated(model),
             HFError::RevisionNotFound { .. } => FileError::UnknownRevision { model, revision: self.revision.clone() },
             HFError::Request { url, .. } => {

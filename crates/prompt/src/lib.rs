@@ -8,6 +8,7 @@ mod detokenizer;
 mod error;
 mod files;
 mod format;
+mod gguf;
 mod grammar;
 mod hub;
 mod next_turn;

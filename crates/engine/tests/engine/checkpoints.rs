@@ -152,7 +152,7 @@ fn a_decode_worker_goes_on_from_a_checkpoint_that_it_pulls() {
 
 /// An engine that has just started, over a folder.
 fn restarted(layers: Layers, root: &tempfile::TempDir) -> (Rig, DiskTier) {
-    let (rig, format) = (roomy(layers), KvFormat { model: 1, dtype: "bf16", block_size: 16 });
+    let (rig, format) = (roomy(layers), KvFormat { model: 1, dtype: "bf16", int8_kv: false, block_size: 16 });
     let disk = DiskTier::open(root.path(), 1 << 30, format, rig.store.block_bytes()).unwrap();
     (rig, disk)
 }

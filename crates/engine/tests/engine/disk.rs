@@ -17,7 +17,8 @@ struct Restarted {
 
 impl Restarted {
     fn new(root: &Path, model: u64, files: u64) -> Self {
-        let (rig, format) = (Rig::new(BLOCK, 100, 64, 8), KvFormat { model, dtype: "bf16", block_size: BLOCK });
+        let (rig, format) =
+            (Rig::new(BLOCK, 100, 64, 8), KvFormat { model, dtype: "bf16", int8_kv: false, block_size: BLOCK });
         Self { disk: DiskTier::open(root, files * FILE_BYTES, format, rig.store.block_bytes()).unwrap(), rig }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvloom_engine::{
-    DiskTier, Engine, EngineConfig, EngineInfo, Export, Exported, Exports, KvStore, Lookup, Request, Sampling,
+    DiskTier, Draft, Engine, EngineConfig, EngineInfo, Export, Exported, Exports, KvStore, Lookup, Request, Sampling,
     Scheduler, Sequence,
 };
 use kvloom_model::{Arithmetic, CpuModel, Isa, Model, ModelConfig, Precision};
@@ -14,12 +14,12 @@ use crate::fake::{Outcome, greedy};
 
 const PROMPT_LEN: usize = 250;
 
-fn load(folder: &Path, precision: Precision) -> Arc<CpuModel> {
+fn load(folder: &Path, arithmetic: Arithmetic) -> Arc<CpuModel> {
     let files = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let weights: Vec<_> =
         files.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors")).collect();
     let config = ModelConfig::read(&folder.join("config.json")).unwrap();
-    Arc::new(CpuModel::load(config, &weights, Arithmetic { isa: Isa::best(), precision }, 1).unwrap())
+    Arc::new(CpuModel::load(config, &weights, arithmetic, 1).unwrap())
 }
 
 fn run(engine: &Engine, requests: &[Request]) -> Vec<Outcome> {
@@ -51,9 +51,12 @@ fn preempted(model: Arc<dyn Model>, info: EngineInfo, request: &Request, other: 
     Outcome::of(generation)
 }
 
-fn check_family(folder: &Path, precision: Precision) {
-    let (model, plain) =
-        (load(folder, precision), || EngineConfig { threads: 1, kv_cache_memory: 64 << 20, ..EngineConfig::default() });
+fn check_family(folder: &Path, arithmetic: Arithmetic) {
+    let (model, plain) = (load(folder, arithmetic), || EngineConfig {
+        threads: 1,
+        kv_cache_memory: 64 << 20,
+        ..EngineConfig::default()
+    });
     let start = |config: EngineConfig| Engine::start(model.clone(), &config).unwrap();
     let info = *start(plain()).info();
     // Few distinct tokens, so that prompt lookup has guesses to make.
@@ -67,7 +70,7 @@ fn check_family(folder: &Path, precision: Precision) {
     let cold = run(&start(plain()), std::slice::from_ref(&request)).remove(0);
     let check = |case: &str, engine: &Engine, before: &[Request]| {
         let outcome = run(engine, &[before, std::slice::from_ref(&request)].concat()).pop().unwrap();
-        assert!(outcome.visible == cold.visible, "{} in {precision:?} differs when {case}", folder.display());
+        assert!(outcome.visible == cold.visible, "{} in {arithmetic} differs when {case}", folder.display());
         outcome.cached_tokens
     };
 
@@ -84,8 +87,12 @@ fn check_family(folder: &Path, precision: Precision) {
     check("guessing", &engine, &[]);
     assert!((1..engine.stats().guessed_tokens).contains(&engine.stats().right_guesses));
 
+    let engine = start(EngineConfig { draft: Some(Draft { model: model.clone(), tokens: 4 }), ..plain() });
+    check("drafted", &engine, &[]);
+    assert!(engine.stats().guessed_tokens > 0);
+
     let outcome = preempted(model.clone(), info, &request, greedy(noise(2, 20), 2));
-    assert!(outcome.visible == cold.visible, "{} in {precision:?} differs when preempted", folder.display());
+    assert!(outcome.visible == cold.visible, "{} in {arithmetic} differs when preempted", folder.display());
 
     let (leased, decode) =
         (export(&start(plain()), &request, Exports { reusable: false, prompt: true }), start(plain()));
@@ -108,6 +115,8 @@ fn check_family(folder: &Path, precision: Precision) {
 fn every_family_is_bit_identical_however_its_state_came_about() {
     let folders = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../model/tests/data/families")).unwrap();
     for folder in folders.map(|entry| entry.unwrap().path()) {
-        [Precision::default(), Precision::Int8].into_iter().for_each(|precision| check_family(&folder, precision));
+        for (precision, int8_kv) in [(Precision::Bf16, false), (Precision::Int8, false), (Precision::Int4, true)] {
+            check_family(&folder, Arithmetic { isa: Isa::best(), precision, int8_kv });
+        }
     }
 }

@@ -57,19 +57,30 @@ fn check_identity(model: &Arc<CpuModel>, prompt_len: usize) {
 #[test]
 fn logprobs_are_bit_identical_however_the_kv_came_about() {
     check_identity(&BEST, 300);
-    for isa in Isa::available().into_iter().skip(1) {
+    for isa in Isa::available_for_floats().into_iter().skip(1) {
         check_identity(&load(isa), 52);
     }
 }
 
 #[test]
-fn int8_is_as_exact_and_its_kv_has_another_format() {
-    let model = load(Arithmetic { isa: Isa::best(), precision: Precision::Int8 });
-    check_identity(&model, 70);
+fn quantized_weights_and_kv_are_as_exact_and_each_has_its_own_kv_format() {
     let format =
         |model: &Arc<CpuModel>| Engine::start(model.clone(), &EngineConfig::default()).unwrap().kv_format().to_string();
-    assert_eq!(format(&model), format(&BEST).replace("bf16", "int8"));
-    assert_ne!(format(&model), format(&BEST));
+    for (precision, int8_kv, name) in [(Precision::Int8, false, "int8"), (Precision::Int4, true, "int4.kv-int8")] {
+        let model = load(Arithmetic { isa: Isa::best(), precision, int8_kv });
+        check_identity(&model, 70);
+        assert_eq!(format(&model), format(&BEST).replace("bf16", name));
+        assert_ne!(format(&model), format(&BEST));
+    }
+}
+
+#[test]
+fn a_cache_takes_half_of_the_free_memory_or_what_the_context_needs() {
+    let context = (8192 / 16 * BEST.cache_shape(16).block_bytes[CacheGroup::Full]) as u64;
+    let within = |config: &EngineConfig, free| config.cache_memory_within(&**BEST, free);
+    let (plain, short) = (EngineConfig::default(), EngineConfig { max_model_len: Some(64), ..EngineConfig::default() });
+    assert_eq!([8 << 30, 300_000_000, 100_000_000].map(|free| within(&plain, free)), [4 << 30, context, 90_000_000]);
+    assert_eq!(within(&short, 100_000_000), 50_000_000);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 mod ahead;
 mod checkpoints;
 mod disk;
+mod draft;
 mod eviction;
 mod fairness;
 mod fake;

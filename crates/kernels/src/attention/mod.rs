@@ -10,7 +10,10 @@ mod plan;
 mod window;
 
 use std::f32::consts::LOG2_E;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+
+use half::{bf16, f16};
 
 use self::plan::{Crew, Member};
 use self::window::{Partial, Tile, Window};
@@ -21,7 +24,7 @@ use crate::kv::{KvCache, KvElement};
 use crate::pages::put_query;
 use crate::rows::{OperandWriter, Operands, Rows};
 use crate::simd::{Kernel, LANES, Simd};
-use crate::tile::TILE_ROWS;
+use crate::tile::{Element, TILE_ROWS};
 
 /// Tokens in a window. Changing it changes the last bits of every result.
 const WINDOW: usize = 256;
@@ -56,9 +59,11 @@ impl Cpu {
         let (isa, crews) = (self.isa, plan::crews(batch, heads, shape, self.pool.threads()));
         self.pool.run(shape.heads * crews.len(), &|task| {
             let (head, crew) = (Head { kv, layer, head: task / crews.len() }, &crews[task % crews.len()]);
+            let task = Task { rows, heads, head, sharing, crew, out };
             match shape.element {
-                KvElement::Bf16 => isa.run(Task::<false> { rows, heads, head, sharing, crew, out }),
-                KvElement::F16 => isa.run(Task::<true> { rows, heads, head, sharing, crew, out }),
+                KvElement::Bf16 => isa.run(Attend::<bf16>(task, PhantomData)),
+                KvElement::F16 => isa.run(Attend::<f16>(task, PhantomData)),
+                KvElement::Int8 => isa.run(Attend::<i8>(task, PhantomData)),
             }
         });
     }
@@ -73,7 +78,7 @@ struct Head<'a> {
 }
 
 /// The queries of a crew that read one KV head.
-struct Task<'a, const F16: bool> {
+struct Task<'a> {
     rows: &'a Rows,
     heads: &'a Heads,
     head: Head<'a>,
@@ -83,11 +88,21 @@ struct Task<'a, const F16: bool> {
     out: OperandWriter,
 }
 
-impl<const F16: bool> Kernel for Task<'_, F16> {
+/// A task whose KV is made of `E`.
+struct Attend<'a, E>(Task<'a>, PhantomData<E>);
+
+impl<E: Element> Kernel for Attend<'_, E> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        self.0.attend::<S, E>(s);
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn attend<S: Simd, E: Element>(&self, s: S) {
         let mut memory = MaybeUninit::<([Tile; TASK_TILES], Partial)>::uninit();
         // SAFETY: every field is itself `MaybeUninit`.
         let (tiles, partial) = unsafe { memory.assume_init_mut() };
@@ -99,8 +114,7 @@ impl<const F16: bool> Kernel for Task<'_, F16> {
         }
         for (blocks, slots, tokens) in self.crew.stretches(self.sharing, self.heads) {
             for start in (tokens.start / WINDOW * WINDOW..tokens.end).step_by(WINDOW) {
-                let tokens = tokens.start.max(start)..tokens.end.min(start + WINDOW);
-                let window = Window::<F16>::new(self.head, self.heads, blocks, tokens);
+                let window = Window::<E>::new(self.head, self.heads, blocks, tokens.start.max(start)..tokens.end);
                 for tile in slots.start / TILE_ROWS..slots.end.div_ceil(TILE_ROWS) {
                     let slots = slots.start.max(tile * TILE_ROWS)..slots.end.min((tile + 1) * TILE_ROWS);
                     let sums = (&mut tiles[tile], &mut maxima[tile]);
@@ -114,9 +128,7 @@ impl<const F16: bool> Kernel for Task<'_, F16> {
             unsafe { self.finish(s, self.place(member, query), &tiles[slot / TILE_ROWS], slot % TILE_ROWS) };
         }
     }
-}
 
-impl<const F16: bool> Task<'_, F16> {
     /// A query's row in the batch, and its first column there.
     #[inline(always)]
     fn place(&self, member: &Member<'_>, query: usize) -> (usize, usize) {

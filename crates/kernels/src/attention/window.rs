@@ -7,9 +7,9 @@ use super::{Head, WINDOW};
 use crate::MAX_HEAD_DIM;
 use crate::heads::Heads;
 use crate::kv::{PAGE_TOKENS, Slot};
-use crate::pages::{Keys, Values, maximum};
+use crate::pages::{Keys, Values, maximum, scaled};
 use crate::simd::{EXP2_COARSE, EXP2_FINE, LANES, Simd};
-use crate::tile::{GROUP, PANEL, TILE_ROWS, product};
+use crate::tile::{Element, GROUP, PANEL, TILE_ROWS, product};
 
 pub(super) type Lanes = [f32; LANES];
 
@@ -32,17 +32,20 @@ pub(super) struct Partial {
 }
 
 /// The pages of one window.
-pub(super) struct Window<'a, const F16: bool> {
+pub(super) struct Window<'a, E> {
     heads: &'a Heads,
     /// It starts at a multiple of [`PANEL`], so leaving out tokens that have no weight changes no sum's order.
     tokens: Range<usize>,
     /// Entries outside the context repeat its nearest page; their scores are masked.
-    pages: [*const u32; WINDOW / PAGE_TOKENS],
+    pages: [*const E; WINDOW / PAGE_TOKENS],
+    /// The pages after those, whose keys are fetched meanwhile.
+    next: [*const E; WINDOW / PAGE_TOKENS],
     /// The padded head size.
     width: usize,
 }
 
-impl<'a, const F16: bool> Window<'a, F16> {
+impl<'a, E: Element> Window<'a, E> {
+    /// The first window of `tokens`.
     #[inline(always)]
     pub(super) fn new(
         Head { kv, layer, head }: Head<'_>,
@@ -50,12 +53,14 @@ impl<'a, const F16: bool> Window<'a, F16> {
         blocks: &[u32],
         tokens: Range<usize>,
     ) -> Self {
-        let (start, mut pages) = (tokens.start / PANEL * PANEL, [std::ptr::null(); WINDOW / PAGE_TOKENS]);
-        for (index, page) in pages.iter_mut().enumerate() {
-            let position = (start + index * PAGE_TOKENS).clamp(tokens.start, tokens.end - 1);
-            *page = kv.page(layer, head, Slot::of(blocks, kv.shape().block_size, position));
-        }
-        Self { heads, tokens: start..tokens.end, pages, width: kv.shape().padded_dim() }
+        let (start, end) = (tokens.start / PANEL * PANEL, (tokens.start / WINDOW + 1) * WINDOW);
+        let [pages, next] = [start..tokens.end.min(end), end..tokens.end].map(|span| {
+            std::array::from_fn(|index| {
+                let position = (span.start + index * PAGE_TOKENS).clamp(tokens.start, span.end - 1);
+                kv.page(layer, head, Slot::of(blocks, kv.shape().block_size, position))
+            })
+        });
+        Self { heads, tokens: start..tokens.end.min(end), pages, next, width: kv.shape().padded_dim() }
     }
 
     /// Adds the window to the queries in a tile's slots from `first` on, one for each of `positions`.
@@ -105,7 +110,7 @@ impl<'a, const F16: bool> Window<'a, F16> {
                 let pages = [self.pages[2 * group], self.pages[2 * group + 1]];
                 let scores = partial.scores.as_mut_ptr().cast::<f32>().add(group * PANEL);
                 let queries = tile.operands.as_ptr().cast::<S::Operand>().add(first * PANEL);
-                product(s, queries, rows, &mut Keys::<F16> { pages, width: self.width }, scores, WINDOW);
+                Keys { pages, width: self.width }.score(s, queries, rows, scores, WINDOW);
             }
             for (row, &position) in positions.iter().enumerate() {
                 let scores = partial.scores[row][..padded].assume_init_mut();
@@ -115,12 +120,12 @@ impl<'a, const F16: bool> Window<'a, F16> {
             }
             for (row, &maximum) in maxima[first..][..rows].iter().enumerate() {
                 let scores = partial.scores[row][..padded].assume_init_ref();
-                let sum = exponentiate(s, scores, maximum, weights.add(row * PANEL));
+                let sum = self.exponentiate(s, scores, maximum, weights.add(row * PANEL));
                 s.store(partial.tile.weights[row].write([0.0; LANES]), sum);
             }
             let pages = &self.pages[..tokens.div_ceil(PAGE_TOKENS)];
             for dim in (0..self.width).step_by(PANEL) {
-                let mut values = Values::<F16> { pages, offset: (self.width + dim) * PAGE_TOKENS / 2 };
+                let mut values = Values { pages, next: &self.next, width: self.width, dim };
                 product(
                     s,
                     weights,
@@ -133,20 +138,25 @@ impl<'a, const F16: bool> Window<'a, F16> {
         }
         maxima
     }
-}
 
-/// Writes `2^(score − maximum)` as one row of a tile of operands, and returns the sums by lane.
-#[inline(always)]
-unsafe fn exponentiate<S: Simd>(s: S, scores: &[f32], maximum: f32, row: *mut S::Operand) -> S::Vector {
-    let (maximum, mut sum) = (s.splat(maximum), s.splat(0.0));
-    for (group, [low, high]) in scores.as_chunks().0.as_chunks().0.iter().enumerate() {
-        let low = s.exp2(s.sub(s.load(low), maximum), EXP2_COARSE);
-        let high = s.exp2(s.sub(s.load(high), maximum), EXP2_COARSE);
-        sum = s.add(sum, s.add(low, high));
-        // SAFETY: the tile is as wide as a window.
-        unsafe { s.store_operands_twice(row.add(group * GROUP), low, high) };
+    /// Writes `2^(score − maximum)` as one row of a tile of operands, each times the scale of its token's value. Returns
+    /// the sums by lane, without those scales.
+    #[inline(always)]
+    unsafe fn exponentiate<S: Simd>(&self, s: S, scores: &[f32], maximum: f32, row: *mut S::Operand) -> S::Vector {
+        let (maximum, mut sum) = (s.splat(maximum), s.splat(0.0));
+        let groups = scores.as_chunks().0.as_chunks().0.iter().zip(self.pages.as_chunks().0);
+        for (group, ([low, high], &[first, second])) in groups.enumerate() {
+            let low = s.exp2(s.sub(s.load(low), maximum), EXP2_COARSE);
+            let high = s.exp2(s.sub(s.load(high), maximum), EXP2_COARSE);
+            sum = s.add(sum, s.add(low, high));
+            // SAFETY: these are pages of that width, and the tile is as wide as a window.
+            unsafe {
+                let (low, high) = (scaled(s, low, first, self.width, 1), scaled(s, high, second, self.width, 1));
+                s.store_operands_twice(row.add(group * GROUP), low, high);
+            }
+        }
+        sum
     }
-    sum
 }
 
 /// Adds a window's results to a tile's, on the scale of the larger maximum.

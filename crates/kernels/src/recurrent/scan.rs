@@ -32,8 +32,10 @@ const STATE_AHEAD: usize = 512;
 #[derive(Clone, Copy, Debug)]
 pub struct ScanShape {
     pub heads: usize,
-    /// Consecutive value heads share a key and a query.
+    /// Consecutive value heads share a key and a query, unless `keys_in_turn`.
     pub key_heads: usize,
+    /// Whether the value heads take the key heads in turn. Only Gated DeltaNet can.
+    pub keys_in_turn: bool,
     pub key_dim: usize,
     pub value_dim: usize,
 }
@@ -170,7 +172,8 @@ impl Kernel for Head<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (shape, rows, head) = (self.layer.shape, self.rows, self.head);
-        let key = head / (shape.heads / shape.key_heads) * shape.key_width();
+        let key_head = if shape.keys_in_turn { head % shape.key_heads } else { head / (shape.heads / shape.key_heads) };
+        let key = key_head * shape.key_width();
         let token = |row| {
             // SAFETY: during the scan, only values are written.
             let rest = unsafe { rows.read(row, shape.keys()..shape.rates() + 2 * shape.heads) };

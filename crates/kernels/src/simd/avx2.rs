@@ -73,7 +73,6 @@ macro_rules! reduction {
 
 impl Simd for Avx2 {
     type Vector = Vector;
-    type Integers = [__m256i; 2];
     type Operand = f32;
     /// Three would need all 16 registers, and the compiler then keeps sums in memory.
     const ROWS: usize = 2;
@@ -186,36 +185,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn start_integers(self, _: i32) -> [__m256i; 2] {
-        unsafe { [_mm256_setzero_si256(); 2] }
-    }
-
-    #[inline(always)]
-    fn to_floats(self, a: [__m256i; 2]) -> Vector {
-        unsafe { [_mm256_cvtepi32_ps(a[0]), _mm256_cvtepi32_ps(a[1])] }
-    }
-
-    /// Biased bytes would overflow the 16-bit sums of `vpmaddubsw`, so the sign moves to the other side instead.
-    #[inline(always)]
-    unsafe fn dot_bytes<const R: usize>(
-        self,
-        sums: &mut [[[__m256i; 2]; 2]; R],
-        left: *const u32,
-        stride: usize,
-        right: [*const u32; 2],
-    ) {
+    fn select_above(self, a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector {
         unsafe {
-            for quarter in 0..4 {
-                let biased = _mm256_loadu_si256(right[quarter / 2].add(quarter % 2 * LANES / 2).cast());
-                let signed = _mm256_xor_si256(biased, _mm256_set1_epi8(i8::MIN));
-                let sizes = _mm256_abs_epi8(signed);
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let four = _mm256_sign_epi8(_mm256_set1_epi32(left.add(row * stride).read().cast_signed()), signed);
-                    let sum = &mut sums[quarter / 2][quarter % 2];
-                    let products = _mm256_madd_epi16(_mm256_maddubs_epi16(sizes, four), _mm256_set1_epi16(1));
-                    *sum = _mm256_add_epi32(*sum, products);
-                }
-            }
+            let above = [_mm256_cmp_ps::<_CMP_GT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_GT_OQ>(a[1], b[1])];
+            [_mm256_blendv_ps(otherwise[0], then[0], above[0]), _mm256_blendv_ps(otherwise[1], then[1], above[1])]
+        }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, from: &[i8; LANES]) -> Vector {
+        unsafe {
+            let (low, high) =
+                (_mm_loadl_epi64(from.as_ptr().cast()), _mm_loadl_epi64(from[LANES / 2..].as_ptr().cast()));
+            [_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low)), _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(high))]
         }
     }
 }

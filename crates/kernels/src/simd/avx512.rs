@@ -28,25 +28,15 @@ impl Avx512<f32> {
         }
         unsafe { enabled(self, kernel) }
     }
-
-    /// Gives the kernel back if the CPU has no VNNI, as Skylake has not.
-    pub(crate) fn run_on_bytes<K: Kernel>(self, kernel: K) -> Result<K::Output, K> {
-        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enabled<K: Kernel>(simd: Avx512<f32>, kernel: K) -> K::Output {
-            kernel.run(simd)
-        }
-        if is_x86_feature_detected!("avx512vnni") { Ok(unsafe { enabled(self, kernel) }) } else { Err(kernel) }
-    }
 }
 
 impl Avx512<bf16> {
     pub(crate) fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
-        Avx512::<f32>::detect().filter(|_| found).map(|_| Self(PhantomData))
+        Avx512::<f32>::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(|_| Self(PhantomData))
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl")]
         fn enabled<K: Kernel>(simd: Avx512<bf16>, kernel: K) -> K::Output {
             kernel.run(simd)
         }
@@ -65,7 +55,6 @@ macro_rules! binary {
 
 impl<O: Form> Simd for Avx512<O> {
     type Vector = __m512;
-    type Integers = __m512i;
     type Operand = O;
     const ROWS: usize = 12;
 
@@ -80,6 +69,11 @@ impl<O: Form> Simd for Avx512<O> {
     #[inline(always)]
     fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
         unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn select_above(self, a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 {
+        unsafe { _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b), otherwise, then) }
     }
 
     #[inline(always)]
@@ -153,31 +147,16 @@ impl<O: Form> Simd for Avx512<O> {
     }
 
     #[inline(always)]
-    fn start_integers(self, excess: i32) -> __m512i {
-        unsafe { _mm512_set1_epi32(excess) }
+    fn load_i8(self, from: &[i8; LANES]) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.as_ptr().cast()))) }
     }
 
     #[inline(always)]
-    fn to_floats(self, a: __m512i) -> __m512 {
-        unsafe { _mm512_cvtepi32_ps(a) }
-    }
-
-    #[inline(always)]
-    unsafe fn dot_bytes<const R: usize>(
-        self,
-        sums: &mut [[__m512i; 2]; R],
-        left: *const u32,
-        stride: usize,
-        right: [*const u32; 2],
-    ) {
-        unsafe {
-            let (low, high) = (_mm512_loadu_si512(right[0].cast()), _mm512_loadu_si512(right[1].cast()));
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let four = _mm512_set1_epi32(left.add(row * stride).read().cast_signed());
-                sums[0] = _mm512_dpbusd_epi32(sums[0], low, four);
-                sums[1] = _mm512_dpbusd_epi32(sums[1], high, four);
-            }
-        }
+    fn pair_up(self, firsts: __m512, seconds: __m512) -> Option<[u32; LANES]> {
+        let pairs = unsafe {
+            _mm512_or_si512(_mm512_srli_epi32::<16>(_mm512_castps_si512(firsts)), _mm512_castps_si512(seconds))
+        };
+        (size_of::<O>() == size_of::<bf16>()).then_some(unsafe { transmute::<__m512i, [u32; LANES]>(pairs) })
     }
 }
 

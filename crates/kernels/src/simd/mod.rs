@@ -12,7 +12,7 @@ mod neon;
 mod portable;
 
 #[cfg(target_arch = "aarch64")]
-pub(crate) use neon::Neon;
+pub(crate) use neon::{Neon, quarters};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
@@ -21,8 +21,8 @@ pub(crate) use self::portable::Portable;
 /// Floats in a vector. Heads are padded to a multiple of it.
 pub const LANES: usize = 16;
 
-/// Added to each byte of weights, since VNNI multiplies an unsigned byte by a signed one.
-pub(crate) const BYTE_BIAS: i32 = 128;
+/// Adding it to a float within ±2²² leaves the nearest integer in the low bits.
+pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
 
 /// At or below this exponent [`Simd::exp2`] gives exactly 0, which also keeps denormals out of the products.
 const EXP2_FLOOR: f32 = -100.0;
@@ -60,8 +60,6 @@ pub(crate) trait Kernel {
 pub(crate) trait Simd: Copy {
     /// [`LANES`] floats.
     type Vector: Copy;
-    /// [`LANES`] sums of products of bytes.
-    type Integers: Copy;
     /// One element of a product's left side, in the form that [`Simd::dot`] takes fastest. At most four bytes.
     type Operand: Operand;
     /// How many rows of two vectors the registers can accumulate at once.
@@ -79,6 +77,14 @@ pub(crate) trait Simd: Copy {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a × b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `then` in the lanes where `a` is above `b`, and `otherwise` in the rest.
+    fn select_above(
+        self,
+        a: Self::Vector,
+        b: Self::Vector,
+        then: Self::Vector,
+        otherwise: Self::Vector,
+    ) -> Self::Vector;
     fn sum(self, a: Self::Vector) -> f32;
     fn largest(self, a: Self::Vector) -> f32;
     /// `x − floor(x)`.
@@ -101,6 +107,15 @@ pub(crate) trait Simd: Copy {
             let bits = u32::from(from[lane].to_bits());
             floats[lane] =
                 f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+        }
+        self.load(&floats)
+    }
+
+    #[inline(always)]
+    fn load_i8(self, from: &[i8; LANES]) -> Self::Vector {
+        let mut floats = [0.0; LANES];
+        for lane in 0..LANES {
+            floats[lane] = from[lane].into();
         }
         self.load(&floats)
     }
@@ -166,23 +181,11 @@ pub(crate) trait Simd: Copy {
         }
     }
 
-    /// Where [`Self::dot_bytes`] starts for a row. `excess` is [`BYTE_BIAS`] times the sum of its bytes, negated: what
-    /// an instruction set that multiplies the right side as it is stored must take off.
-    fn start_integers(self, excess: i32) -> Self::Integers;
-    fn to_floats(self, a: Self::Integers) -> Self::Vector;
-
-    /// One step of a product of bytes. Row `r` has four at `left + r × stride`; each of `right` has [`LANES`] fours,
-    /// with [`BYTE_BIAS`] added. No value is −128.
-    ///
-    /// # Safety
-    /// All of that must be readable, and the kernel must have been started by `Isa::run_on_bytes`.
-    unsafe fn dot_bytes<const R: usize>(
-        self,
-        sums: &mut [[Self::Integers; 2]; R],
-        left: *const u32,
-        stride: usize,
-        right: [*const u32; 2],
-    );
+    /// Makes pairs of bf16 from floats that bf16 holds exactly, if [`Self::dot`] multiplies such pairs as they are.
+    #[inline(always)]
+    fn pair_up(self, _firsts: Self::Vector, _seconds: Self::Vector) -> Option<[u32; LANES]> {
+        None
+    }
 
     /// `2^x` by one of the polynomials above. Exactly 1 at 0, and exactly 0 at −∞.
     #[inline(always)]

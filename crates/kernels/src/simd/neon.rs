@@ -3,7 +3,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "a value of `Neon` proves that each intrinsic can run")]
 
 use std::arch::aarch64::*;
-use std::arch::{asm, is_aarch64_feature_detected};
+use std::arch::is_aarch64_feature_detected;
 
 use super::{EXP2_FLOOR, Kernel, LANES, Simd};
 
@@ -24,16 +24,6 @@ impl Neon {
     }
 }
 
-/// Its intrinsic is not yet stable.
-#[inline]
-#[target_feature(enable = "dotprod")]
-fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
-    unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
-    }
-    sum
-}
-
 type Vector = [float32x4_t; 4];
 
 /// The array of `$body` for each quarter `$i` of a vector.
@@ -45,6 +35,7 @@ macro_rules! quarters {
         unsafe { [$({ let $i: usize = $index; $body }),*] }
     };
 }
+pub(crate) use quarters;
 
 macro_rules! binary {
     ($($name:ident = $intrinsic:ident),*) => {$(
@@ -57,7 +48,6 @@ macro_rules! binary {
 
 impl Simd for Neon {
     type Vector = Vector;
-    type Integers = [int32x4_t; 4];
     type Operand = f32;
     const ROWS: usize = 3;
 
@@ -143,31 +133,7 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn start_integers(self, _: i32) -> [int32x4_t; 4] {
-        unsafe { [vdupq_n_s32(0); 4] }
-    }
-
-    #[inline(always)]
-    fn to_floats(self, a: [int32x4_t; 4]) -> Vector {
-        quarters!(|i| vcvtq_f32_s32(a[i]))
-    }
-
-    #[inline(always)]
-    unsafe fn dot_bytes<const R: usize>(
-        self,
-        sums: &mut [[[int32x4_t; 4]; 2]; R],
-        left: *const u32,
-        stride: usize,
-        right: [*const u32; 2],
-    ) {
-        unsafe {
-            for eighth in 0..8 {
-                let signed = veorq_s8(vld1q_s8(right[eighth / 4].add(eighth % 4 * 4).cast()), vdupq_n_s8(i8::MIN));
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let sum = &mut sums[eighth / 4][eighth % 4];
-                    *sum = sdot(*sum, signed, vreinterpretq_s8_u32(vld1q_dup_u32(left.add(row * stride))));
-                }
-            }
-        }
+    fn select_above(self, a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector {
+        quarters!(|i| vbslq_f32(vcgtq_f32(a[i], b[i]), then[i], otherwise[i]))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{BYTE_BIAS, EXP2_FLOOR, Kernel, LANES, Simd};
+use super::{EXP2_FLOOR, Kernel, LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -27,7 +27,6 @@ macro_rules! binary {
 
 impl Simd for Portable {
     type Vector = Vector;
-    type Integers = [i32; LANES];
     type Operand = f32;
     const ROWS: usize = 1;
 
@@ -107,32 +106,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn start_integers(self, _: i32) -> [i32; LANES] {
-        [0; LANES]
-    }
-
-    #[inline(always)]
-    fn to_floats(self, a: [i32; LANES]) -> Vector {
-        a.map(|x| x as f32)
-    }
-
-    #[inline(always)]
-    unsafe fn dot_bytes<const R: usize>(
-        self,
-        sums: &mut [[[i32; LANES]; 2]; R],
-        left: *const u32,
-        stride: usize,
-        right: [*const u32; 2],
-    ) {
-        for (row, sums) in sums.iter_mut().enumerate() {
-            for (sums, right) in sums.iter_mut().zip(right) {
-                // SAFETY: the caller's promise.
-                let (own, fours) =
-                    unsafe { (*left.add(row * stride).cast::<[i8; 4]>(), &*right.cast::<[[u8; 4]; LANES]>()) };
-                for (sum, four) in sums.iter_mut().zip(fours) {
-                    *sum += own.iter().zip(four).map(|(&a, &b)| i32::from(a) * (i32::from(b) - BYTE_BIAS)).sum::<i32>();
-                }
-            }
-        }
+    fn select_above(self, a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector {
+        from_fn(|lane| if a[lane] > b[lane] { then[lane] } else { otherwise[lane] })
     }
 }

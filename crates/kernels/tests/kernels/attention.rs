@@ -3,7 +3,7 @@ use kvloom_kernels::{
     Cpu, Growth, Heads, KvCache, KvElement, KvShape, Operands, Queries, Rotary, Rotations, Slot, reference,
 };
 
-use crate::{assert_close, cpus, random, rows_of, unpack};
+use crate::{assert_close, float_cpus as cpus, random, rows_of, unpack};
 
 const LAYER: usize = 1;
 
@@ -22,7 +22,7 @@ impl Case {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let head_dim = [16, 64, 80, 128, 512][seed as usize % 5];
-        let element = [KvElement::Bf16, KvElement::F16, KvElement::Bf16][(seed + seed / 3) as usize % 3];
+        let element = [KvElement::Bf16, KvElement::F16, KvElement::Int8][(seed + seed / 3) as usize % 3];
         let shape = KvShape { element, layers: 2, heads: rng.usize(1..3), head_dim, block_size: 16 * rng.usize(1..4) };
         let (heads, tokens) = (shape.heads * rng.usize(1..6), rng.usize(257..600));
         let mut blocks: Vec<u32> = (0..tokens.div_ceil(shape.block_size) as u32).collect();
@@ -91,7 +91,8 @@ fn attention_matches_the_reference() {
             [0, 1, 15, 16, 37, 255, 256, case.qkv.len() - 1].map(|position| (position, case.expected(position)));
         for mut cpu in cpus(2) {
             let found = case.run(&mut cpu, &mut case.cache(), &case.all());
-            expected.iter().for_each(|(position, expected)| assert_close(cpu.isa, &found[*position], expected, 0.02));
+            let limit = if case.shape.element == KvElement::Int8 { 0.04 } else { 0.02 };
+            expected.iter().for_each(|(position, expected)| assert_close(cpu.isa, &found[*position], expected, limit));
         }
     }
 }
@@ -177,5 +178,27 @@ fn a_block_has_its_documented_layout_and_takes_only_finite_values() {
     assert_eq!(elements.filter(|&(_, bits)| bits != 0).collect::<Vec<_>>(), [(key, 0x3f80), (value, 0x4000)]);
     assert!(kv.write_block(0, &bytes).is_ok());
     bytes[2 * key + 1] = 0x7f;
+    assert!(kv.write_block(0, &bytes).is_err());
+}
+
+/// As for the block above.
+#[test]
+fn an_int8_block_has_its_documented_layout_and_takes_only_finite_scales() {
+    let shape = KvShape { element: KvElement::Int8, layers: 2, heads: 1, head_dim: 64, block_size: 16 };
+    let (kv, mut rotations) = (KvCache::new(shape, 1, Growth::Grows).unwrap(), Rotations::new(Rotary::new(Vec::new())));
+    rotations.set_positions([0].into_iter());
+    // The Hadamard matrix gathers an even key into its first dimension.
+    let mut qkv = [vec![0.0; 64], vec![127.0 / 8.0; 64], vec![0.0; 64]].concat();
+    qkv[128 + 37] = -254.0;
+    let (mut rows, slots) = (rows_of(&[qkv]), [Slot { block: 0, offset: 3 }]);
+    cpus(1).next().unwrap().rotate_and_store(&mut rows, &Heads::new(1, 64), &rotations, Some(&slots), &kv, LAYER);
+
+    let mut bytes = vec![0; shape.content_bytes()];
+    kv.read_block(0, &mut bytes);
+    let written: Vec<_> = bytes[2112..].iter().copied().enumerate().filter(|&(_, byte)| byte != 0).collect();
+    assert_eq!(written, [(3, 127), (1024 + 512 + 64 + 16 + 5, 0x81), (2054, 0x80), (2055, 0x3f), (2087, 0x40)]);
+    bytes[..2048].fill(0xff);
+    assert!(kv.write_block(0, &bytes).is_ok());
+    bytes[2112 + 2055] = 0x7f;
     assert!(kv.write_block(0, &bytes).is_err());
 }

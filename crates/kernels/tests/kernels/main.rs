@@ -5,12 +5,17 @@ mod encoder;
 mod logits;
 mod matmul;
 mod pool;
+mod quantized;
 
 use fastrand::Rng;
-use kvloom_kernels::{Cpu, Isa, Matrix, Operands, Output, Packer, Precision, Rows, STRIP_ROWS, bf16};
+use kvloom_kernels::{Cpu, Format, Isa, Matrix, Operands, Output, Packer, Rows, STRIP_ROWS, Strip, bf16, f16};
 
 fn cpus(threads: usize) -> impl Iterator<Item = Cpu> {
     Isa::available().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
+}
+
+fn float_cpus(threads: usize) -> impl Iterator<Item = Cpu> {
+    cpus(threads).filter(|cpu| Isa::available_for_floats().contains(&cpu.isa))
 }
 
 /// Values in ±`scale` that bf16 holds exactly.
@@ -29,15 +34,20 @@ fn values_of(rows: &Rows) -> Vec<Vec<f32>> {
 }
 
 fn pack(cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
-    pack_as(Precision::Bf16, cpu, weights, columns)
+    pack_as(Format::Bf16, cpu, weights, columns)
 }
 
-fn pack_as(precision: Precision, cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
-    let read = |strip: usize, into: &mut [bf16]| {
-        into.iter_mut().zip(&weights[strip * STRIP_ROWS * columns..]).for_each(|(into, &x)| *into = bf16::from_f32(x));
+fn pack_as(format: Format, cpu: &mut Cpu, weights: &[f32], columns: usize) -> Matrix {
+    let read = |strip: usize, into: Strip<'_>| {
+        let source = &weights[strip * STRIP_ROWS * columns..];
+        match into {
+            Strip::Bf16(into) => into.iter_mut().zip(source).for_each(|(into, &x)| *into = bf16::from_f32(x)),
+            Strip::F16(into) => into.iter_mut().zip(source).for_each(|(into, &x)| *into = f16::from_f32(x)),
+            Strip::Quantized(..) => panic!("the weights are floats"),
+        }
         Ok(())
     };
-    Packer::default().pack(cpu, precision, (weights.len() / columns, columns), read).unwrap()
+    Packer::default().pack(cpu, (weights.len() / columns, columns), |_| format, read).unwrap()
 }
 
 /// Reads operands back through a product with the identity.

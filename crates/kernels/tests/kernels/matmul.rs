@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use kvloom_kernels::{Activation, Cpu, Operands, Output, Precision, RmsNorm, Rows, STRIP_ROWS, reference};
+use kvloom_kernels::{Activation, Cpu, Format, Matrix, Operands, Output, Quant, RmsNorm, Rows, STRIP_ROWS, reference};
 
 use crate::{assert_close, cpus, pack, pack_as, random, rows_of, unpack, values_of};
 
@@ -11,6 +11,18 @@ fn normalise(cpu: &mut Cpu, input: &[Vec<f32>], gain: &[f32]) -> Operands {
     operands
 }
 
+pub(crate) fn normalised(input: &[f32]) -> Vec<f32> {
+    reference::rms_norm(input, &vec![1.0; input.len()], EPSILON)
+}
+
+/// The product of each row, [`normalised`], with the matrix.
+pub(crate) fn multiply(cpu: &mut Cpu, input: &[Vec<f32>], matrix: &Matrix) -> Vec<Vec<f32>> {
+    let (operands, mut out) =
+        (normalise(cpu, input, &vec![1.0; matrix.columns()]), Rows::new(input.len(), matrix.rows()).unwrap());
+    cpu.matmul(&operands, matrix, Output::Store(&mut out));
+    values_of(&out)
+}
+
 #[test]
 fn norms_and_products_match_the_reference() {
     for (mut cpu, seed) in (0..30).flat_map(|seed| cpus(2).map(move |cpu| (cpu, seed))) {
@@ -20,7 +32,8 @@ fn norms_and_products_match_the_reference() {
         let (gain, weights) = (random(&mut rng, columns, 2.0), random(&mut rng, outputs * columns, 1.0));
         let before: Vec<_> = (0..rows).map(|_| random(&mut rng, outputs, 5.0)).collect();
 
-        let (operands, matrix) = (normalise(&mut cpu, &input, &gain), pack(&mut cpu, &weights, columns));
+        let format = [Format::Bf16, Format::F16][seed as usize % 2];
+        let (operands, matrix) = (normalise(&mut cpu, &input, &gain), pack_as(format, &mut cpu, &weights, columns));
         let normed = unpack(&mut cpu, &operands, rows, columns);
         let (mut stored, mut added) = (rows_of(&before), rows_of(&before));
         cpu.matmul(&operands, &matrix, Output::Store(&mut stored));
@@ -60,20 +73,16 @@ fn a_gated_product_matches_the_reference_even_for_huge_gates() {
 
 #[test]
 fn a_row_has_the_same_bits_alone_as_in_a_batch_of_several_bands() {
-    let each = |precision| cpus(1).zip(cpus(3)).map(move |cpus| (cpus, precision));
-    for ((mut alone, mut together), precision) in each(Precision::Bf16).chain(each(Precision::Int8)) {
+    let each = |format| cpus(1).zip(cpus(3)).map(move |cpus| (cpus, format));
+    for ((mut alone, mut together), format) in
+        [Format::Bf16, Format::F16, Quant::Int8.into()].into_iter().flat_map(each)
+    {
         let mut rng = Rng::with_seed(2);
         let (rows, columns, outputs) = (407, 1552, 70);
         let input: Vec<_> = (0..rows).map(|_| random(&mut rng, columns, 1.0)).collect();
-        let matrix = pack_as(precision, &mut alone, &random(&mut rng, outputs * columns, 1.0), columns);
-        let multiply = |cpu: &mut Cpu, input: &[Vec<f32>]| {
-            let (operands, mut out) =
-                (normalise(cpu, input, &vec![1.0; columns]), Rows::new(input.len(), outputs).unwrap());
-            cpu.matmul(&operands, &matrix, Output::Store(&mut out));
-            values_of(&out)
-        };
-        let singly: Vec<_> = input.chunks(1).flat_map(|row| multiply(&mut alone, row)).collect();
-        assert_eq!(multiply(&mut together, &input), singly, "{}", alone.isa);
+        let matrix = pack_as(format, &mut alone, &random(&mut rng, outputs * columns, 1.0), columns);
+        let singly: Vec<_> = input.chunks(1).flat_map(|row| multiply(&mut alone, row, &matrix)).collect();
+        assert_eq!(multiply(&mut together, &input, &matrix), singly, "{}", alone.isa);
     }
 }
 
@@ -86,41 +95,5 @@ fn a_packed_row_reads_back_exactly() {
         let mut row = vec![0.0; columns];
         matrix.read_row(cpu.isa, index, &mut row);
         assert_eq!(row, expected);
-    }
-}
-
-#[test]
-fn products_of_bytes_match_the_reference() {
-    for (mut cpu, seed) in (0..30).flat_map(|seed| cpus(2).map(move |cpu| (cpu, seed))) {
-        let mut rng = Rng::with_seed(seed);
-        let (rows, columns, outputs) = (seed as usize + 1, 16 * rng.usize(1..14), rng.usize(20..100));
-        let input: Vec<_> = (0..rows).map(|_| random(&mut rng, columns, 3.0)).collect();
-        let (gain, weights) = (random(&mut rng, columns, 2.0), random(&mut rng, outputs * columns, 1.0));
-        let (operands, matrix) =
-            (normalise(&mut cpu, &input, &gain), pack_as(Precision::Int8, &mut cpu, &weights, columns));
-        let mut out = Rows::new(rows, outputs).unwrap();
-        cpu.matmul(&operands, &matrix, Output::Store(&mut out));
-        for (row, input) in input.iter().enumerate() {
-            let expected = reference::matmul(&reference::rms_norm(input, &gain, EPSILON), &weights);
-            assert_close(cpu.isa, out.row(row), &expected, 0.025);
-        }
-        for (index, expected) in weights.chunks(columns).enumerate() {
-            let mut row = vec![0.0; columns];
-            matrix.read_row(cpu.isa, index, &mut row);
-            assert_close(cpu.isa, &row, expected, 0.025);
-        }
-    }
-}
-
-/// Every byte of both sides is ±127 here, which would saturate a 16-bit sum of biased bytes.
-#[test]
-fn the_largest_bytes_do_not_overflow_and_zeros_stay_zeros() {
-    for mut cpu in cpus(1) {
-        let spike = |height: f32| [vec![height], vec![0.0; 63]].concat();
-        let matrix = pack_as(Precision::Int8, &mut cpu, &[spike(1.0), spike(-1.0), spike(0.0)].concat(), 64);
-        let operands = normalise(&mut cpu, &[spike(5.0), spike(-5.0), spike(0.0)], &[1.0; 64]);
-        let mut out = Rows::new(3, 3).unwrap();
-        cpu.matmul(&operands, &matrix, Output::Store(&mut out));
-        assert_close(cpu.isa, &values_of(&out).concat(), &[8.0, -8.0, 0.0, -8.0, 8.0, 0.0, 0.0, 0.0, 0.0], 0.005);
     }
 }

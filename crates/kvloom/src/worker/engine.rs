@@ -1,24 +1,21 @@
 //! `kvloom engine`, and the engine's flags.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
 use bytesize::ByteSize;
 use kvloom_api::{AutoSpans, ResponseStore, limits};
-use kvloom_engine::{Engine, EngineConfig, EngineInfo, Lookup};
-use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
+use kvloom_engine::{Engine, EngineConfig, EngineInfo};
+use kvloom_model::Pool;
 use kvloom_net::{ApiKey, require_keys};
-use kvloom_prompt::{Checks, Hub, ModelFiles, PromptFormat};
 use kvloom_route::AffinityConfig;
 use kvloom_worker::{Metrics, Worker, WorkerOptions};
-use tokio::task::spawn_blocking;
 
 use crate::cli::config_file::ConfigFlag;
 use crate::cli::listen::ListenFlags;
-use crate::worker::images::{ImageFlags, Sight, read_image_settings};
+use crate::worker::images::ImageFlags;
 use crate::worker::kv::KvFlags;
+use crate::worker::model::{Loaded, ModelFlags, Needs};
 use crate::worker::publish::PublishFlags;
 use crate::worker::ranks::RankFlags;
+use crate::worker::speculation::Speculation;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
@@ -50,15 +47,8 @@ impl Command {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub(crate) struct EngineFlags {
-    /// A Hugging Face id, or a folder
-    #[arg(default_value = "HuggingFaceTB/SmolLM2-360M-Instruct", help_heading = None)]
-    model: String,
-    /// The branch, tag or commit of the model on Hugging Face [default: main]
-    #[arg(long, value_name = "REVISION")]
-    revision: Option<String>,
-    /// A Jinja chat template to use in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelFlags,
     /// The names that clients may call the model by [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
@@ -68,25 +58,20 @@ pub(crate) struct EngineFlags {
     /// Compute threads of each worker or rank [default: the usable cores, shared among them]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// The vector instructions to use: auto, avx512-bf16, avx512, avx2, neon or portable
-    #[arg(long, value_name = "NAME", default_value = "auto")]
-    kernels: Isa,
-    /// Hold and multiply the weights as 8-bit integers: about twice as fast in half the memory, and slightly less exact
-    #[arg(long, value_name = "METHOD", value_parser = ["int8"])]
-    quantization: Option<String>,
-    /// Guess tokens from earlier text, which speeds up replies that copy and changes none: '{"method": "ngram"}'
+    /// Guess tokens ahead, which speeds up replies and changes none: '{"model": "DRAFT_MODEL"}' asks a small model, and
+    /// '{"method": "ngram"}' copies from earlier text
     #[arg(long, value_name = "JSON", value_parser = crate::worker::speculation::parse)]
-    speculative_config: Option<Lookup>,
-    /// The most tokens in a prompt and its reply together [default: the model's context]
+    speculative_config: Option<Speculation>,
+    /// The most tokens in a prompt and its reply together [default: the model's context, or what the KV cache holds]
     #[arg(long, value_name = "TOKENS")]
     max_model_len: Option<usize>,
     /// Tokens in a block of the KV cache: a multiple of 16
     #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().block_size)]
     block_size: usize,
-    /// The most memory that the KV cache of each worker or rank may take, such as 512MiB or 4GiB
+    /// The most memory that the KV cache of each worker or rank may take, such as 512MiB or 4GiB [default: half of the
+    /// free memory, shared among them]
     #[arg(long, value_name = "SIZE", visible_alias = "kv-cache-memory-bytes")]
-    #[arg(default_value_t = ByteSize(EngineConfig::default().kv_cache_memory))]
-    kv_cache_memory: ByteSize,
+    kv_cache_memory: Option<ByteSize>,
     /// The most tokens in one step. Fewer means shorter pauses in streams while a long prompt is read
     #[arg(long, value_name = "TOKENS", default_value_t = EngineConfig::default().max_num_batched_tokens)]
     max_num_batched_tokens: usize,
@@ -131,9 +116,13 @@ impl EngineFlags {
         let channel = self.kv.channel(channel_host).await?;
         let Layout { workers, ranks, affinity } = layout;
         let count = workers * ranks;
-        let config = self.config(count);
-        let (model, prompts, sight) = self.load(&config).await?;
-        let names = if self.served_model_name.is_empty() { &[self.model.clone()][..] } else { &self.served_model_name };
+        let (mut config, name) = (self.config(count), &self.model.model);
+        let Loaded { model, prompts, sight, draft, memory } = self.model.load(self.needs(&config)).await?;
+        config.draft = draft;
+        let within_memory = || config.cache_memory_within(&*model, memory.for_each_of(count));
+        config.kv_cache_memory = self.kv_cache_memory.map_or_else(within_memory, |size| size.as_u64());
+        let names =
+            if self.served_model_name.is_empty() { std::slice::from_ref(name) } else { &self.served_model_name };
         let engines = (0..count).map(|_| Engine::start(model.clone(), &config)).collect::<Result<Vec<_>, _>>()?;
         self.events.start(&engines).await?;
         let options = WorkerOptions {
@@ -145,18 +134,17 @@ impl EngineFlags {
             affinity,
             disk: self.kv.disk(&engines[0])?,
             responses: ResponseStore::new(self.max_stored_responses_size.as_u64().try_into().unwrap_or(usize::MAX)),
-            ..WorkerOptions::new(&self.model)
+            ..WorkerOptions::new(name)
         };
         let (info, metrics) = (*engines[0].info(), Metrics::default());
         tracing::info!(
-            kernels = %self.kernels,
+            kernels = %self.model.kernels,
             workers,
             ranks,
             threads = config.threads,
             context = info.max_model_len,
             cache_tokens = info.num_blocks * info.block_size,
-            "loaded {}",
-            self.model,
+            "loaded {name}",
         );
         let worker = |(index, engines)| {
             let vision = sight.as_ref().map(|sight| sight.start(config.threads * ranks)).transpose()?;
@@ -167,64 +155,26 @@ impl EngineFlags {
         Ok(Started { workers, metrics, info })
     }
 
-    /// Finds the model's files. Whatever can be refused without the weights is refused before they are downloaded.
-    async fn fetch(&self, engine: EngineConfig) -> anyhow::Result<ModelFiles> {
-        let (name, template, auto_spans) = (self.model.clone(), self.chat_template.clone(), self.auto_spans.is_some());
-        let hub = Hub { revision: self.revision.clone(), ..Hub::from_env() };
-        let fetch = move || {
-            let config = |path: &Path| {
-                let model = ModelConfig::read(path)?.for_context(engine.max_model_len);
-                anyhow::ensure!(
-                    !(auto_spans && model.has_recurrent_layers()),
-                    "--auto-spans cannot be used: this model has recurrent layers, whose state cannot be moved to another position"
-                );
-                Ok(engine.check(model.max_positions)?)
-            };
-            let before_weights = |files: &ModelFiles| {
-                PromptFormat::load(&files.clone().with_chat_template(template.clone()))?;
-                read_image_settings(files).map(drop)
-            };
-            let files =
-                ModelFiles::fetch_from(&hub, &name, &Checks { config: &config, before_weights: &before_weights });
-            files.map(|files| files.with_chat_template(template))
-        };
-        Ok(spawn_blocking(fetch).await??)
-    }
-
-    /// Reads the weights and the tokenizer side by side.
-    async fn load(&self, config: &EngineConfig) -> anyhow::Result<(Arc<CpuModel>, Arc<PromptFormat>, Option<Sight>)> {
-        let precision = if self.quantization.is_some() { Precision::Int8 } else { Precision::Bf16 };
-        let arithmetic = Arithmetic { isa: self.kernels, precision };
-        let files = Arc::new(self.fetch(config.clone()).await?);
-        let prompts = spawn_blocking({
-            let files = files.clone();
-            move || PromptFormat::load(&files)
-        });
-        let (images, theirs) = (self.images.clone(), files.clone());
-        let sight = spawn_blocking(move || images.load(&theirs, arithmetic.isa));
-        let max_model_len = self.max_model_len;
-        let model = spawn_blocking(move || {
-            let config = ModelConfig::read(&files.config)?.for_context(max_model_len);
-            CpuModel::load(config, &files.weights, arithmetic, Pool::default_threads())
-        });
-        // The tokenizer is ready first, so a fault in it or in the template shows at once.
-        let prompts = Arc::new(prompts.await??);
-        Ok((Arc::new(model.await??), prompts, sight.await??))
+    fn needs(&self, engine: &EngineConfig) -> Needs {
+        let draft =
+            if let Some(Speculation::Draft(draft)) = &self.speculative_config { Some(draft.clone()) } else { None };
+        Needs { engine: engine.clone(), auto_spans: self.auto_spans.is_some(), images: self.images.clone(), draft }
     }
 
     pub(crate) fn auto_spans(&self) -> Option<AutoSpans> {
         self.auto_spans.as_deref().map(AutoSpans::new)
     }
 
+    /// All but what depends on the model.
     fn config(&self, engines: usize) -> EngineConfig {
         EngineConfig {
             threads: self.threads.unwrap_or((Pool::default_threads() / engines).max(1)),
             max_model_len: self.max_model_len,
             block_size: self.block_size,
-            kv_cache_memory: self.kv_cache_memory.as_u64(),
             max_num_batched_tokens: self.max_num_batched_tokens,
             max_num_seqs: self.max_num_seqs,
-            lookup: self.speculative_config,
+            lookup: if let Some(Speculation::Lookup(lookup)) = self.speculative_config { Some(lookup) } else { None },
+            ..EngineConfig::default()
         }
     }
 }

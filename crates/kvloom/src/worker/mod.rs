@@ -3,6 +3,8 @@
 pub(crate) mod engine;
 pub(crate) mod images;
 pub(crate) mod kv;
+mod memory;
+mod model;
 pub(crate) mod publish;
 pub(crate) mod ranks;
 pub(crate) mod speculation;

@@ -11,6 +11,7 @@ mod images;
 mod limits;
 mod measuring;
 mod precise;
+mod precisions;
 mod pricing;
 mod publishing;
 mod pulls;

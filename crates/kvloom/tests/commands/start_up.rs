@@ -73,7 +73,7 @@ async fn a_cached_model_starts_without_the_hub_and_stops_on_sigterm() {
 }
 
 /// Copies the config of a tiny checkpoint of `family` into `folder`, with a real tokenizer.
-fn copy_tiny(family: &str, folder: &Path, with_weights: bool) {
+pub(crate) fn copy_tiny(family: &str, folder: &Path, with_weights: bool) {
     let tiny = Path::new(env!("CARGO_MANIFEST_DIR")).join("../model/tests/data/families").join(family);
     fs::create_dir_all(folder).unwrap();
     for name in ["config.json"].into_iter().chain(with_weights.then_some("model.safetensors")) {

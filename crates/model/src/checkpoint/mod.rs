@@ -1,20 +1,27 @@
-//! Reading tensors from safetensors files. They are read, not mapped, so loading never holds a second copy.
+//! Finding tensors in safetensors files or GGUF files.
 
 mod slab;
+mod tensor;
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use half::{bf16, f16};
+use kvloom_gguf::Header;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 pub(crate) use self::slab::{Quantization, Slab};
+pub(crate) use self::tensor::Tensor;
+use self::tensor::{GGUF_KINDS, Kind};
+use crate::config::ModelConfig;
 use crate::error::LoadError;
+use crate::gguf::names;
+
+const FLOATS: [Kind; 3] = [Kind::Plain(Dtype::BF16), Kind::Plain(Dtype::F16), Kind::Plain(Dtype::F32)];
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -32,19 +39,53 @@ const PREFIXES: [(&str, &str); 6] = [
 
 pub(crate) struct Checkpoint {
     tensors: HashMap<String, Tensor>,
-    renames: &'static [(&'static str, &'static str)],
+    naming: Naming,
     quantization: Quantization,
+    /// The stored names of the tensors that have been taken.
+    taken: RefCell<HashSet<String>>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Tensor {
-    file: Arc<File>,
-    offset: u64,
-    dtype: Dtype,
-    pub(crate) shape: Vec<usize>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Naming {
+    /// Parts of the names that will be asked for, each with what may be stored in its place.
+    Safetensors(&'static [(&'static str, &'static str)]),
+    Gguf,
 }
 
 impl Checkpoint {
+    /// The `files` of the decoder that `config` describes.
+    pub(crate) fn of_decoder(config: &ModelConfig, files: &[PathBuf]) -> Result<Self, LoadError> {
+        match files.first().filter(|_| config.gguf.is_some()) {
+            Some(first) => Self::of_gguf(&kvloom_gguf::read_parts(first)?),
+            None => Ok(Self {
+                naming: Naming::Safetensors(config.family.renames),
+                quantization: config.quantization,
+                ..Self::open(files)?
+            }),
+        }
+    }
+
+    pub(crate) fn of_gguf(parts: &[(PathBuf, Header)]) -> Result<Self, LoadError> {
+        let mut tensors = HashMap::new();
+        for (path, header) in parts {
+            let file = Arc::new(File::open(path).map_err(|cause| LoadError::Unreadable { path: path.clone(), cause })?);
+            for kvloom_gguf::Tensor { name, shape, kind, offset, .. } in header.tensors.iter().cloned() {
+                let stored = kind.name();
+                let Some(&(_, kind)) = GGUF_KINDS.iter().find(|(known, _)| *known == stored) else {
+                    let known = GGUF_KINDS.map(|(known, _)| known).join(", ");
+                    return Err(LoadError::Unsupported(format!("its tensor {name} is {stored}, not one of {known}")));
+                };
+                tensors.insert(name, Tensor { file: Arc::clone(&file), offset, kind, shape });
+            }
+        }
+        Ok(Self::of(tensors, Naming::Gguf))
+    }
+
+    fn of(tensors: HashMap<String, Tensor>, naming: Naming) -> Self {
+        Self { tensors, naming, quantization: Quantization::None, taken: RefCell::default() }
+    }
+
+    /// Safetensors files, whose tensors go by their own names.
     pub(crate) fn open(paths: &[PathBuf]) -> Result<Self, LoadError> {
         let mut tensors = HashMap::new();
         for path in paths {
@@ -55,20 +96,37 @@ impl Checkpoint {
                 let alone = PREFIXES.iter().find_map(|(prefix, own)| Some([own, name.strip_prefix(prefix)?].concat()));
                 tensors.insert(
                     alone.unwrap_or(name),
-                    Tensor { file: Arc::clone(&file), offset, dtype: info.dtype, shape: info.shape.clone() },
+                    Tensor {
+                        file: Arc::clone(&file),
+                        offset,
+                        kind: Kind::Plain(info.dtype),
+                        shape: info.shape.clone(),
+                    },
                 );
             }
         }
-        Ok(Self { tensors, renames: &[], quantization: Quantization::None })
+        Ok(Self::of(tensors, Naming::Safetensors(&[])))
     }
 
-    /// `renames` lists parts of the names that will be asked for, each with what may be stored in its place.
-    pub(crate) fn stored_as(
-        self,
-        renames: &'static [(&'static str, &'static str)],
-        quantization: Quantization,
-    ) -> Self {
-        Self { renames, quantization, ..self }
+    /// The tensor that a file has under this very name.
+    pub(crate) fn stored(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name)
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.tensors.values().any(|tensor| matches!(tensor.kind, Kind::Quantized(_)))
+    }
+
+    /// A GGUF file has no setting for many of the things that a model can have, only tensors. So one that a decoder of
+    /// `layers` layers has not taken stands for something that it would get wrong.
+    pub(crate) fn refuse_untaken(&self, layers: usize) -> Result<(), LoadError> {
+        let left = |name: &&String| !self.taken.borrow().contains(*name) && !names::is_spare(name, layers);
+        match self.tensors.keys().filter(left).min().filter(|_| self.naming == Naming::Gguf) {
+            Some(name) => {
+                Err(LoadError::Unsupported(format!("its tensor {name} is not implemented for its architecture")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
@@ -77,7 +135,7 @@ impl Checkpoint {
 
     /// The float tensor of this name, which must have this shape.
     pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, LoadError> {
-        self.typed(name, shape, &[Dtype::BF16, Dtype::F16, Dtype::F32])
+        self.typed(name, shape, &FLOATS)
     }
 
     /// All the values of such a tensor.
@@ -87,8 +145,13 @@ impl Checkpoint {
 
     /// The name under which a tensor is stored, or else the likeliest one.
     fn stored_name(&self, name: &str) -> String {
-        let renames = self.renames.iter().filter(|(part, _)| name.contains(part));
-        let mut names: Vec<_> = renames.map(|(part, stored)| name.replacen(part, stored, 1)).collect();
+        let mut names = match self.naming {
+            Naming::Safetensors(renames) => {
+                let renames = renames.iter().filter(|(part, _)| name.contains(part));
+                renames.map(|(part, stored)| name.replacen(part, stored, 1)).collect()
+            }
+            Naming::Gguf => names::candidates(name),
+        };
         names.push(name.into());
         names.swap_remove(names.iter().position(|name| self.tensors.contains_key(name)).unwrap_or(0))
     }
@@ -97,16 +160,21 @@ impl Checkpoint {
         self.tensors.get(&self.stored_name(name))
     }
 
-    fn typed(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<Tensor, LoadError> {
+    fn typed(&self, name: &str, shape: &[usize], kinds: &[Kind]) -> Result<Tensor, LoadError> {
         let name = self.stored_name(name);
         let tensor = self.tensors.get(&name).ok_or_else(|| LoadError::Mismatch(format!("{name} is missing")))?;
-        if !dtypes.contains(&tensor.dtype) {
-            let known: Vec<_> = dtypes.iter().map(Dtype::to_string).collect();
-            return Err(LoadError::Unsupported(format!("{name} is {}, not {}", tensor.dtype, known.join(" or "))));
+        if !kinds.contains(&tensor.kind) {
+            let known: Vec<_> = kinds.iter().map(Kind::to_string).collect();
+            return Err(LoadError::Unsupported(format!("{name} is {}, not {}", tensor.kind, known.join(" or "))));
         }
-        if tensor.shape != shape {
+        // GGUF drops and adds sides of 1, and folds some vectors.
+        let sides = |shape: &[usize]| shape.iter().copied().filter(|&side| side > 1).collect::<Vec<_>>();
+        let reshaped = sides(&tensor.shape) == sides(shape) || shape == [tensor.len()];
+        let whole_rows = matches!(tensor.kind, Kind::Plain(_)) || tensor.shape.last() == shape.last();
+        if tensor.shape != shape && !(self.naming == Naming::Gguf && reshaped && whole_rows) {
             return Err(LoadError::Mismatch(format!("{name} has shape {:?}, not {shape:?}", tensor.shape)));
         }
+        self.taken.borrow_mut().insert(name);
         Ok(tensor.clone())
     }
 }
@@ -135,39 +203,4 @@ fn read_header(path: &Path) -> Result<(File, u64, Metadata), LoadError> {
         serde_json::from_slice(&header).map_err(|cause| invalid(format!("bad header: {cause}")))?;
     need(data_start.saturating_add(metadata.data_len() as u64))?;
     Ok((file, data_start, metadata))
-}
-
-impl Tensor {
-    /// Fills `into` with the elements from `first` on, rounded to bf16.
-    pub(crate) fn read_bf16(&self, first: usize, into: &mut [bf16]) -> io::Result<()> {
-        if self.dtype == Dtype::BF16 {
-            return self.read_raw(first, into);
-        }
-        let floats = self.read_f32(first, into.len())?;
-        into.iter_mut().zip(floats).for_each(|(into, float)| *into = bf16::from_f32(float));
-        Ok(())
-    }
-
-    fn read_bytes(&self, first: usize, count: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; count];
-        self.read_raw(first, &mut bytes).map(|()| bytes)
-    }
-
-    fn read_f32(&self, first: usize, count: usize) -> io::Result<Vec<f32>> {
-        match self.dtype {
-            Dtype::BF16 => self.read_widened::<bf16>(first, count),
-            Dtype::F16 => self.read_widened::<f16>(first, count),
-            _ => self.read_widened::<f32>(first, count),
-        }
-    }
-
-    fn read_widened<T: bytemuck::Pod + Into<f32>>(&self, first: usize, count: usize) -> io::Result<Vec<f32>> {
-        let mut elements = vec![T::zeroed(); count];
-        self.read_raw(first, &mut elements)?;
-        Ok(elements.into_iter().map(Into::into).collect())
-    }
-
-    fn read_raw<T: bytemuck::Pod>(&self, first: usize, into: &mut [T]) -> io::Result<()> {
-        self.file.read_exact_at(bytemuck::cast_slice_mut(into), self.offset + (first * size_of::<T>()) as u64)
-    }
 }

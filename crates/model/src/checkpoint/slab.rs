@@ -1,14 +1,15 @@
-//! Rows of a stored matrix, in whichever form the checkpoint has it, read as bf16.
+//! Rows of a stored matrix, in whichever form the checkpoint has it.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use half::bf16;
+use kvloom_kernels::{Format, Strip};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{Checkpoint, Tensor};
+use super::{Checkpoint, Kind, Naming, Tensor};
 use crate::error::LoadError;
 
 /// Values that share a scale in MXFP4.
@@ -44,9 +45,17 @@ impl Quantization {
 }
 
 enum Source {
-    Floats(Tensor),
-    Fp8 { bytes: Tensor, scales: Vec<f32>, block: [usize; 2] },
-    Mxfp4 { nibbles: Tensor, exponents: Tensor },
+    /// Floats, or one of GGUF's quantized forms.
+    Tensor(Tensor),
+    Fp8 {
+        bytes: Tensor,
+        scales: Vec<f32>,
+        block: [usize; 2],
+    },
+    Mxfp4 {
+        nibbles: Tensor,
+        exponents: Tensor,
+    },
     Memory(Vec<bf16>),
 }
 
@@ -60,15 +69,19 @@ pub(crate) struct Slab {
     step: usize,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
+    /// How its rows are to be held. It starts as the form that loses nothing of a GGUF file, and as bf16 for the others.
+    pub(crate) format: Format,
 }
 
 impl Checkpoint {
     /// All the rows of the tensor of this name and shape.
     pub(crate) fn slab(&self, name: &str, shape: &[usize]) -> Result<Slab, LoadError> {
         let (&columns, outer) = shape.split_last().expect("a matrix has columns");
+        let kind = self.find(name).map(|tensor| tensor.kind);
         let source = match self.quantization {
-            Quantization::Fp8(block) if self.find(name).is_some_and(|tensor| tensor.dtype == Dtype::F8_E4M3) => {
-                let (bytes, name) = (self.typed(name, shape, &[Dtype::F8_E4M3])?, format!("{name}_scale_inv"));
+            Quantization::Fp8(block) if kind == Some(Kind::Plain(Dtype::F8_E4M3)) => {
+                let (bytes, name) =
+                    (self.typed(name, shape, &[Kind::Plain(Dtype::F8_E4M3)])?, format!("{name}_scale_inv"));
                 let (rows, stack) = (outer[outer.len() - 1], &outer[..outer.len() - 1]);
                 let block = block.unwrap_or([rows, columns]);
                 let mut grid = [stack, &[rows.div_ceil(block[0]), columns.div_ceil(block[1])]].concat();
@@ -82,13 +95,29 @@ impl Checkpoint {
                 let blocks = [outer, &[columns / MXFP4_BLOCK]].concat();
                 let nibbles = [&blocks[..], &[MXFP4_BLOCK / 2]].concat();
                 Source::Mxfp4 {
-                    nibbles: self.typed(&format!("{name}_blocks"), &nibbles, &[Dtype::U8])?,
-                    exponents: self.typed(&format!("{name}_scales"), &blocks, &[Dtype::U8])?,
+                    nibbles: self.typed(&format!("{name}_blocks"), &nibbles, &[Kind::Plain(Dtype::U8)])?,
+                    exponents: self.typed(&format!("{name}_scales"), &blocks, &[Kind::Plain(Dtype::U8)])?,
                 }
             }
-            _ => Source::Floats(self.tensor(name, shape)?),
+            _ => Source::Tensor(match kind {
+                Some(quantized @ Kind::Quantized(_)) => self.typed(name, shape, &[quantized])?,
+                _ => self.tensor(name, shape)?,
+            }),
         };
-        Ok(Slab { source: Arc::new(source), bias: None, first: 0, step: 1, rows: outer.iter().product(), columns })
+        let format = match kind {
+            Some(Kind::Quantized(quant)) => quant.into(),
+            Some(Kind::Plain(Dtype::F16 | Dtype::F32)) if self.naming == Naming::Gguf => Format::F16,
+            _ => Format::Bf16,
+        };
+        Ok(Slab {
+            source: Arc::new(source),
+            bias: None,
+            first: 0,
+            step: 1,
+            rows: outer.iter().product(),
+            columns,
+            format,
+        })
     }
 
     pub(crate) fn is_mxfp4(&self, name: &str) -> bool {
@@ -140,19 +169,52 @@ impl Slab {
         let (mut turned, mut band) = (vec![bf16::ZERO; rows * columns], vec![bf16::ZERO; BAND * rows]);
         for first in (0..columns).step_by(BAND) {
             let band = &mut band[..BAND.min(columns - first) * rows];
-            self.read(first, band)?;
+            self.read(first, Strip::Bf16(band))?;
             for (row, turned) in turned.chunks_mut(columns).enumerate() {
                 turned[first..].iter_mut().zip(band[row..].iter().step_by(rows)).for_each(|(into, x)| *into = *x);
             }
         }
-        Ok(Self { source: Arc::new(Source::Memory(turned)), bias: None, first: 0, step: 1, rows, columns })
+        Ok(Self {
+            source: Arc::new(Source::Memory(turned)),
+            bias: None,
+            first: 0,
+            step: 1,
+            rows,
+            columns,
+            format: self.format,
+        })
     }
 
-    /// Fills `into` with whole rows from `row` on.
-    pub(crate) fn read(&self, row: usize, into: &mut [bf16]) -> io::Result<()> {
-        let together = if self.step == 1 { into.len() } else { self.columns };
+    /// Fills `into` with whole rows from `row` on. Only a GGUF file's can be read as anything but bf16.
+    pub(crate) fn read(&self, row: usize, into: Strip<'_>) -> io::Result<()> {
+        let columns = self.columns;
+        match (into, &*self.source) {
+            (Strip::Bf16(into), source) => {
+                self.each_run(row, into, columns, |row, into| source.read(row, columns, into))
+            }
+            (Strip::F16(into), Source::Tensor(tensor)) => {
+                self.each_run(row, into, columns, |row, into| tensor.read_f16(row * columns, into))
+            }
+            (Strip::Quantized(quant, into), Source::Tensor(tensor)) if tensor.kind == Kind::Quantized(quant) => {
+                let bytes = quant.file_row_bytes(columns);
+                self.each_run(row, into, bytes, |row, into| tensor.read_raw(row * bytes, into))
+            }
+            _ => unreachable!("a slab is read in its own format or as floats"),
+        }
+    }
+
+    /// Cuts `into`, whose rows are `width` long, where they are not neighbours in the source. `read` gets each piece
+    /// and its first row there.
+    fn each_run<T>(
+        &self,
+        row: usize,
+        into: &mut [T],
+        width: usize,
+        read: impl Fn(usize, &mut [T]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let together = if self.step == 1 { into.len() } else { width };
         let rows = (self.first + row * self.step..).step_by(self.step);
-        rows.zip(into.chunks_mut(together)).try_for_each(|(row, into)| self.source.read(row, self.columns, into))
+        rows.zip(into.chunks_mut(together)).try_for_each(|(row, into)| read(row, into))
     }
 }
 
@@ -160,7 +222,7 @@ impl Source {
     fn read(&self, first_row: usize, columns: usize, into: &mut [bf16]) -> io::Result<()> {
         let first = first_row * columns;
         match self {
-            Self::Floats(tensor) => tensor.read_bf16(first, into)?,
+            Self::Tensor(tensor) => tensor.read_bf16(first, into)?,
             Self::Memory(values) => into.copy_from_slice(&values[first..][..into.len()]),
             Self::Fp8 { bytes, scales, block: [height, width] } => {
                 let (rows, stored) = (bytes.shape[bytes.shape.len() - 2], bytes.read_bytes(first, into.len())?);

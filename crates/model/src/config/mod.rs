@@ -1,8 +1,9 @@
-//! `config.json`: a model's shape, and whether it can be run.
+//! `config.json`, or the like in a GGUF file: a model's shape, and whether it can be run.
 
 pub(crate) mod layers;
 pub(crate) mod rope;
 pub(crate) mod settings;
+mod size;
 
 use std::path::Path;
 
@@ -14,6 +15,7 @@ use self::settings::{Settings, read_json, unsupported};
 use crate::checkpoint::Quantization;
 use crate::error::LoadError;
 use crate::families::Family;
+use crate::gguf::{self, Gguf};
 
 /// The shape of a decoder that the kernels can run.
 #[derive(Clone, Debug)]
@@ -28,6 +30,8 @@ pub struct ModelConfig {
     /// Whether the embeddings may stand in for the output projection.
     pub(crate) tied_embeddings: bool,
     pub(crate) quantization: Quantization,
+    /// Present if the weights are in a GGUF file.
+    pub(crate) gguf: Option<Gguf>,
     pub(crate) family: &'static Family,
     pub(crate) decoder: Decoder,
     /// `max_position_embeddings`.
@@ -35,9 +39,15 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
+    /// `path` is a `config.json` or a GGUF file.
     pub fn read(path: &Path) -> Result<Self, LoadError> {
+        if kvloom_gguf::is_gguf(path) { gguf::read_config(path) } else { Self::from_json(path, read_json(path)?) }
+    }
+
+    /// `path` is for messages.
+    pub(crate) fn from_json(path: &Path, json: Value) -> Result<Self, LoadError> {
         // The architecture goes first: another one's config would otherwise fail on some missing field.
-        let (family, json) = text_model(crate::vision::decoder_config(read_json(path)?))?;
+        let (family, json) = text_model(crate::vision::decoder_config(json))?;
         let defaults = family.defaults();
         // Some models write -1 or null for having no such token.
         let start_token = json["bos_token_id"].as_u64().or(defaults["bos_token_id"].as_u64()).unwrap_or(0);
@@ -52,6 +62,7 @@ impl ModelConfig {
             start_token: start_token.min(vocab_size as u64 - 1) as u32,
             tied_embeddings: settings.optional("tie_embedding")?.unwrap_or(settings.flag("tie_word_embeddings")?),
             quantization,
+            gguf: None,
             family,
             decoder: (family.describe)(&settings)?,
             trained_positions,

@@ -12,7 +12,7 @@ use crate::error::LoadError;
 
 /// The largest size of anything. It keeps products of sizes from overflowing.
 const MAX_SIZE: usize = 1 << 24;
-const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_LAYERS: usize = 4096;
 
 pub(crate) fn read_json(path: &Path) -> Result<Value, LoadError> {
     let text = std::fs::read_to_string(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;

@@ -1,5 +1,6 @@
 //! The CPU back end.
 
+mod converted;
 mod feed_forward;
 mod forward;
 mod load;
@@ -9,4 +10,4 @@ mod model;
 mod passes;
 mod weights;
 
-pub use model::{Arithmetic, CpuModel};
+pub use model::CpuModel;

@@ -1,12 +1,13 @@
 //! A model that is loaded for the CPU.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use kvloom_cache::{CacheGroup, CacheShape, PerGroup};
-use kvloom_kernels::{Cpu, Isa, KvShape, LANES, Precision, StateCache};
+use kvloom_kernels::{Cpu, Isa, KvElement, KvShape, LANES, Packer, StateCache};
 
+use super::converted::Converted;
 use super::forward::CpuBackend;
 use super::load::Loader;
 use super::weights::Weights;
@@ -16,19 +17,7 @@ use crate::config::ModelConfig;
 use crate::config::layers::KvSource;
 use crate::digest::Digest;
 use crate::error::LoadError;
-
-/// How a model is computed.
-#[derive(Clone, Copy, Debug)]
-pub struct Arithmetic {
-    pub isa: Isa,
-    pub precision: Precision,
-}
-
-impl From<Isa> for Arithmetic {
-    fn from(isa: Isa) -> Self {
-        Self { isa, precision: Precision::default() }
-    }
-}
+use crate::precision::{Arithmetic, Precision};
 
 /// A model's weights, ready to run. Any number of engines can share one.
 pub struct CpuModel {
@@ -39,17 +28,56 @@ pub struct CpuModel {
 }
 
 impl CpuModel {
-    /// Reads and packs the safetensors `files` on `threads` threads.
+    /// Reads and packs `files`, which are safetensors or the parts of a GGUF model, on `threads` threads.
     pub fn load(
         config: ModelConfig,
         files: &[PathBuf],
         arithmetic: impl Into<Arithmetic>,
         threads: usize,
     ) -> Result<Self, LoadError> {
-        let (arithmetic, digest) = (arithmetic.into(), Digest::of_settings(&config));
-        let checkpoint = Checkpoint::open(files)?.stored_as(config.family.renames, config.quantization);
-        let cpu = Cpu::new(arithmetic.isa, threads).map_err(LoadError::Load)?;
-        let weights = Loader::new(&config, &checkpoint, &digest, cpu, arithmetic.precision).load()?;
+        Self::load_through(None, config, files, arithmetic.into(), threads)
+    }
+
+    /// As [`Self::load`], but keeps int4 weights in the folder `cache`, and maps them from there if it has them.
+    pub fn load_through(
+        cache: Option<&Path>,
+        config: ModelConfig,
+        files: &[PathBuf],
+        arithmetic: Arithmetic,
+        threads: usize,
+    ) -> Result<Self, LoadError> {
+        config.check_precision(arithmetic.precision)?;
+        let checkpoint = Checkpoint::of_decoder(&config, files)?;
+        let mut cpu = Cpu::new(arithmetic.isa, threads).map_err(LoadError::Load)?;
+        let mut load =
+            |packer: &mut Packer| Loader::new(&config, &checkpoint, &mut cpu, arithmetic.precision, packer).load();
+        let locate = |folder| Converted::locate(folder, files, Digest::of_settings(&config).finish());
+        let converted = cache
+            .filter(|_| arithmetic.precision == Precision::Int4)
+            .map(locate)
+            .transpose()
+            .map_err(LoadError::Load)?;
+        let mapped = converted.as_ref().and_then(Converted::open).and_then(|(mut packer, stored)| {
+            let (weights, digest, found) = load(&mut packer).ok()?;
+            (found.checksum == stored.checksum).then_some((weights, digest, stored))
+        });
+        let (weights, digest, summary) = match mapped {
+            Some(mapped) => mapped,
+            None => {
+                converted
+                    .iter()
+                    .for_each(|converted| tracing::info!("converting the weights into {}", converted.path.display()));
+                let mut packer = Packer::default();
+                let loaded = load(&mut packer)?;
+                if let Some(Err(error)) = converted.map(|converted| converted.write(&packer, loaded.2)) {
+                    tracing::warn!(
+                        "the converted weights cannot be kept ({error}); name another folder with --weight-cache-dir"
+                    );
+                }
+                loaded
+            }
+        };
+        digest.merge(summary.digest);
         Ok(Self { config, arithmetic, digest: digest.finish(), weights })
     }
 
@@ -59,10 +87,6 @@ impl CpuModel {
 
     pub fn isa(&self) -> Isa {
         self.arithmetic.isa
-    }
-
-    pub fn precision(&self) -> Precision {
-        self.arithmetic.precision
     }
 
     /// See [`ModelInfo::digest`].
@@ -77,7 +101,7 @@ impl CpuModel {
             layers.filter(|layer| layer.group() == group && layer.kv_source != KvSource::Shared).peekable();
         let (heads, head_dim) = stored.peek().map_or((1, LANES), |layer| layer.kv_shape());
         KvShape {
-            element: self.config.decoder.kv_element(),
+            element: if self.arithmetic.int8_kv { KvElement::Int8 } else { self.config.decoder.kv_element() },
             layers: stored.count(),
             heads,
             head_dim: head_dim.next_multiple_of(LANES),
@@ -98,7 +122,11 @@ impl Model for CpuModel {
             start_token: self.config.start_token,
             max_positions: self.config.max_positions,
             digest: self.digest,
-            dtype: self.precision().name(),
+            dtype: match self.arithmetic.precision {
+                Precision::Bf16 if self.config.gguf.is_some() => "gguf",
+                precision => precision.name(),
+            },
+            int8_kv: self.arithmetic.int8_kv,
             isa: self.isa(),
         }
     }

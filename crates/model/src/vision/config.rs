@@ -72,7 +72,8 @@ pub(crate) fn decoder_config(mut config: Value) -> Value {
 impl VisionConfig {
     /// `None` for a model that takes no images.
     pub fn read(path: &Path) -> Result<Option<Self>, LoadError> {
-        let Some(json) = Some(read_json(path)?).filter(has_vision) else { return Ok(None) };
+        let json = (!kvloom_gguf::is_gguf(path)).then(|| read_json(path)).transpose()?;
+        let Some(json) = json.filter(has_vision) else { return Ok(None) };
         let File { image_token_id, scale_factor, vision_config: file } = serde_path_to_error::deserialize(json)
             .map_err(|cause| LoadError::Invalid { path: path.into(), cause: cause.to_string() })?;
         if let Some(activation) = file.hidden_act.filter(|name| name != "gelu_pytorch_tanh") {

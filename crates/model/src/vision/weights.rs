@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvloom_kernels::{Cpu, Isa, LayerNorm, Matrix, Packer, Precision, STRIP_ROWS};
+use kvloom_kernels::{Cpu, Format, Isa, LayerNorm, Matrix, Packer, STRIP_ROWS, Strip};
 
 use super::VisionConfig;
 use crate::checkpoint::{Checkpoint, Tensor};
@@ -111,12 +111,17 @@ fn pack(sources: &[Vec<Tensor>], digest: &Digest, isa: Isa, threads: usize) -> R
     let (mut cpu, mut packer) = (Cpu::new(isa, threads).map_err(LoadError::Load)?, Packer::default());
     let pack = |(matrix, stack): (u64, &Vec<Tensor>)| {
         let (rows, columns) = (stack[0].shape[0], stack[0].shape[1..].iter().product());
-        packer.pack(&mut cpu, Precision::Bf16, (stack.len() * rows, columns), |strip, into| {
-            let row = strip * STRIP_ROWS;
-            stack[row / rows].read_bf16(row % rows * columns, into)?;
-            digest.add(bytemuck::bytes_of(&[matrix, strip as u64]), into);
-            Ok(())
-        })
+        packer.pack(
+            &mut cpu,
+            (stack.len() * rows, columns),
+            |_| Format::Bf16,
+            |strip, into| {
+                let (row, Strip::Bf16(into)) = (strip * STRIP_ROWS, into) else { unreachable!("the format is bf16") };
+                stack[row / rows].read_bf16(row % rows * columns, into)?;
+                digest.add(bytemuck::bytes_of(&[matrix, strip as u64]), into);
+                Ok(())
+            },
+        )
     };
     (0..).zip(sources).map(pack).collect::<Result<_, _>>().map_err(LoadError::Load)
 }

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use kvloom_model::{
-    Arithmetic, Backend, Blocks, CacheGroup, Chunk, CpuModel, Isa, Model, Precision, Recurrence, Snapshot,
-};
+use kvloom_model::{Arithmetic, Backend, Blocks, CacheGroup, Chunk, CpuModel, Isa, Model, Recurrence, Snapshot};
 
-use crate::families::Family;
+use crate::families::{Family, arithmetics};
 use crate::{BLOCK, Runner, backend, forward, stale_behind};
 
 /// More than one pass, and more than two of attention's windows.
@@ -16,14 +14,12 @@ const TOKENS: usize = 640;
 const BLOCKS: usize = TOKENS / BLOCK;
 
 fn each_model(check: impl Fn(&Arc<CpuModel>, &str)) {
-    for family in Family::all() {
-        for isa in Isa::available() {
-            for precision in [Precision::Bf16, Precision::Int8] {
-                check(
-                    &family.load(Arithmetic { isa, precision }),
-                    &format!("{} on {isa} in {precision:?}", family.name()),
-                );
-            }
+    for (index, family) in Family::all().into_iter().enumerate() {
+        // Every family meets the best path in each precision, and a third of the other pairings.
+        let chosen =
+            |&(other, arithmetic): &(usize, Arithmetic)| arithmetic.isa == Isa::best() || (index + other) % 3 == 0;
+        for (_, arithmetic) in arithmetics().into_iter().enumerate().filter(chosen) {
+            check(&family.load(arithmetic), &format!("{} in {arithmetic}", family.name()));
         }
     }
 }

@@ -11,9 +11,29 @@ use serde_json::{Value, json};
 use crate::{BLOCK, Runner};
 
 #[derive(Deserialize)]
-struct Expected {
-    tokens: Vec<u32>,
+pub(crate) struct Expected {
+    pub(crate) tokens: Vec<u32>,
     last_logits: Vec<f32>,
+}
+
+impl Expected {
+    pub(crate) fn error_of(&self, model: &Arc<CpuModel>) -> f32 {
+        mean_error(&Runner::new(model, 2, self.tokens.len()).prefill(&self.tokens, 8).concat(), &self.last_logits)
+    }
+}
+
+pub(crate) fn mean_error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    found.iter().zip(expected).map(|(a, b)| (a - b).abs()).sum::<f32>() / found.len() as f32
+}
+
+/// Every kernel path in each precision of weights, and each way to multiply floats with an int8 cache.
+pub(crate) fn arithmetics() -> Vec<Arithmetic> {
+    let floats = Isa::available_for_floats().into_iter().map(Arithmetic::from);
+    let floats = floats.flat_map(|plain| [plain, Arithmetic { int8_kv: true, ..plain }]);
+    let integers =
+        |isa: Isa| [Precision::Int8, Precision::Int4].map(|precision| Arithmetic { precision, ..isa.into() });
+    floats.chain(Isa::available().into_iter().flat_map(integers)).collect()
 }
 
 /// A folder that `scripts/make_tiny_models.py` wrote.
@@ -39,7 +59,16 @@ impl Family {
         self.0.file_name().unwrap().to_str().unwrap()
     }
 
-    fn config(&self) -> ModelConfig {
+    pub(crate) fn expected(&self) -> Expected {
+        serde_json::from_slice(&fs::read(self.0.join("expected.json")).unwrap()).unwrap()
+    }
+
+    pub(crate) fn shards(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path());
+        files.filter(|path| path.extension().unwrap() == "safetensors").collect()
+    }
+
+    pub(crate) fn config(&self) -> ModelConfig {
         ModelConfig::read(&self.0.join("config.json")).unwrap_or_else(|cause| panic!("{}: {cause}", self.name()))
     }
 
@@ -53,10 +82,9 @@ impl Family {
     }
 
     pub(crate) fn load_as(&self, config: ModelConfig, arithmetic: impl Into<Arithmetic>) -> Arc<CpuModel> {
-        let files = fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path());
-        let shards: Vec<_> = files.filter(|path| path.extension().unwrap() == "safetensors").collect();
         Arc::new(
-            CpuModel::load(config, &shards, arithmetic, 1).unwrap_or_else(|cause| panic!("{}: {cause}", self.name())),
+            CpuModel::load(config, &self.shards(), arithmetic, 1)
+                .unwrap_or_else(|cause| panic!("{}: {cause}", self.name())),
         )
     }
 
@@ -68,19 +96,18 @@ impl Family {
 fn check(families: &[Family]) {
     let mut faults = Vec::new();
     for family in families {
-        let expected: Expected = serde_json::from_slice(&fs::read(family.0.join("expected.json")).unwrap()).unwrap();
+        let expected = family.expected();
         let config = family.config().for_context(Some(expected.tokens.len()));
-        for isa in Isa::available() {
-            for (precision, limit) in [(Precision::Bf16, 0.03), (Precision::Int8, 0.08)] {
-                let model = family.load_as(config.clone(), Arithmetic { isa, precision });
-                let found = Runner::new(&model, 2, expected.tokens.len()).prefill(&expected.tokens, 8).concat();
-                assert_eq!(found.len(), expected.last_logits.len());
-                let error: f32 = found.iter().zip(&expected.last_logits).map(|(a, b)| (a - b).abs()).sum();
-                let mean = error / found.len() as f32;
-                let report = format!("{} on {isa} in {precision:?} is off by {mean:.4}", family.name());
-                println!("{report}");
-                faults.extend((mean.is_nan() || mean >= limit).then_some(report));
-            }
+        for arithmetic in arithmetics() {
+            let limit = match arithmetic.precision {
+                Precision::Bf16 if !arithmetic.int8_kv => 0.03,
+                Precision::Bf16 | Precision::Int8 => 0.08,
+                Precision::Int4 => 0.6,
+            };
+            let mean = expected.error_of(&family.load_as(config.clone(), arithmetic));
+            let report = format!("{} in {arithmetic} is off by {mean:.4}", family.name());
+            println!("{report}");
+            faults.extend((mean.is_nan() || mean >= limit).then_some(report));
         }
     }
     assert!(faults.is_empty(), "{faults:#?}");
@@ -178,5 +205,18 @@ fn other_spellings_describe_the_same_model() {
         let family = Family::named(name);
         let respelled = family.load_as(family.edited(&changes).unwrap(), Isa::best());
         assert_eq!(respelled.digest(), family.load(Isa::best()).digest(), "{name} with {changes}");
+    }
+}
+
+#[test]
+fn the_size_of_the_weights_is_known_from_the_config() {
+    let files = kvloom_prompt::ModelFiles::fetch("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    let tiny = ["gemma4", "granite4-mamba", "qwen3.5-moe", "lfm2", "gpt-oss"].map(Family::named);
+    let models = tiny.iter().map(|family| (family.config(), family.shards(), 0.2));
+    for (config, shards, margin) in models.chain([(ModelConfig::read(&files.config).unwrap(), files.weights, 0.01)]) {
+        let data =
+            |path: &PathBuf| safetensors::SafeTensors::read_metadata(&fs::read(path).unwrap()).unwrap().1.data_len();
+        let ratio = config.weight_bytes(Precision::Bf16) as f64 / shards.iter().map(data).sum::<usize>() as f64;
+        assert!((ratio - 1.0).abs() < margin, "{shards:?}: {ratio}");
     }
 }

@@ -60,7 +60,7 @@ fn check(path: &Path, isas: &[Isa]) {
 
 #[test]
 fn logprobs_agree_with_transformers() {
-    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-135m.jsonl"), &Isa::available());
+    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/smollm2-135m.jsonl"), &Isa::available_for_floats());
 }
 
 #[test]
@@ -76,6 +76,6 @@ fn larger_models_agree_with_transformers() {
 fn logprobs_agree_with_outside_goldens() {
     let folder = std::env::var_os("KVLOOM_GOLDENS").expect("KVLOOM_GOLDENS is not set");
     for name in ["smollm2-135m.jsonl", "smollm2-360m.jsonl"] {
-        check(&Path::new(&folder).join(name), &Isa::available());
+        check(&Path::new(&folder).join(name), &Isa::available_for_floats());
     }
 }

@@ -1,5 +1,7 @@
+mod converted;
 mod exactness;
 mod families;
+mod gguf;
 mod goldens;
 mod loading;
 mod spans;

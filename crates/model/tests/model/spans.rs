@@ -40,7 +40,7 @@ fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize,
 fn attention_shares_agree_with_transformers() {
     let reference: Reference = serde_json::from_str(include_str!("../data/attention.json")).unwrap();
     let files = ModelFiles::fetch(&reference.model).unwrap();
-    for isa in Isa::available() {
+    for isa in Isa::available_for_floats() {
         let model =
             Arc::new(CpuModel::load(ModelConfig::read(&files.config).unwrap(), &files.weights, isa, 2).unwrap());
         let found = shares(&model, 2, &reference.tokens, reference.shares.len(), 512);

@@ -149,7 +149,7 @@ pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
 fn logits_match_the_scalar_reference() {
     let (tiny, tokens) = (Tiny::new(), tokens(1, 40));
     let expected = tiny.reference_logits(&tokens).concat();
-    for isa in Isa::available() {
+    for isa in Isa::available_for_floats() {
         let found =
             Runner::new(&tiny.save().load(isa).unwrap(), 2, tokens.len()).prefill(&tokens, tokens.len()).concat();
         let worst = found.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
@@ -169,7 +169,7 @@ fn every_float_format_gives_the_same_logits() {
 #[test]
 fn a_batch_of_several_passes_equals_one_token_at_a_time() {
     let tokens = tokens(3, 1300);
-    for isa in Isa::available() {
+    for isa in Isa::available_for_floats() {
         let model = Tiny::new().save().load(isa).unwrap();
         let mut runner = Runner::new(&model, 1, tokens.len());
         let singly: Vec<_> =
@@ -183,7 +183,7 @@ fn sparse_positions_are_recomputed_in_their_context() {
     let (right, positions) = (tokens(4, 300), [3, 4, 17, 200, 255, 256, 299]);
     let mut wrong = right.clone();
     positions.iter().for_each(|&position| wrong[position as usize] = (right[position as usize] + 1) % VOCAB as u32);
-    for isa in Isa::available() {
+    for isa in Isa::available_for_floats() {
         // With one layer, a token's KV depends on that token alone, so repairing the changed ones is exact.
         let mut tiny = Tiny::new();
         tiny.config["num_hidden_layers"] = 1.into();

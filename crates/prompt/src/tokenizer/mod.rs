@@ -1,4 +1,4 @@
-//! The one module that knows the tokenizer library.
+//! Text to token ids and back, through the tokenizer library.
 
 mod windows;
 
@@ -31,9 +31,14 @@ struct Piece {
 impl Tokenizer {
     /// Reads a `tokenizer.json`.
     pub fn load(path: &Path) -> Result<Tokenizer, FileError> {
-        let mut inner: tokenizers::Tokenizer = read_text(path)?
+        let inner = read_text(path)?
             .parse()
             .map_err(|error| FileError::unreadable(path, format!("the file is truncated or not valid ({error})")))?;
+        Tokenizer::new(inner, path)
+    }
+
+    /// `path` is where `inner` came from.
+    pub(crate) fn new(mut inner: tokenizers::Tokenizer, path: &Path) -> Result<Tokenizer, FileError> {
         // Some files keep the settings of their training run, which would silently cut or pad prompts.
         inner.with_padding(None).with_truncation(None).map_err(|error| FileError::unreadable(path, error))?;
         let spelling = inner
@@ -110,6 +115,12 @@ impl Tokenizer {
 
     pub fn token_id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
+    }
+
+    /// The share of the larger vocabulary's ids that stand for the same bytes in both.
+    pub fn share_in_common(&self, other: &Tokenizer) -> f64 {
+        let same = self.pieces.iter().zip(&other.pieces).filter(|(ours, theirs)| ours.bytes == theirs.bytes).count();
+        same as f64 / self.pieces.len().max(other.pieces.len()).max(1) as f64
     }
 
     pub(crate) fn token_count(&self) -> u32 {

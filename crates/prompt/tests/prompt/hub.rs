@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use kvloom_prompt::{Checks, FileError, Hub, ModelFiles};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::assert_fails;
+use crate::gguf::writer::Writer;
 
 #[derive(Clone, Copy)]
 enum Answer {
@@ -82,7 +84,14 @@ impl Mock {
 fn answer(mut socket: TcpStream, script: &Mutex<Script>) {
     let head: Vec<_> =
         BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let path = head[0].split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/").unwrap();
+    let path = head[0].split(' ').nth(1).unwrap();
+    let Some(path) = path.strip_prefix("/owner/tiny/resolve/") else {
+        assert!(path.starts_with("/api/models/owner/tiny/tree/"), "{path}");
+        let entry = |name| json!({"type": "file", "oid": "0", "size": 1, "path": name});
+        let body = script.lock().unwrap().answers.keys().map(entry).collect::<Value>().to_string();
+        return write!(socket, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
+            .unwrap();
+    };
     let (revision, name) = path.split_once('/').unwrap();
     // `main` is the commit of a's, and `v2` that of b's.
     let commit = ['a', 'b'].map(|digit| digit.to_string().repeat(40)).into_iter().zip(["main", "v2"]);
@@ -90,7 +99,11 @@ fn answer(mut socket: TcpStream, script: &Mutex<Script>) {
         commit.filter(|(commit, branch)| revision == commit || revision == *branch).map(|known| known.0).next();
     let mut script = script.lock().unwrap();
     script.asked.push(name.into());
-    let ok = format!("200 OK\r\netag: \"{name}\"\r\nx-repo-commit: {}", commit.clone().unwrap_or_default());
+    let ok = format!(
+        "200 OK\r\netag: \"{}\"\r\nx-repo-commit: {}",
+        name.replace('/', "-"),
+        commit.clone().unwrap_or_default()
+    );
     let (status, body, length) = match commit.and(script.answers.get(name)) {
         Some(Answer::File(text)) => (ok.as_str(), *text, text.len()),
         Some(Answer::Cut) => (ok.as_str(), "{", 100),
@@ -235,4 +248,33 @@ fn each_refusal_names_its_cause() {
         mock.set("config.json", answer);
         assert_fails(mock.fetch(), &["owner/tiny", cause]);
     }
+}
+
+#[test]
+fn a_quantization_names_a_gguf_file_with_all_its_parts_and_is_then_found_without_the_hub() {
+    let (mut mock, folder) = (Mock::new(), TempDir::new().unwrap());
+    mock.script.lock().unwrap().answers.clear();
+    let serve = |name, bytes| mock.set(name, Answer::File(String::from_utf8(bytes).unwrap().leak()));
+    for name in ["tiny-Q4_K_M.gguf", "tiny-UD-Q4_K_M.gguf", "tiny.BF16.gguf", "mmproj-F16.gguf", "../tiny-Q2_K.gguf"] {
+        serve(name, Writer::default().bytes());
+    }
+    let parts =
+        Writer::default().add("a", &[1], 0, vec![0; 4]).add("b", &[1], 0, vec![0; 4]).save_split(folder.path(), "m", 2);
+    let names = ["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"];
+    names.into_iter().zip(parts).for_each(|(name, part)| serve(name, fs::read(part).unwrap()));
+    let fetch = |mock: &Mock, model| {
+        ModelFiles::fetch_from(&mock.hub, model, &Checks::<&str> { config: &|_| Ok(()), before_weights: &|_| Ok(()) })
+    };
+
+    assert!(fetch(&mock, "owner/tiny:q4_k_m").unwrap().config.ends_with("tiny-Q4_K_M.gguf"));
+    let split = fetch(&mock, "owner/tiny:Q8_0").unwrap();
+    assert_eq!(
+        (split.weights.len(), mock.asked()),
+        (2, ["tiny-Q4_K_M.gguf", names[0], names[1]].map(String::from).into())
+    );
+    assert_fails(fetch(&mock, "owner/tiny:F16"), &["has no GGUF file for `F16`; it has BF16, Q4_K_M, Q8_0"]);
+    assert_fails(fetch(&mock, "owner/tiny"), &["name one as `owner/tiny:QUANT`"]);
+    mock.hub.offline = true;
+    assert_eq!(fetch(&mock, "owner/tiny:Q8_0").unwrap(), split);
+    assert_fails(fetch(&mock, "owner/tiny:BF16"), &["HF_HUB_OFFLINE"]);
 }

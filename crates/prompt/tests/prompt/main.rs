@@ -1,5 +1,6 @@
 mod families;
 mod files;
+mod gguf;
 mod grammars;
 mod hub;
 mod long_texts;

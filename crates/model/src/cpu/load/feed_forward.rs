@@ -1,6 +1,6 @@
 //! Loading a layer's feed-forward part.
 
-use kvloom_kernels::{Precision, TopK};
+use kvloom_kernels::TopK;
 
 use super::Loader;
 use super::stack::Stack;
@@ -8,6 +8,7 @@ use crate::checkpoint::Slab;
 use crate::config::layers;
 use crate::cpu::weights::{Experts, FeedForward, Mlp, Parallel};
 use crate::error::LoadError;
+use crate::precision::Role;
 
 impl Loader<'_> {
     pub(super) fn feed_forward(&mut self, layer: &str, part: layers::FeedForward) -> Result<FeedForward, LoadError> {
@@ -38,16 +39,14 @@ impl Loader<'_> {
         })
     }
 
-    /// Its gate and up may be stored apart or one below the other.
     fn mlp(&mut self, path: &str, mlp: layers::Mlp) -> Result<Mlp, LoadError> {
         let (hidden, width) = (self.config.hidden_size, mlp.width);
-        let get = |name, shape| self.linear(&format!("{path}.{name}_proj"), shape, mlp.bias);
-        let gate_up = if self.checkpoint.has(&format!("{path}.gate_up_proj.weight")) {
-            get("gate_up", [2 * width, hidden])?.split([width; 2])
-        } else {
-            [get("gate", [width, hidden])?, get("up", [width, hidden])?]
-        };
-        let down = get("down", [hidden, width])?;
+        let gate_up = self.linear_pair(
+            ["gate", "up", "gate_up"].map(|name| format!("{path}.{name}_proj")),
+            [width; 2],
+            mlp.bias,
+        )?;
+        let down = self.linear(&format!("{path}.down_proj"), [hidden, width], mlp.bias)?;
         self.pack_mlp(gate_up, down, mlp)
     }
 
@@ -55,19 +54,20 @@ impl Loader<'_> {
         Ok(Mlp {
             gate_up: self.pack(Stack::gate_up(&gate, &up))?,
             activation: mlp.activation.into(),
-            down: self.pack(down)?.with_scale(self.config.decoder.residual_scale),
+            down: self.pack(self.held_as(Role::Down, down))?.with_scale(self.config.decoder.residual_scale),
         })
     }
 
     /// `shared_gate` adds a row to the router for the gate of a shared expert.
     fn experts(&mut self, path: &str, experts: layers::Experts, shared_gate: bool) -> Result<Experts, LoadError> {
         let (layers::Experts { count, chosen, renormalise, mlp, .. }, hidden) = (experts, self.config.hidden_size);
-        let mut router = Stack::from(self.linear(&format!("{path}.gate"), [count, hidden], mlp.bias)?);
+        let mut router =
+            Stack::from(self.linear_as(Role::Router, &format!("{path}.gate"), [count, hidden], mlp.bias)?);
         if shared_gate {
-            router = router.then(self.linear(&format!("{path}.shared_expert_gate"), [1, hidden], false)?);
+            router =
+                router.then(self.linear_as(Role::Router, &format!("{path}.shared_expert_gate"), [1, hidden], false)?);
         }
-        // The router is small, and an error in it changes which experts run.
-        let router = self.pack_as(Precision::Bf16, &router)?;
+        let router = self.pack(router)?;
         let mlps = if self.checkpoint.has(&format!("{path}.experts.0.down_proj.weight")) {
             (0..count).map(|expert| self.mlp(&format!("{path}.experts.{expert}"), mlp)).collect::<Result<_, _>>()?
         } else {
@@ -79,11 +79,19 @@ impl Loader<'_> {
     /// Experts that are stored as one tensor for each projection.
     fn stacked_experts(&mut self, path: &str, experts: layers::Experts) -> Result<Vec<Mlp>, LoadError> {
         let (hidden, width) = (self.config.hidden_size, experts.mlp.width);
-        let gate_up = self.projections(&format!("{path}.gate_up_proj"), [2 * width, hidden], experts)?;
-        let down = self.projections(&format!("{path}.down_proj"), [hidden, width], experts)?;
+        let get = |name, shape| self.projections(&format!("{path}.{name}_proj"), shape, experts);
+        let (gate, up) = if self.checkpoint.has(&format!("{path}.gate_proj")) {
+            (get("gate", [width, hidden])?, Some(get("up", [width, hidden])?))
+        } else {
+            (get("gate_up", [2 * width, hidden])?, None)
+        };
+        let down = get("down", [hidden, width])?;
         let mlp = |expert| {
-            let both = gate_up(expert)?;
-            let halves = if experts.interleaved { both.alternate_rows() } else { both.split([width; 2]) };
+            let halves = match &up {
+                Some(up) => [gate(expert)?, up(expert)?],
+                None if experts.interleaved => gate(expert)?.alternate_rows(),
+                None => gate(expert)?.split([width; 2]),
+            };
             self.pack_mlp(halves, down(expert)?, experts.mlp)
         };
         (0..experts.count).map(mlp).collect()
@@ -98,7 +106,7 @@ impl Loader<'_> {
     ) -> Result<impl Fn(usize) -> Result<Slab, LoadError> + use<>, LoadError> {
         let transposed = experts.interleaved && !self.checkpoint.is_mxfp4(name);
         let (rows, columns) = if transposed { (inputs, outputs) } else { (outputs, inputs) };
-        let all = self.checkpoint.slab(name, &[experts.count, rows, columns])?;
+        let all = self.held_as(Role::Input, self.checkpoint.slab(name, &[experts.count, rows, columns])?);
         let biases =
             experts.mlp.bias.then(|| self.floats(&format!("{name}_bias"), &[experts.count, outputs])).transpose()?;
         Ok(move |expert: usize| {

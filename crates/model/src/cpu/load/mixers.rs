@@ -9,6 +9,7 @@ use crate::checkpoint::Slab;
 use crate::config::layers::{self, KvSource, Recurrence};
 use crate::cpu::weights::{Attention, Mixer, Recurrent};
 use crate::error::LoadError;
+use crate::precision::Role;
 
 type Loaded = Result<(Stack, Mixer, Stack), LoadError>;
 
@@ -28,8 +29,12 @@ impl Loader<'_> {
 
     fn attention(&mut self, path: &str, layer: &layers::Attention) -> Loaded {
         let (input, dim, stores) = (self.qkv(path, layer)?, layer.head_dim, layer.kv_source != KvSource::Shared);
-        let out =
-            self.linear(&format!("{path}.o_proj"), [self.config.hidden_size, layer.heads * dim], layer.out_bias)?;
+        let out = self.linear_as(
+            Role::MixerOutput,
+            &format!("{path}.o_proj"),
+            [self.config.hidden_size, layer.heads * dim],
+            layer.out_bias,
+        )?;
         let norm = |name: &str, has: bool| has.then(|| self.norm(&format!("{path}.{name}"), dim)).transpose();
         let heads = Heads {
             count: layer.heads,
@@ -66,10 +71,21 @@ impl Loader<'_> {
             KvSource::KeysAsValues => vec![get("q", queries)?, get("k", keys)?, get("k", keys)?],
             KvSource::Shared => vec![get("q", queries)?],
         };
+        let adjacent_pairs = self.config.gguf.is_some_and(|gguf| gguf.adjacent_pairs) && dim.is_multiple_of(2);
+        let turning = |stack: Stack, head: Slab| match head.alternate_rows() {
+            [firsts, seconds] if adjacent_pairs => stack.then(firsts).padded(seconds),
+            _ => stack.padded(head),
+        };
         // A gated layer stores each head's gate after its query.
         let (queries, gates) = (slabs[0].chunks(dim).step_by(parts), slabs[0].chunks(dim).skip(1).step_by(2));
-        let heads = queries.chain(slabs[1..].iter().flat_map(|slab| slab.chunks(dim)));
-        Ok(heads.chain(gates.filter(|_| layer.gated)).fold(Stack::default(), Stack::padded))
+        let stack =
+            queries.chain(slabs.get(1).into_iter().flat_map(|keys| keys.chunks(dim))).fold(Stack::default(), turning);
+        let values = slabs.get(2).map(|values| self.held_as(Role::Values, values.clone()));
+        Ok(values
+            .iter()
+            .flat_map(|values| values.chunks(dim))
+            .chain(gates.filter(|_| layer.gated))
+            .fold(stack, Stack::padded))
     }
 
     fn short_convolution(&mut self, path: &str, taps: usize, bias: bool) -> Loaded {
@@ -78,20 +94,22 @@ impl Loader<'_> {
             self.linear(&format!("{path}.in_proj"), [3 * hidden, hidden], bias)?.split([hidden; 3]);
         let (weights, biases) = self.taps(&format!("{path}.conv"), hidden, taps, bias)?;
         let (weights, biases) = (pad_heads(&weights, hidden, taps), pad_heads(&biases, hidden, 1));
-        let out = self.linear(&format!("{path}.out_proj"), [hidden; 2], bias)?;
+        let out = self.linear_as(Role::MixerOutput, &format!("{path}.out_proj"), [hidden; 2], bias)?;
         let mixer = self.recurrent(Convolution::new(&weights, &biases, ConvolutionOutput::Gated), None);
         Ok((Stack::default().padded(input).padded(before).padded(after), mixer, out.into()))
     }
 
     fn delta_net(&mut self, path: &str, shape: Recurrence) -> Loaded {
         let (hidden, keys, values) = (self.config.hidden_size, shape.keys(), shape.values());
-        let get = |name, rows| self.linear(&format!("{path}.in_proj_{name}"), [rows, hidden], false);
+        let get =
+            |names: [&str; 3], rows| self.linear_pair(names.map(|name| format!("{path}.in_proj_{name}")), rows, false);
+        let [channels, gates] = get(["qkv", "z", "qkv_z"], [2 * keys + values, values])?;
+        let [rates, steps] = get(["b", "a", "b_a"], [shape.heads; 2])?;
         let mixed = Channels { values: 2 * keys, keys, queries: 0 };
-        let input = mixed.stack(&get("qkv", 2 * keys + values)?, shape).heads(&get("z", values)?, shape.value_dim);
-        let input = input.then(get("b", shape.heads)?).then(get("a", shape.heads)?);
+        let input = mixed.stack(&channels, shape).heads(&gates, shape.value_dim).then(rates).then(steps);
         let norm = self.norm_with(self.floats(&format!("{path}.norm.weight"), &[shape.value_dim])?);
         let mixer = self.scan(path, shape, mixed, false, ScanRule::Delta { norm })?;
-        let out = self.linear(&format!("{path}.out_proj"), [hidden, values], false)?;
+        let out = self.linear_as(Role::MixerOutput, &format!("{path}.out_proj"), [hidden, values], false)?;
         Ok((input, mixer, Stack::after_heads(out, shape.value_dim)))
     }
 
@@ -112,7 +130,7 @@ impl Loader<'_> {
             self.norm_with(pad_heads(&self.floats(&format!("{path}.norm.weight"), &[values])?, shape.value_dim, 1));
         let rule = ScanRule::Mamba { skip: self.floats(&format!("{path}.D"), &[shape.heads])?, step_limits, norm };
         let mixer = self.scan(path, shape, mixed, convolution_bias, rule)?;
-        let out = self.linear(&format!("{path}.out_proj"), [hidden, values], bias)?;
+        let out = self.linear_as(Role::MixerOutput, &format!("{path}.out_proj"), [hidden, values], bias)?;
         Ok((input, mixer, Stack::after_heads(out, shape.value_dim)))
     }
 
@@ -128,10 +146,18 @@ impl Loader<'_> {
         let Recurrence { heads, key_heads, key_dim, value_dim, taps } = shape;
         let (weights, biases) = self.taps(&format!("{path}.conv1d"), shape.values() + 2 * shape.keys(), taps, bias)?;
         let (weights, biases) = (mixed.arrange(&weights, shape, taps), mixed.arrange(&biases, shape, 1));
+        let from_gguf = self.config.gguf.is_some();
+        let speeds = if from_gguf {
+            self.floats(&format!("{path}.A"), &[heads])?.into_iter().map(|negated| -negated).collect()
+        } else {
+            self.floats(&format!("{path}.A_log"), &[heads])?.into_iter().map(f32::exp).collect()
+        };
+        // A quantized block of the output projection can span two heads, so they stay in the order of the file.
+        let keys_in_turn = from_gguf && matches!(rule, ScanRule::Delta { .. });
         let scan = Scan {
-            shape: ScanShape { heads, key_heads, key_dim, value_dim },
+            shape: ScanShape { heads, key_heads, keys_in_turn, key_dim, value_dim },
             rule,
-            speeds: self.floats(&format!("{path}.A_log"), &[heads])?.into_iter().map(f32::exp).collect(),
+            speeds,
             step_biases: self.floats(&format!("{path}.dt_bias"), &[heads])?,
         };
         Ok(self.recurrent(Convolution::new(&weights, &biases, ConvolutionOutput::Silu), Some(scan)))

@@ -8,22 +8,29 @@ mod mixers;
 mod stack;
 
 use kvloom_cache::PerGroup;
-use kvloom_kernels::{Cpu, Matrix, Packer, Precision, RmsNorm, Rotary, STRIP_ROWS, bf16};
+use kvloom_kernels::{Cpu, Matrix, Packer, RmsNorm, Rotary, STRIP_ROWS, Strip, bf16};
 
 use self::stack::Stack;
+use super::converted::{Summary, add_to_checksum};
 use super::weights::{Layer, LayerEmbeddings, LayerInput, Weights};
 use crate::checkpoint::{Checkpoint, Slab};
 use crate::config::{ModelConfig, layers};
 use crate::digest::Digest;
 use crate::error::LoadError;
+use crate::precision::{Precision, Role};
 
 pub(super) struct Loader<'a> {
     config: &'a ModelConfig,
     checkpoint: &'a Checkpoint,
-    digest: &'a Digest,
-    cpu: Cpu,
+    cpu: &'a mut Cpu,
     precision: Precision,
-    packer: Packer,
+    packer: &'a mut Packer,
+    /// Of all that it reads but the matrices.
+    digest: Digest,
+    /// Of the matrices as they are read.
+    matrix_digest: Digest,
+    /// Of the matrices as they are packed, if they may go to disk.
+    checksum: Digest,
     /// The matrices packed so far.
     matrices: u64,
     /// The layers so far that store KV in each group.
@@ -34,31 +41,34 @@ pub(super) struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    /// Everything that it reads goes into `digest`.
     pub(super) fn new(
         config: &'a ModelConfig,
         checkpoint: &'a Checkpoint,
-        digest: &'a Digest,
-        cpu: Cpu,
+        cpu: &'a mut Cpu,
         precision: Precision,
+        packer: &'a mut Packer,
     ) -> Self {
-        let (packer, kv_layers, rotaries) = Default::default();
+        let (matrix_digest, checksum, matrices, kv_layers, rotaries, state_len, widest) = Default::default();
+        let digest = Digest::of_settings(config);
         Self {
             config,
             checkpoint,
-            digest,
             cpu,
             precision,
             packer,
-            matrices: 0,
+            digest,
+            matrix_digest,
+            checksum,
+            matrices,
             kv_layers,
             rotaries,
-            state_len: 0,
-            widest: 0,
+            state_len,
+            widest,
         }
     }
 
-    pub(super) fn load(mut self) -> Result<Weights, LoadError> {
+    /// Also gives the digest of all but the matrices, and what it has learnt from those.
+    pub(super) fn load(mut self) -> Result<(Weights, Digest, Summary), LoadError> {
         let ModelConfig { vocab_size, hidden_size, tied_embeddings, ref decoder, .. } = *self.config;
         let layers =
             decoder.layers.iter().enumerate().map(|(index, layer)| self.layer(&format!("model.layers.{index}"), layer));
@@ -71,16 +81,20 @@ impl<'a> Loader<'a> {
             Some(head) if !tied_embeddings || differ(&head, &embeddings).map_err(LoadError::Load)? => Some(head),
             _ => None,
         };
-        Ok(Weights {
+        let weights = Weights {
             layers,
             final_norm: self.norm("model.norm", hidden_size)?,
-            head: self.pack(head.as_ref().unwrap_or(&embeddings).clone())?.with_scale(decoder.logit_scale),
-            embeddings: head.map(|_| self.pack(embeddings)).transpose()?,
+            head: self
+                .pack(self.held_as(Role::Head, head.as_ref().unwrap_or(&embeddings).clone()))?
+                .with_scale(decoder.logit_scale),
+            embeddings: head.map(|_| self.pack(self.held_as(Role::Head, embeddings))).transpose()?,
             layer_embeddings: decoder.layer_inputs.map(|inputs| self.layer_embeddings(inputs)).transpose()?,
             rotaries: self.rotaries,
             state_len: self.state_len,
             widest,
-        })
+        };
+        self.checkpoint.refuse_untaken(decoder.layers.len())?;
+        Ok((weights, self.digest, Summary { digest: self.matrix_digest.finish(), checksum: self.checksum.finish() }))
     }
 
     fn layer(&mut self, path: &str, layer: &layers::Layer) -> Result<Layer, LoadError> {
@@ -142,24 +156,51 @@ impl<'a> Loader<'a> {
 
     /// A linear module's weights, of `[outputs, inputs]`.
     fn linear(&self, module: &str, shape: [usize; 2], bias: bool) -> Result<Slab, LoadError> {
-        let slab = self.checkpoint.slab(&format!("{module}.weight"), &shape)?;
+        self.linear_as(Role::Input, module, shape, bias)
+    }
+
+    fn linear_as(&self, role: Role, module: &str, shape: [usize; 2], bias: bool) -> Result<Slab, LoadError> {
+        let slab = self.held_as(role, self.checkpoint.slab(&format!("{module}.weight"), &shape)?);
         Ok(if bias { slab.with_bias(&self.floats(&format!("{module}.bias"), &shape[..1])?) } else { slab })
     }
 
-    fn pack(&mut self, stack: impl Into<Stack>) -> Result<Matrix, LoadError> {
-        self.pack_as(self.precision, &stack.into())
+    /// Two linear modules that have the same inputs, and may be stored one below the other as `both`.
+    fn linear_pair(
+        &self,
+        [first, second, both]: [String; 3],
+        outputs: [usize; 2],
+        bias: bool,
+    ) -> Result<[Slab; 2], LoadError> {
+        let (get, has) = (
+            |module, rows| self.linear(module, [rows, self.config.hidden_size], bias),
+            |module| self.checkpoint.has(&format!("{module}.weight")),
+        );
+        if has(&both) && !has(&first) {
+            return Ok(get(&both, outputs[0] + outputs[1])?.split(outputs));
+        }
+        Ok([get(&first, outputs[0])?, get(&second, outputs[1])?])
     }
 
-    fn pack_as(&mut self, precision: Precision, stack: &Stack) -> Result<Matrix, LoadError> {
-        let (index, digest, shape) = (self.matrices, self.digest, stack.shape());
+    /// Gives a slab the format that the model's precision has for `role`.
+    fn held_as(&self, role: Role, mut slab: Slab) -> Slab {
+        slab.format = self.precision.format(role).unwrap_or(slab.format);
+        slab
+    }
+
+    fn pack(&mut self, stack: impl Into<Stack>) -> Result<Matrix, LoadError> {
+        let stack = stack.into();
+        let (index, digest, shape) = (self.matrices, &self.matrix_digest, stack.shape());
         self.matrices += 1;
         self.widest = self.widest.max(shape.0).max(shape.1);
-        let packed = self.packer.pack(&mut self.cpu, precision, shape, |strip, into| {
-            stack.read(strip * STRIP_ROWS, into)?;
-            digest.add(bytemuck::bytes_of(&[index, strip as u64]), into);
+        let read = |strip: usize, mut into: Strip<'_>| {
+            stack.read(strip * STRIP_ROWS, &mut into)?;
+            digest.add(bytemuck::bytes_of(&[index, strip as u64]), into.bytes());
             Ok(())
-        });
-        let matrix = packed.map_err(LoadError::Load)?;
+        };
+        let matrix = self.packer.pack(self.cpu, shape, |rows| stack.format(rows), read).map_err(LoadError::Load)?;
+        if self.precision == Precision::Int4 {
+            add_to_checksum(&self.checksum, &mut self.cpu.pool, index, &matrix);
+        }
         Ok(match stack.bias() {
             Some(bias) => matrix.with_bias(&bias),
             None => matrix,
@@ -170,8 +211,8 @@ impl<'a> Loader<'a> {
 fn differ(one: &Slab, other: &Slab) -> std::io::Result<bool> {
     for (one, other) in one.chunks(STRIP_ROWS).zip(other.chunks(STRIP_ROWS)) {
         let mut values = [&one, &other].map(|slab| vec![bf16::ZERO; slab.rows * slab.columns]);
-        one.read(0, &mut values[0])?;
-        other.read(0, &mut values[1])?;
+        one.read(0, Strip::Bf16(&mut values[0]))?;
+        other.read(0, Strip::Bf16(&mut values[1]))?;
         if values[0] != values[1] {
             return Ok(true);
         }

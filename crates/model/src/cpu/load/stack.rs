@@ -1,8 +1,10 @@
 //! How the rows of a packed matrix are gathered from a checkpoint's tensors.
 
 use std::io;
+use std::ops::Range;
 
-use kvloom_kernels::{LANES, STRIP_ROWS, bf16};
+use bytemuck::Pod;
+use kvloom_kernels::{Format, LANES, Quant, STRIP_ROWS, Strip};
 
 use crate::checkpoint::Slab;
 
@@ -67,23 +69,74 @@ impl Stack {
         biases
     }
 
+    /// The format of the panel with these rows. Where GGUF's forms cannot be kept, f16 holds their values all but exactly.
+    pub(super) fn format(&self, rows: Range<usize>) -> Format {
+        let middle = rows.end.min(rows.start + STRIP_ROWS);
+        let formats = || self.within(rows.clone()).map(|(_, slab)| slab.format);
+        match (
+            self.quant(rows.start..middle),
+            self.quant(if middle < rows.end { middle..rows.end } else { rows.clone() }),
+        ) {
+            (Some(first), Some(second)) if first.is_rotated() == second.is_rotated() => {
+                Format::Quantized([first, second])
+            }
+            _ if formats().all(|format| format == Format::Bf16) => Format::Bf16,
+            _ => Format::F16,
+        }
+    }
+
+    /// The quantized form that can hold a strip with these rows.
+    fn quant(&self, rows: Range<usize>) -> Option<Quant> {
+        let quants = self.within(rows).map(|(_, slab)| match slab.format {
+            Format::Quantized([quant, _]) if quant.is_rotated() || self.column_heads.is_none() => Some(quant),
+            _ => None,
+        });
+        let join =
+            |one: Quant, other: Quant| (one == other || one.is_rotated() && other.is_rotated()).then(|| one.max(other));
+        quants.reduce(|one, other| join(one?, other?))?
+    }
+
+    /// The slabs that have any of these rows, each with its first row.
+    fn within(&self, rows: Range<usize>) -> impl Iterator<Item = &(usize, Slab)> {
+        let before = self.slabs.partition_point(|(first, slab)| first + slab.rows <= rows.start);
+        self.slabs[before..].iter().take_while(move |(first, _)| *first < rows.end)
+    }
+
     /// Fills `into`, which starts as zeros, with whole rows from `row` on.
-    pub(super) fn read(&self, row: usize, into: &mut [bf16]) -> io::Result<()> {
-        let Some(dim) = self.column_heads else { return self.read_unpadded(row, into) };
+    pub(super) fn read(&self, row: usize, into: &mut Strip<'_>) -> io::Result<()> {
+        match into {
+            Strip::Bf16(into) => self.read_floats(row, into, |into| Strip::Bf16(into)),
+            Strip::F16(into) => self.read_floats(row, into, |into| Strip::F16(into)),
+            &mut Strip::Quantized(quant, ref mut into) => {
+                self.read_unpadded(row, into, quant.file_row_bytes(self.shape().1), |into| {
+                    Strip::Quantized(quant, into)
+                })
+            }
+        }
+    }
+
+    fn read_floats<T: Pod>(&self, row: usize, into: &mut [T], strip: fn(&mut [T]) -> Strip<'_>) -> io::Result<()> {
+        let columns = self.slabs[0].1.columns;
+        let Some(dim) = self.column_heads else { return self.read_unpadded(row, into, columns, strip) };
         let width = dim.next_multiple_of(LANES);
-        let mut heads = vec![bf16::ZERO; into.len() / width * dim];
-        self.read_unpadded(row, &mut heads)?;
+        let mut heads = vec![T::zeroed(); into.len() / width * dim];
+        self.read_unpadded(row, &mut heads, columns, strip)?;
         into.chunks_mut(width).zip(heads.chunks(dim)).for_each(|(into, head)| into[..dim].copy_from_slice(head));
         Ok(())
     }
 
-    fn read_unpadded(&self, row: usize, into: &mut [bf16]) -> io::Result<()> {
-        let columns = self.slabs[0].1.columns;
-        let end = row + into.len() / columns;
-        let before = self.slabs.partition_point(|(first, slab)| first + slab.rows <= row);
-        for (first, slab) in self.slabs[before..].iter().take_while(|(first, _)| *first < end) {
+    /// A row of `into` is `width` long.
+    fn read_unpadded<T>(
+        &self,
+        row: usize,
+        into: &mut [T],
+        width: usize,
+        strip: impl Fn(&mut [T]) -> Strip<'_>,
+    ) -> io::Result<()> {
+        let end = row + into.len() / width;
+        for (first, slab) in self.within(row..end) {
             let (start, end) = (row.max(*first), end.min(first + slab.rows));
-            slab.read(start - first, &mut into[(start - row) * columns..(end - row) * columns])?;
+            slab.read(start - first, strip(&mut into[(start - row) * width..(end - row) * width]))?;
         }
         Ok(())
     }
