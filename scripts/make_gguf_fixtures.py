@@ -83,10 +83,7 @@ def main() -> None:
     rows = (f"{json.dumps(name)}:{json.dumps(block_row(name, gguf), separators=(',', ':'))}" for name in SCALES)
     BLOCKS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
     for name in NAMES:
-        try:
-            convert(name, gguf, conversion)
-        except Exception as e:
-            print("FAILED", name, repr(e)[:300])
+        convert(name, gguf, conversion)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ pub use apis::api_type::ApiType;
 pub use apis::generate::{Render, Tokenized};
 pub use apis::messages::count_tokens;
 pub use apis::models::{model_entry, model_list};
+pub use apis::pooling::{Pooling, Task};
 pub use apis::responses::store::{ResponseStore, TENANT_HEADER, TenantResponses};
 pub use apis::tokenize::{Detokenize, Tokenize};
 pub use error::ApiError;
@@ -35,7 +36,7 @@ pub use request::media::{
 };
 pub use request::options::{MaxTokens, Options, SEED_HEADER, Sampling, SamplingDefaults, Stop};
 pub use request::prompt::Prompt;
-pub use request::spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Warm};
+pub use request::spans::{AutoSpans, KvReuse, MarkedText, Offsets, Passage, ReusePolicy, Speaker, Warm};
 pub use request::tools::{Function, Tools};
 pub use request::{REQUEST_ID, Request};
 pub use split::transfer_params::{SGLANG_PREFILL_RANK_FIELD, remove_transfer_headers, without_transfer_params};

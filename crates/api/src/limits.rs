@@ -12,6 +12,8 @@ pub const N: usize = 128;
 pub const CHOICES: usize = 1024;
 /// Messages in a conversation, and parts or tool calls in a message.
 pub const MESSAGES: usize = 16_384;
+/// Texts to embed, or documents to rerank, in one request.
+pub const POOLING_INPUTS: usize = 16_384;
 /// Spans in one prompt.
 pub const SPANS: usize = 16_384;
 /// Images in one prompt.

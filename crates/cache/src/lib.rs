@@ -13,7 +13,7 @@ mod worth;
 
 pub use checkpoints::FORK_TOKENS;
 pub use groups::{CacheGroup, CacheShape, PerGroup};
-pub use hash::{BlockHash, Chain, ImageKey, Recipe};
+pub use hash::{BlockHash, Chain, ImageKey, Recipe, RepairKey};
 pub use observer::{Observer, Stored};
 pub use pins::{Pin, Pins};
 pub use pool::{BlockCounts, BlockId, Discard};

@@ -40,7 +40,7 @@ pub struct Demand {
     pub computed: usize,
     /// The most that its next step computes. Sliding blocks are found for no more.
     pub step: usize,
-    /// Whether it needs the sliding blocks of all its tokens, as copying and repairing spans does.
+    /// Whether it needs the sliding blocks of all its tokens, as a closed chain does.
     pub whole: bool,
 }
 

@@ -6,6 +6,7 @@ use kvloom_cache::{CacheGroup, CacheShape};
 use kvloom_model::{Model, ModelInfo, PAGE_TOKENS, Pool};
 
 use crate::checkpoints;
+use crate::cores::Cores;
 use crate::draft::{CACHE_SHARE, Draft};
 use crate::lookup::Lookup;
 
@@ -18,6 +19,8 @@ const AGENT_CONTEXT: usize = 32_768;
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
     pub threads: usize,
+    /// Engines with clones of one value take turns.
+    pub cores: Cores,
     /// `None` takes the model's own context, or what the KV cache holds if that is less.
     pub max_model_len: Option<usize>,
     pub block_size: usize,
@@ -34,6 +37,7 @@ impl Default for EngineConfig {
     fn default() -> Self {
         Self {
             threads: Pool::default_threads(),
+            cores: Cores::default(),
             max_model_len: None,
             block_size: 16,
             kv_cache_memory: 2 << 30,

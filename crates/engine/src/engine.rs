@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::ahead::Expected;
 use crate::config::{EngineConfig, EngineInfo, StartError};
+use crate::cores::Cores;
 use crate::export::Exported;
 use crate::format::KvFormat;
 use crate::request::{Generation, Request, SubmitError};
@@ -19,7 +20,7 @@ use crate::store::KvStore;
 
 /// The most sequences that may wait for their turn.
 const MAX_WAITING: usize = 16_384;
-/// How often an engine looks again while transfers hold the blocks that it needs.
+/// How often an engine looks again while transfers hold the blocks that it needs, or another model its idle time.
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 
 /// A handle to a running engine. The engine stops when the last one is dropped.
@@ -69,7 +70,8 @@ impl Engine {
             Scheduler::new(info, model_info.isa, store.clone()).with_drafter(drafter.map_err(StartError::Resources)?);
         let desk = Arc::new(Desk::default());
         let theirs = CloseOnDrop(Arc::clone(&desk));
-        let spawned = thread::Builder::new().name("kvloom-engine".into()).spawn(move || theirs.run(scheduler, backend));
+        let (thread, cores) = (thread::Builder::new().name("kvloom-engine".into()), config.cores.clone());
+        let spawned = thread.spawn(move || theirs.run(scheduler, backend, &cores));
         spawned.map_err(StartError::Resources)?;
         Ok(Self { info, format, store, desk: Arc::new(CloseOnDrop(desk)) })
     }
@@ -117,7 +119,15 @@ impl Engine {
 
     /// Computes the whole blocks of a prompt in idle time, if there is any soon. See [`Expected::new`].
     pub fn work_ahead(&self, request: Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError> {
-        let (expected, exports) = Expected::new(request, &self.info, Instant::now())?;
+        self.expect(Expected::new(request, &self.info, Instant::now())?)
+    }
+
+    /// Computes a span in idle time, whenever there is some. See [`Expected::span`].
+    pub fn warm_span(&self, request: Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError> {
+        self.expect(Expected::span(request, &self.info, Instant::now())?)
+    }
+
+    fn expect<T>(&self, (expected, exports): (Expected, T)) -> Result<T, SubmitError> {
         let mut state = self.desk.lock();
         if state.closed {
             return Err(SubmitError::Stopped);
@@ -134,7 +144,7 @@ impl CloseOnDrop {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn run(self, mut scheduler: Scheduler, mut backend: Box<dyn Backend>) {
+    fn run(self, mut scheduler: Scheduler, mut backend: Box<dyn Backend>, cores: &Cores) {
         loop {
             let nothing_to_do = |state: &mut State| {
                 scheduler.is_idle() && state.arrivals.is_empty() && state.expected.is_empty() && !state.closed
@@ -148,7 +158,8 @@ impl CloseOnDrop {
             take(&mut state.expected).into_iter().for_each(|prompt| scheduler.expect(prompt));
             state.stats = scheduler.stats();
             drop(state);
-            let ran = scheduler.step(&mut *backend, Instant::now());
+            let turn = if scheduler.has_sequences() { Some(cores.take()) } else { cores.take_if_idle() };
+            let ran = turn.is_some_and(|_turn| scheduler.step(&mut *backend, Instant::now()));
             self.lock().stats = scheduler.stats();
             scheduler.send_events();
             if !ran && !scheduler.is_idle() {

@@ -10,7 +10,7 @@ pub struct Exports {
 }
 
 pub enum Exported {
-    /// KV that other requests could use: a span, or the exact blocks of the prompt, and later of the reply too.
+    /// KV that other requests could use: a span, or the blocks of the prompt, and later of the reply too.
     Reusable(Export),
     /// What another engine needs to carry on with this very request.
     Prompt(Export),

@@ -27,14 +27,18 @@ impl Exporter {
         let wanted = Some(request.exports).filter(|wanted| wanted.reusable || wanted.prompt)?;
         let (sender, receiver) = unbounded_channel();
         let repaired = wanted.prompt.then(|| request.repaired_chain(info)).flatten();
-        let checkpoint =
-            info.handover_checkpoint(request.prompt.len()).filter(|_| wanted.prompt && request.spans.is_none());
+        let checkpoint = info.handover_checkpoint(request.prompt.len()).filter(|_| wanted.prompt && repaired.is_none());
         Some((Self { wanted, repaired, checkpoint, sent: None, block_size: info.block_size, sender }, receiver))
     }
 
     /// The tokens that the prompt may take from the cache. It must not skip the checkpoint that it hands over.
     pub(crate) fn reusable(&self) -> usize {
         self.checkpoint.filter(|_| self.sent.is_none()).map_or(usize::MAX, |blocks| blocks * self.block_size)
+    }
+
+    /// Whether it has yet to send a copy of the whole prompt, sliding blocks and all.
+    pub(crate) fn needs_whole(&self) -> bool {
+        self.repaired.is_some() && self.sent.is_none()
     }
 
     pub(crate) fn span(&self, store: &Arc<KvStore>, span: &Strand) {
@@ -57,13 +61,13 @@ impl Exporter {
 
     /// The last to go, if the strand has computed a block that was not sent with its prompt.
     pub(crate) fn end(mut self, store: &Arc<KvStore>, strand: &Strand) {
-        if strand.chain.within(strand.computed).len() > self.sent.unwrap_or(0) {
+        if strand.final_within(strand.computed).len() > self.sent.unwrap_or(0) {
             self.blocks(store, strand, strand.computed);
         }
     }
 
     fn blocks(&mut self, store: &Arc<KvStore>, strand: &Strand, tokens: usize) {
-        let hashes = strand.chain.within(tokens);
+        let hashes = strand.final_within(tokens);
         self.sent = Some(hashes.len());
         if self.wanted.reusable {
             self.send(Exported::Reusable(Export::new(store, &strand.table, hashes, true)));

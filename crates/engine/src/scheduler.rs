@@ -88,6 +88,10 @@ impl Scheduler {
         self.ahead.add(prompt, &self.store);
     }
 
+    pub(crate) fn has_sequences(&self) -> bool {
+        !self.queue.sequences.is_empty()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.queue.sequences.is_empty() && self.ahead.len() == 0
     }

@@ -142,19 +142,19 @@ impl Sequence {
         self.len() > self.prompt_len && self.own.computed + 1 == self.len()
     }
 
-    /// Whether it is copying in or repairing spans, for which it needs all of the prompt's KV and no more.
-    fn is_fusing(&self) -> bool {
-        self.fusion.is_some() && self.own.computed < self.prompt_len
+    /// The tokens that it has blocks for. While it is at work on spans, those of a reply so far must leave room for them.
+    fn reach(&self) -> usize {
+        if self.current_turn().is_some() { self.prompt_len } else { self.len() }
     }
 
-    /// The tokens that it has blocks for.
-    fn reach(&self) -> usize {
-        if self.is_fusing() { self.prompt_len } else { self.len() }
+    fn current_turn(&self) -> Option<Range<usize>> {
+        self.fusion.as_ref()?.current()
     }
 
     /// How many of its first tokens may come from the cache.
     fn reusable(&self) -> usize {
-        self.first_logits().min(self.exporter.as_ref().map_or(usize::MAX, Exporter::reusable))
+        let limits = [self.exporter.as_ref().map(Exporter::reusable), self.current_turn().map(|turn| turn.start)];
+        limits.into_iter().flatten().fold(self.first_logits(), usize::min)
     }
 
     /// The strand that its next turn starts with.
@@ -164,15 +164,14 @@ impl Sequence {
 
     /// The blocks that that strand could take from a cache, and the position from which it would now compute.
     pub(crate) fn next_work(&self, trie: &BlockTrie) -> (&[BlockHash], usize) {
-        let Strand { chain, computed, .. } = self.strand();
-        let prefix = chain.within(if std::ptr::eq(chain, &self.own.chain) { self.reusable() } else { usize::MAX });
-        (prefix, (trie.resumable(prefix, chain.is_whole()) * chain.block_size()).max(*computed))
+        let strand = self.strand();
+        let reusable = if std::ptr::eq(strand, &self.own) { self.reusable() } else { usize::MAX };
+        (strand.chain.within(reusable), strand.resumable(trie, reusable, strand.chain.is_whole()).max(strand.computed))
     }
 
     /// About how many tokens it has to compute before its next one comes.
     pub(crate) fn remaining(&self, trie: &BlockTrie) -> usize {
-        let chain = &self.own.chain;
-        let start = (trie.resumable(chain.within(self.reusable()), false) * chain.block_size()).max(self.own.computed);
+        let start = self.own.resumable(trie, self.reusable(), false).max(self.own.computed);
         (self.len() - start).saturating_sub(self.fusion.as_ref().map_or(0, |fusion| fusion.cached_from(trie, start)))
     }
 
@@ -189,11 +188,16 @@ impl Sequence {
     /// Matches the sequence against the trie and finds the blocks that its next step needs. If that fails and it held
     /// none before, it holds none after.
     pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, info: &EngineInfo, now: Instant) -> bool {
-        let (fresh, reusable) = (!self.is_seated(), self.reusable());
-        self.fusion.iter_mut().filter(|_| fresh).for_each(|fusion| fusion.begin(trie));
-        let demand =
-            Demand { step: info.max_num_batched_tokens, whole: self.is_fusing(), ..Demand::up_to(self.reach()) };
-        let complete = self.own.reserve(trie, reusable, demand);
+        let (fresh, mut reusable) = (!self.is_seated(), self.reusable());
+        let whole = self.exporter.as_ref().is_some_and(Exporter::needs_whole);
+        if let Some(fusion) = self.fusion.as_mut().filter(|_| self.own.computed < self.prompt_len) {
+            reusable = self.own.resumable(trie, reusable, whole);
+            let position = reusable.max(self.own.computed);
+            fusion.begin(trie, &mut self.own, position);
+        }
+        // Spans are copied to all of a turn's blocks before any step passes them.
+        let step = info.max_num_batched_tokens + if self.current_turn().is_some() { self.prompt_len } else { 0 };
+        let complete = self.own.reserve(trie, reusable, Demand { step, whole, ..Demand::up_to(self.reach()) });
         let gathering = self.fusion.as_mut().filter(|fusion| fusion.is_gathering());
         let can_gather = |fusion: &mut Fusion| (!fresh || fusion.has_room(trie)) && fusion.reserve(trie, 0);
         let Some(complete) = complete.filter(|_| gathering.is_none_or(can_gather)) else {
@@ -213,7 +217,7 @@ impl Sequence {
 
     /// Takes up to `budget` tokens of the current step. Returns how many.
     pub(crate) fn schedule(&mut self, trie: &mut BlockTrie, budget: usize) -> usize {
-        let reach = self.reach();
+        let reach = self.fusion.as_ref().and_then(Fusion::pass_end).unwrap_or(self.reach());
         match &mut self.fusion {
             Some(fusion) if fusion.is_gathering() => fusion.schedule(trie, budget),
             fusion => {
@@ -239,12 +243,14 @@ impl Sequence {
         let received = self.fusion.as_ref().and_then(Fusion::received);
         let own = self.own.chunk(if received.is_some() { usize::MAX } else { self.first_logits() });
         let spans = self.fusion.iter().flat_map(Fusion::strands).filter_map(|strand| strand.chunk(usize::MAX));
-        spans.chain(own.map(|chunk| Chunk { received, overrides: self.images.overrides(), ..chunk }))
+        let depths = self.fusion.as_ref().map_or(&[][..], Fusion::depths);
+        spans.chain(own.map(|chunk| Chunk { received, depths, overrides: self.images.overrides(), ..chunk }))
     }
 
     /// The current step succeeded. Returns the prompt tokens that it computed.
     pub(crate) fn settle(&mut self, trie: &mut BlockTrie) -> usize {
         let computed = self.own.scheduled_in(0..self.prompt_len) + self.fusion.as_ref().map_or(0, Fusion::scheduled);
+        self.fusion.iter_mut().for_each(|fusion| fusion.note_step(&self.own));
         self.strands_mut().for_each(|strand| strand.settle(trie));
         self.reached = self.reached.max(self.own.computed);
         computed
@@ -258,7 +264,7 @@ impl Sequence {
                 self.exporter.iter().for_each(|exporter| exporter.span(store, &span));
                 store.trie().release(&mut span.table);
             }
-            fusion.choose(&mut self.own);
+            fusion.end_pass(&mut self.own);
         }
         if let Some(exporter) = self.exporter.as_mut().filter(|_| self.own.computed >= self.prompt_len) {
             exporter.prompt(store, &self.own, self.prompt_len);
@@ -284,7 +290,7 @@ impl Sequence {
 
     /// Ends it: hands over the KV that it has computed since its prompt, and gives up its seat.
     pub(crate) fn end(mut self, store: &Arc<KvStore>) {
-        if let Some(exporter) = self.exporter.take().filter(|_| self.fusion.is_none()) {
+        if let Some(exporter) = self.exporter.take() {
             self.own.checkpoint_end(&mut store.trie());
             exporter.end(store, &self.own);
         }
@@ -325,10 +331,10 @@ impl Sequence {
             }
         };
         if self.len() == self.prompt_len {
-            let (in_spans, recomputed_tokens) =
-                self.fusion.as_ref().map_or((0, 0), |fusion| fusion.usage(self.cached_tokens));
+            let (cached_tokens, recomputed_tokens) =
+                self.fusion.as_ref().map_or((self.cached_tokens, 0), Fusion::usage);
             emit(Event::Prefilled {
-                cached_tokens: self.cached_tokens + in_spans,
+                cached_tokens,
                 recomputed_tokens,
                 queued: self.queued.unwrap_or_default(),
                 prompt_logprobs: std::mem::take(&mut self.prompt_logprobs),

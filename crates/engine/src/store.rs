@@ -80,7 +80,8 @@ impl KvStore {
 
     /// How many blocks of `prompt` need no computing. Changes nothing.
     pub fn matched(&self, prompt: &Chain) -> usize {
-        self.trie().resumable(prompt.reusable(), prompt.is_whole())
+        let trie = self.trie();
+        prompt.resumable(prompt.reusable(), |prefix| trie.resumable(prefix, prompt.is_whole()))
     }
 
     /// What [`Self::matched`] would be after importing the blocks that are `elsewhere`.
@@ -122,13 +123,15 @@ impl KvStore {
             cached || self.name(group, index, hashes).is_none_or(|name| elsewhere(&name))
         };
         let nodes = (0..hashes.len()).take_while(|&index| has(CacheGroup::Full, index)).count();
-        self.info.cache.deepest_resumable(0..nodes, prompt.is_whole(), has)
+        prompt.resumable(&hashes[..nodes], |prefix| {
+            self.info.cache.deepest_resumable(0..prefix.len(), prompt.is_whole(), has)
+        })
     }
 
     /// The blocks of `prompt` after which a decode worker takes over from a prefill worker.
     pub fn handover(&self, prompt: &Chain) -> usize {
         let checkpoint = self.info.handover_checkpoint(prompt.tokens().len()).filter(|_| !prompt.is_whole());
-        checkpoint.unwrap_or(prompt.reusable().len())
+        checkpoint.unwrap_or(usize::MAX).min(prompt.reusable().len())
     }
 
     /// Makes room for what the cache lacks to resume `prompt` after `blocks` blocks, or gives `None` while it has none.

@@ -14,6 +14,8 @@ pub(crate) struct Strand {
     pub(crate) table: BlockTable,
     /// The positions below this need no more work.
     pub(crate) computed: usize,
+    /// The position from which its KV will be computed again, and so is not published or left behind a window.
+    pub(crate) provisional: Option<usize>,
     pub(crate) checkpoints: Option<Checkpoints>,
     /// What the current step computes, ascending, and the tokens there.
     positions: Vec<u32>,
@@ -29,18 +31,44 @@ pub(crate) struct Strand {
 impl Strand {
     pub(crate) fn new(chain: Chain, checkpoints: Option<Checkpoints>) -> Self {
         let (table, computed, positions, tokens, guesses, step_start, snapshots) = Default::default();
-        Self { chain, table, computed, checkpoints, positions, tokens, guesses, step_start, snapshots }
+        Self {
+            chain,
+            table,
+            computed,
+            provisional: None,
+            checkpoints,
+            positions,
+            tokens,
+            guesses,
+            step_start,
+            snapshots,
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.chain.tokens().len()
     }
 
+    /// The hashes of the blocks within the first `tokens` tokens whose KV will not change.
+    pub(crate) fn final_within(&self, tokens: usize) -> &[BlockHash] {
+        self.chain.within(tokens.min(self.provisional.unwrap_or(tokens)))
+    }
+
+    /// The position up to which the trie has what it takes to go on, taking no more than `reusable` tokens from it.
+    pub(crate) fn resumable(&self, trie: &BlockTrie, reusable: usize, whole: bool) -> usize {
+        let deepest = |prefix: &[BlockHash]| trie.resumable(prefix, whole);
+        self.chain.resumable(self.chain.within(reusable), deepest) * self.chain.block_size()
+    }
+
+    pub(crate) fn positions(&self) -> &[u32] {
+        &self.positions
+    }
+
     /// Finds blocks for `demand`, taking as many of the first `reusable` tokens from the trie as it can. Returns how
     /// many tokens its complete blocks then hold, or `None`, with no progress lost, if the pool is short.
     pub(crate) fn reserve(&mut self, trie: &mut BlockTrie, reusable: usize, demand: Demand) -> Option<usize> {
         if !demand.whole {
-            trie.slide(&mut self.table, self.computed);
+            trie.slide(&mut self.table, self.computed.min(self.provisional.unwrap_or(usize::MAX)));
         }
         let (fresh, prefix, size) =
             (self.table.full().is_empty(), self.chain.within(reusable), self.chain.block_size());
@@ -62,7 +90,7 @@ impl Strand {
         self.step_start = self.computed;
         self.positions.extend(positions.map(|position| position as u32));
         self.tokens.extend(self.positions.iter().map(|&position| self.chain.tokens()[position as usize]));
-        let blocks = self.chain.within(self.end()).len();
+        let blocks = self.final_within(self.end()).len();
         trie.publish(&mut self.table, &self.chain, blocks);
         if let Some(last) = self.table.next_state() {
             let wanted = |&blocks: &usize| self.checkpoints.as_ref().and_then(|wanted| wanted.after(blocks)).is_some();
@@ -79,7 +107,7 @@ impl Strand {
 
     /// The ends of blocks that lie after the start of the current step and not after position `end`, in blocks.
     fn boundaries(&self, end: usize) -> RangeInclusive<usize> {
-        self.step_start / self.chain.block_size() + 1..=self.chain.within(end).len()
+        self.step_start / self.chain.block_size() + 1..=self.final_within(end).len()
     }
 
     /// Adds tokens that may follow the chain to a step that reaches its end. False if the pool is short.
@@ -131,6 +159,7 @@ impl Strand {
             recurrence: Recurrence { from: self.table.state(), snapshots: &self.snapshots },
             logit_rows: self.scheduled_in(first_logits..usize::MAX),
             received: None,
+            depths: &[],
             overrides: None,
         })
     }
@@ -151,7 +180,8 @@ impl Strand {
     /// Ends a settled step once its guesses are checked: publishes the blocks that right ones completed, makes the
     /// checkpoints that were passed, and keeps the recurrent state after the last token that counts.
     pub(crate) fn advance(&mut self, trie: &mut BlockTrie) {
-        trie.publish(&mut self.table, &self.chain, self.chain.within(self.computed).len());
+        let blocks = self.final_within(self.computed).len();
+        trie.publish(&mut self.table, &self.chain, blocks);
         trie.settle(&mut self.table);
         let (snapshots, recurrent) = (take(&mut self.snapshots), trie.shape().has(CacheGroup::Recurrent));
         let state_after =
@@ -184,7 +214,7 @@ impl Strand {
 
     /// Gives up the blocks, and with them all progress.
     pub(crate) fn take_table(&mut self) -> BlockTable {
-        self.computed = 0;
+        (self.computed, self.provisional) = (0, None);
         take(&mut self.table)
     }
 }

@@ -1,4 +1,4 @@
-//! What an image encoder needs beyond a decoder's kernels: inputs that are not tokens, layer normalisation, and keys
+//! What an encoder of images or text needs beyond a decoder's kernels: inputs that are not tokens, layer normalisation, and keys
 //! that are not rotated.
 
 use crate::Cpu;
@@ -31,24 +31,54 @@ impl Cpu {
     /// Adds `bias` to every row of `rows`, and makes `out` their layer normalisation. If `out` is several times as
     /// wide, that many consecutive rows go side by side in each of its rows.
     pub fn add_and_layer_norm(&mut self, rows: &mut Rows, bias: &[f32], norm: &LayerNorm, out: &mut Operands) {
-        let (count, columns) = (rows.capacity(), rows.columns());
+        self.layer_norm::<false>(rows.capacity(), rows, bias, norm, out);
+    }
+
+    /// As [`Self::add_and_layer_norm`] on the first `count` rows, which become their normalisation too.
+    pub fn add_and_layer_norm_in_place(
+        &mut self,
+        rows: &mut Rows,
+        count: usize,
+        bias: &[f32],
+        norm: &LayerNorm,
+        out: &mut Operands,
+    ) {
+        self.layer_norm::<true>(count, rows, bias, norm, out);
+    }
+
+    fn layer_norm<const IN_PLACE: bool>(
+        &mut self,
+        count: usize,
+        rows: &mut Rows,
+        bias: &[f32],
+        norm: &LayerNorm,
+        out: &mut Operands,
+    ) {
+        let columns = rows.columns();
         assert!(columns.is_multiple_of(LANES) && [bias.len(), norm.gain.len(), norm.bias.len()] == [columns; 3]);
         let abreast = out.columns / columns;
         assert!(count.is_multiple_of(abreast), "the rows fill the output evenly");
         let (isa, out) = (self.isa, out.rewrite(count / abreast, abreast * columns));
         rows.for_each(&mut self.pool, count, TILE_ROWS, |row, values| {
-            isa.run(Normalise { values, bias, norm, out, row: row / abreast, column: row % abreast * columns });
+            isa.run(Normalise::<IN_PLACE> {
+                values,
+                bias,
+                norm,
+                out,
+                row: row / abreast,
+                column: row % abreast * columns,
+            });
         });
     }
 
-    /// Each row of `qkv` holds a patch's query, key and value heads. Adds `bias` to it, and stores the keys and values
-    /// in the first layer of `kv`'s first block.
-    pub fn add_and_store(&mut self, qkv: &mut Rows, bias: &[f32], kv: &mut KvCache) {
+    /// Each row of `qkv` holds a token's query, key and value heads. Adds `bias` to one for each of `slots`, and stores
+    /// its keys and values there, in the first layer of `kv`.
+    pub fn add_and_store(&mut self, qkv: &mut Rows, bias: &[f32], slots: &[Slot], kv: &mut KvCache) {
         let (isa, shape, kv) = (self.isa, kv.shape(), &*kv);
         assert!(bias.len() == qkv.columns() && bias.len() == 3 * shape.heads * shape.head_dim);
-        // Whole pages, so that no two threads write to one cache line.
-        qkv.for_each(&mut self.pool, qkv.capacity(), crate::PAGE_TOKENS, |offset, qkv| {
-            isa.run(AddAndStore { qkv, bias, kv, slot: Slot { block: 0, offset } });
+        // Several pages at a time, so that two threads seldom write to one cache line.
+        qkv.for_each(&mut self.pool, slots.len(), 4 * crate::PAGE_TOKENS, |row, qkv| {
+            isa.run(AddAndStore { qkv, bias, kv, slot: slots[row] });
         });
     }
 }
@@ -69,7 +99,7 @@ impl Kernel for Put<'_> {
     }
 }
 
-struct Normalise<'a> {
+struct Normalise<'a, const IN_PLACE: bool> {
     values: &'a mut [f32],
     bias: &'a [f32],
     norm: &'a LayerNorm,
@@ -78,7 +108,7 @@ struct Normalise<'a> {
     column: usize,
 }
 
-impl Kernel for Normalise<'_> {
+impl<const IN_PLACE: bool> Kernel for Normalise<'_, IN_PLACE> {
     type Output = ();
 
     #[inline(always)]
@@ -97,9 +127,12 @@ impl Kernel for Normalise<'_> {
         }
         let scale = s.splat((s.sum(squares) / count + self.norm.epsilon).sqrt().recip());
         let parameters = self.norm.gain.as_chunks().0.iter().zip(self.norm.bias.as_chunks().0);
-        for (index, (x, (gain, bias))) in values.iter().zip(parameters).enumerate() {
+        for (index, (x, (gain, bias))) in values.iter_mut().zip(parameters).enumerate() {
             let normalised = s.mul_add(s.mul(s.sub(s.load(x), mean), scale), s.load(gain), s.load(bias));
-            // SAFETY: `add_and_layer_norm` checked the shape, and this task alone writes these columns of this row.
+            if IN_PLACE {
+                s.store(x, normalised);
+            }
+            // SAFETY: `layer_norm` checked the shape, and this task alone writes these columns of this row.
             unsafe { s.store_operands(self.out.at(self.row, self.column + index * LANES), normalised) }
         }
     }

@@ -114,7 +114,7 @@ impl Task<'_> {
     /// A row of `padded` scores for each query.
     #[inline(always)]
     fn scores<S: Simd, E: Element>(&self, s: S, padded: usize) -> Vec<f32> {
-        let (shape, Readers { rows, heads, blocks, .. }) = (self.kv.shape(), self.readers);
+        let (shape, Readers { rows, positions, heads, blocks }) = (self.kv.shape(), self.readers);
         let (sharing, mut operands) = (heads.sharing(shape), [0_f32; TILE_ROWS * MAX_HEAD_DIM]);
         let tile = operands.as_mut_ptr().cast();
         for (slot, query) in self.queries.clone().enumerate() {
@@ -131,8 +131,11 @@ impl Task<'_> {
             };
         }
         let mut scores = vec![0.0; self.queries.len() * padded];
-        for first in (0..padded).step_by(PANEL) {
-            let slot = |position: usize| Slot::of(blocks, shape.block_size, position.min(self.into.context() - 1));
+        // Blocks behind the first query's window may be another sequence's by now.
+        let (last, horizon) =
+            (self.into.context() - 1, heads.horizon(positions[self.queries.start / sharing] as usize));
+        for first in (horizon / PANEL * PANEL..padded).step_by(PANEL).filter(|_| horizon <= last) {
+            let slot = |position: usize| Slot::of(blocks, shape.block_size, position.clamp(horizon, last));
             let pages =
                 [first, first + PAGE_TOKENS].map(|position| self.kv.page(self.layer, self.head, slot(position)));
             let (keys, out) = (Keys::<E> { pages, width: shape.padded_dim() }, scores[first..].as_mut_ptr());

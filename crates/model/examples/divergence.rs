@@ -39,6 +39,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             recurrence: Recurrence { from: None, snapshots: &[Snapshot { tokens: tokens.len(), block: 0 }] },
             logit_rows: scored,
             received: None,
+            depths: &[],
             overrides: None,
         };
         backend.forward(&[chunk], &|row, logits| {

@@ -65,6 +65,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     },
                     logit_rows: 1,
                     received: None,
+                    depths: &[],
                     overrides: None,
                 })
                 .collect();

@@ -5,7 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 use kvloom_cache::{CacheGroup, CacheShape};
-use kvloom_kernels::{Isa, NotFinite, Received, bf16};
+use kvloom_kernels::{Isa, NotFinite, bf16};
+
+use crate::attended::Attended;
 
 /// Loaded weights, on whatever hardware. Any number of engines can share one.
 pub trait Model: Send + Sync {
@@ -85,9 +87,11 @@ pub struct Chunk<'a> {
     pub recurrence: Recurrence<'a>,
     /// How many of the last tokens need logits.
     pub logit_rows: usize,
-    /// Gets the attention that this chunk's tokens after its context pay to that context, in every layer. No
-    /// sliding block of the context is stale then.
-    pub received: Option<&'a Received>,
+    /// Gets the attention that this chunk's tokens after its context pay to that context, in every layer.
+    pub received: Option<&'a Attended>,
+    /// By position, the last layer whose KV the token rewrites, counting from 0. Later layers keep what they have.
+    /// A position beyond the list goes through every layer, as those that need logits must. Not for recurrent models.
+    pub depths: &'a [u16],
     pub overrides: Option<&'a dyn Overrides>,
 }
 

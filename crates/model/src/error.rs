@@ -12,7 +12,7 @@ pub enum LoadError {
     Invalid { path: PathBuf, cause: String },
     #[error(transparent)]
     Gguf(#[from] kvloom_gguf::Error),
-    #[error("unsupported architecture {0:?}: the engine runs {list} and SmolVLM", list = crate::families::Family::list())]
+    #[error("unsupported architecture {0:?}: the engine runs {list} and SmolVLM, and embeds and reranks with BERT, RoBERTa and XLM-RoBERTa", list = crate::families::Family::list())]
     Architecture(String),
     #[error("unsupported model: {0}")]
     Unsupported(String),

@@ -51,25 +51,12 @@ impl Precision {
 
     /// `None` leaves a matrix in floats.
     pub(crate) fn format(self, role: Role) -> Option<Format> {
-        if self == Self::Int4
-            && role != Role::Router
-            && let Ok(knobs) = std::env::var("KNOBS")
-        {
-            return Some(
-                match knobs.as_bytes()[role as usize] {
-                    b'4' => Quant::Int4,
-                    b'5' => Quant::Int5,
-                    b'6' => Quant::Int6,
-                    _ => Quant::Int8,
-                }
-                .into(),
-            );
-        }
         let quant = match (self, role) {
             (Self::Bf16, _) | (_, Role::Router) => return None,
             (Self::Int8, _) => Quant::Int8,
             (Self::Int4, Role::Input) => Quant::Int4,
-            (Self::Int4, Role::Values | Role::MixerOutput | Role::Down | Role::Head) => Quant::Int5,
+            (Self::Int4, Role::MixerOutput | Role::Down) => Quant::Int5,
+            (Self::Int4, Role::Values | Role::Head) => Quant::Int6,
         };
         Some(quant.into())
     }
@@ -79,7 +66,7 @@ impl Precision {
         match self {
             Self::Bf16 => 16.0,
             Self::Int8 => 8.25,
-            Self::Int4 => 4.75,
+            Self::Int4 => 4.8,
         }
     }
 }

@@ -78,6 +78,12 @@ impl ModelFiles {
         }
     }
 
+    /// Finds one more file of `model`, a folder or a Hugging Face id. `None` if it has none of that name. Blocks.
+    pub fn fetch_another(hub: &Hub, model: &str, name: &str) -> Result<Option<PathBuf>, FileError> {
+        let repo = (!Path::new(model).exists()).then(|| Repo::new(hub, model)).transpose()?;
+        if is_inside(name) { Source { model, repo: repo.as_ref() }.find(name) } else { Ok(None) }
+    }
+
     /// `path` is any part of the model.
     fn of_gguf<E: Display>(path: &Path, checks: &Checks<E>) -> Result<ModelFiles, FileError> {
         let weights: Vec<_> = kvloom_gguf::read_parts(path)?.into_iter().map(|(path, _)| path).collect();

@@ -24,6 +24,7 @@ pub struct PromptFormat {
     sampling: SamplingDefaults,
     /// Made when it is first needed.
     compiler: OnceLock<Result<Compiler, String>>,
+    reply_opener: OnceLock<Option<Vec<u32>>>,
 }
 
 /// What a model's files say of its text.
@@ -71,6 +72,7 @@ impl PromptFormat {
             eos_ids: eos_ids.into_iter().collect(),
             sampling,
             compiler: OnceLock::new(),
+            reply_opener: OnceLock::new(),
         })
     }
 
@@ -161,6 +163,14 @@ impl PromptFormat {
 
     pub fn sorter(&self, tools: Option<&Tools>, reasoning: Reasoning) -> Sorter {
         self.reply.sorter(&self.tokenizer, tools, reasoning)
+    }
+
+    /// The positions in a prompt at which a reply begins. They are read from its tokens, so a conversation has the same
+    /// ones whether it comes as messages, as text or as token ids.
+    pub fn replies_in(&self, prompt: &[u32]) -> Vec<usize> {
+        let Some(opener) = self.reply_opener.get_or_init(|| self.find_reply_opener()) else { return Vec::new() };
+        let windows = prompt.windows(opener.len()).zip(opener.len()..);
+        windows.filter(|(window, _)| window == opener).map(|(_, end)| end).collect()
     }
 
     pub fn render(&self, mut conversation: Conversation) -> Result<MarkedText, PromptError> {

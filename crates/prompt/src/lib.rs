@@ -28,4 +28,4 @@ pub use hub::Hub;
 pub use reply::{CallSpelling, Forms, Reasoning, Sorter, Steering};
 pub use settings::read_json;
 pub use stop::{StopMatcher, StopStrings};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{EncoderTokenizer, Segment, Tokenizer};

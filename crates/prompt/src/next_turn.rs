@@ -1,6 +1,6 @@
 //! How the next prompt of a conversation will start, once the client has sent a reply back.
 
-use kvloom_api::{Conversation, Output};
+use kvloom_api::{Conversation, MarkedText, Output};
 use serde_json::{Map, Value, json};
 
 use crate::PromptFormat;
@@ -19,7 +19,7 @@ impl PromptFormat {
         conversation: &Conversation,
         reply: &Output,
         call_id: impl Fn(usize) -> String,
-    ) -> Vec<String> {
+    ) -> Vec<MarkedText> {
         let earlier = || conversation.messages.iter().filter(|message| message["role"] == "assistant");
         let returns_reasoning = match (reply.reasoning.is_empty(), earlier().next()) {
             (true, _) => &[false][..],
@@ -28,14 +28,39 @@ impl PromptFormat {
             (false, Some(_)) => &[false],
         };
         let render = |&with_reasoning: &bool| {
-            let mut text = self.render(continued(conversation, reply, with_reasoning, &call_id)?).ok()?.text;
-            text.truncate(text.rfind(UNKNOWN)?);
-            Some(text)
+            let mut marked = self.render(continued(conversation, reply, with_reasoning, &call_id)?).ok()?;
+            marked.text.truncate(marked.text.rfind(UNKNOWN)?);
+            marked.spans.retain(|span| span.end <= marked.text.len());
+            Some(marked)
         };
         let mut texts: Vec<_> = returns_reasoning.iter().filter_map(render).collect();
         texts.dedup();
         texts
     }
+
+    /// The tokens between a user's message and the reply to it, as far as they are the same whether that reply is yet
+    /// to come or is history. None if the template has no such tokens.
+    pub(crate) fn find_reply_opener(&self) -> Option<Vec<u32>> {
+        let asked = Conversation {
+            messages: vec![message("user", "KVLOOM_QUESTION")],
+            add_generation_prompt: true,
+            ..Conversation::default()
+        };
+        let answered = continued(&asked, &Output { text: "x".into(), ..Output::default() }, false, |_| String::new())?;
+        let [asked, answered] = [asked, answered].map(|conversation| {
+            let text = self.render(conversation).ok()?.text;
+            self.tokenizer().encode(text.split_once("KVLOOM_QUESTION")?.1, false).ok()
+        });
+        let common = asked?.into_iter().zip(answered?).take_while(|(asked, answered)| asked == answered);
+        // What comes before the first special token depends on the message, or on its role.
+        let common: Vec<_> = common.map(|(id, _)| id).collect();
+        let first = common.iter().position(|&id| self.tokenizer().is_special(id)).unwrap_or(0);
+        Some(common[first..].to_vec()).filter(|opener| !opener.is_empty())
+    }
+}
+
+fn message(role: &str, content: &str) -> Map<String, Value> {
+    Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
 }
 
 /// `None` if a call's arguments are not JSON, since there is no telling what a client makes of that.
@@ -45,8 +70,6 @@ fn continued(
     with_reasoning: bool,
     call_id: impl Fn(usize) -> String,
 ) -> Option<Conversation> {
-    let message =
-        |role: &str, content: &str| Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]);
     let mut messages = conversation.messages.clone();
     let begun = messages.pop_if(|_| conversation.continue_final_message);
     let begun = begun.as_ref().and_then(|message| message["content"].as_str()).unwrap_or_default();
@@ -65,6 +88,6 @@ fn continued(
         next.insert("tool_call_id".into(), call_id(0).into());
     }
     messages.extend([answer, next]);
-    let variables = conversation.variables.clone();
-    Some(Conversation { messages, variables, add_generation_prompt: true, ..Conversation::default() })
+    let (variables, spans) = (conversation.variables.clone(), conversation.spans.clone());
+    Some(Conversation { messages, variables, spans, add_generation_prompt: true, ..Conversation::default() })
 }

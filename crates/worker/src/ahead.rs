@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use kvloom_api::{Conversation, Header, Output, Request};
-use kvloom_engine::Exports;
+use kvloom_api::{Conversation, Header, KvReuse, Output, Request};
+use kvloom_engine::{Engine, Exported, Exports, SubmitError};
 use serde_json::Value;
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::kv::Record;
 use crate::lanes::Work;
 use crate::plan::Plan;
-use crate::{State, exchange, kv};
+use crate::{State, exchange, kv, submit};
 
 /// The most text in a conversation that is kept until its reply ends. It is over a million tokens.
 const MOST_BYTES: usize = 4 << 20;
@@ -40,8 +41,21 @@ fn text_bytes(conversation: &Conversation) -> usize {
 
 /// Has the prompt of `request` computed in idle time, and then stored on disk.
 pub(crate) fn start(state: &Arc<State>, request: kvloom_engine::Request) {
+    start_as(Engine::work_ahead, state, request);
+}
+
+/// As [`start`], for a document as a span.
+pub(crate) fn warm(state: &Arc<State>, tokens: Vec<u32>, salt: Option<String>) {
+    start_as(Engine::warm_span, state, kvloom_engine::Request { prompt: tokens, salt, ..Default::default() });
+}
+
+fn start_as(
+    start: fn(&Engine, kvloom_engine::Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError>,
+    state: &Arc<State>,
+    request: kvloom_engine::Request,
+) {
     let exports = Exports { reusable: state.options.disk.is_some(), prompt: false };
-    if let Ok(Some(exports)) = state.engine.work_ahead(kvloom_engine::Request { exports, ..request }) {
+    if let Ok(Some(exports)) = start(&state.engine, kvloom_engine::Request { exports, ..request }) {
         kv::Keeper::start(state, vec![(exports, 0)], None);
     }
 }
@@ -54,6 +68,7 @@ pub(crate) struct Turn {
     prompt: Arc<[u32]>,
     salt: Option<String>,
     add_special_tokens: bool,
+    kv_reuse: KvReuse,
     reply: Output,
 }
 
@@ -67,6 +82,7 @@ impl Turn {
             prompt: prompt.info.token_ids.clone(),
             salt: plan.request.options.cache_salt.clone(),
             add_special_tokens: plan.request.add_special_tokens,
+            kv_reuse: plan.request.kv_reuse,
             reply: Output::default(),
         })
     }
@@ -84,20 +100,27 @@ impl Turn {
             let permit = work.wait_for_turn().await;
             let requests = exchange::run(true, move || self.rewritten_prompts()).await.unwrap_or_default();
             drop(permit);
-            record.iter().for_each(|record| record.expect(&requests));
+            record.iter().for_each(|record| record.expect(&requests, state.engine.info()));
             requests.into_iter().for_each(|request| start(&state, request));
         });
     }
 
     /// The likely next prompts that leave the blocks which this turn has computed.
-    fn rewritten_prompts(&self) -> Vec<kvloom_engine::Request> {
+    fn rewritten_prompts(mut self) -> Vec<kvloom_engine::Request> {
+        self.state.options.auto_spans.iter().for_each(|auto| auto.mark(&mut self.history));
         let (prompts, block_size) = (&self.state.prompts, self.state.engine.info().block_size);
         let mut computed = [&self.prompt[..], &self.reply.token_ids].concat();
         // The last token has no KV.
         computed.truncate(computed.len().saturating_sub(1) / block_size * block_size);
         let texts = prompts.next_prompts(&self.history, &self.reply, |call| self.header.call_id(0, call));
-        let tokens = texts.iter().filter_map(|text| prompts.tokenizer().encode(text, self.add_special_tokens).ok());
-        let request = |prompt| kvloom_engine::Request { prompt, salt: self.salt.clone(), ..Default::default() };
-        tokens.filter(|prompt| !prompt.starts_with(&computed)).map(request).collect()
+        let tokens =
+            texts.iter().filter_map(|text| prompts.tokenizer().encode_marked(text, self.add_special_tokens).ok());
+        let request = |(prompt, spans): (Vec<u32>, Vec<_>)| kvloom_engine::Request {
+            spans: submit::spans(&self.state, &prompt, &spans, self.kv_reuse),
+            prompt,
+            salt: self.salt.clone(),
+            ..Default::default()
+        };
+        tokens.filter(|(prompt, _)| !prompt.starts_with(&computed)).map(request).collect()
     }
 }

@@ -23,9 +23,13 @@ impl GivenId {
 
     /// Names a reply by this id, or else by the one in the request's body, or else at random.
     pub(crate) fn header(&self, state: &State, request: &kvloom_api::Request) -> Header {
-        let given = self.0.as_ref().map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-        let request_id = given.or_else(|| request.id.clone()).unwrap_or_else(random_id);
+        let request_id = self.or_random(request.id.clone());
         Header { request_id, created: unix_time(), model: state.options.model_name().into() }
+    }
+
+    pub(crate) fn or_random(&self, in_body: Option<String>) -> String {
+        let given = self.0.as_ref().map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        given.or(in_body).unwrap_or_else(random_id)
     }
 
     pub(crate) fn echo(self, mut response: Response) -> Response {
@@ -125,10 +129,18 @@ async fn bounded<T: Send + 'static>(
     size: Work,
     work: impl FnOnce(&State) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
+    in_lane(size, move || work(&state)).await
+}
+
+/// Runs `work` when work of its `size` has its turn.
+pub(crate) async fn in_lane<T: Send + 'static>(
+    size: Work,
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let permit = size.wait_for_turn().await;
     run(permit.is_some(), move || {
         let _permit = permit;
-        work(&state)
+        work()
     })
     .await?
 }

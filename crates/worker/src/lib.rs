@@ -4,6 +4,7 @@
 //! engine) → `choice` (tokens to text) → `inference` (HTTP out). Only `kvloom_api` knows which API it speaks. `tokens`
 //! has the routes that stop before the engine, and `kv` moves KV in before `generate` and out during it.
 //! `images` runs beside `plan` and `kv`, and `ahead` prepares a conversation's next turn after `generate`.
+//! A model that embeds or reranks has a worker of its own, in `pooling`.
 
 mod ahead;
 mod choice;
@@ -17,6 +18,7 @@ mod kv;
 mod lanes;
 mod metrics;
 mod plan;
+mod pooling;
 mod ranks;
 mod routes;
 mod state;
@@ -36,6 +38,7 @@ pub use events::{EventError, EventOptions, publish_events};
 pub use images::{TileMismatch, Vision};
 pub use kv::{ChannelOptions, KvChannel};
 pub use metrics::Metrics;
+pub use pooling::PoolingWorker;
 pub use state::WorkerOptions;
 
 use crate::kv::Ledger;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvloom_api::{ApiError, Conversation, MarkedText, Options, Prompt, PromptInfo, Request, limits};
+use kvloom_api::{ApiError, Conversation, MarkedText, Options, Prompt, PromptInfo, Request, Speaker, limits};
 use kvloom_engine::Constraint;
 use kvloom_prompt::{PromptError, Reasoning, Sorter};
 
@@ -70,7 +70,10 @@ impl Plan {
 }
 
 pub(crate) fn check_model(state: &State, model: Option<&String>) -> Result<(), ApiError> {
-    let served = &state.options.model_names;
+    check_name(&state.options.model_names, model)
+}
+
+pub(crate) fn check_name(served: &[String], model: Option<&String>) -> Result<(), ApiError> {
     model.filter(|model| !served.contains(model)).map_or(Ok(()), |model| Err(ApiError::unknown_model(model, served)))
 }
 
@@ -86,7 +89,9 @@ pub(crate) fn encode(
     let auto = state.options.auto_spans.as_ref();
     let marked = match prompt {
         Prompt::Tokens(ids) => return Ok(Encoded { ids, spans: Vec::new(), text: None }),
-        Prompt::Text(text) => MarkedText { spans: auto.map_or_else(Vec::new, |auto| auto.find(&text)), text },
+        Prompt::Text(text) => {
+            MarkedText { spans: auto.map_or_else(Vec::new, |auto| auto.find(&text, Speaker::User)), text }
+        }
         Prompt::Chat(mut conversation) => {
             auto.inspect(|auto| auto.mark(&mut conversation));
             state.prompts.render(conversation).map_err(refused)?
@@ -138,15 +143,7 @@ fn plan_prompt(
     let text = if request.echo { text.unwrap_or_else(|| tokenizer.decode(&ids, false)) } else { String::new() };
     let first_token = ids.first().map(|&id| tokenizer.token_bytes(id).clone()).unwrap_or_default();
     let info = PromptInfo { token_ids: ids.into(), text: text.into(), first_token, logprobs: Vec::new() };
-    Ok(PlannedPrompt {
-        history: history.filter(|_| spans.is_empty()),
-        info,
-        spans,
-        images,
-        max_tokens,
-        sorter,
-        constraint,
-    })
+    Ok(PlannedPrompt { history, info, spans, images, max_tokens, sorter, constraint })
 }
 
 pub(crate) fn check_length(state: &State, text: &str) -> Result<(), ApiError> {

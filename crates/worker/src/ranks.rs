@@ -1,5 +1,6 @@
 //! A worker's data-parallel ranks, and the choice of one for each request.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::HeaderMap;
@@ -77,7 +78,7 @@ impl Ranks {
         let stay = (self.states.len() > 1 || self.has_affinity).then(|| {
             let chain = engine_request(first, plan, &plan.prompts[0], 0).chain(first.engine.info());
             let cached = |state: &Arc<State>| (state.engine.store().matched(&chain) * chain.block_size()) as Tokens;
-            let (prompt, cached) = (keys(plan, kind), self.states.iter().map(cached).collect::<Vec<_>>());
+            let (prompt, cached) = (keys(first, plan, kind), self.states.iter().map(cached).collect::<Vec<_>>());
             self.change(|placer| placer.place(RankRequest { prompt: &prompt, conversation, rank, cached: &cached }))
         });
         Seat { ranks: self, stay, output: 0 }
@@ -98,16 +99,25 @@ impl Ranks {
 }
 
 /// A batch is joined, so it matches by its first prompt and weighs as all.
-fn keys(plan: &Plan, kind: PromptKind) -> Prompt {
+fn keys(state: &State, plan: &Plan, kind: PromptKind) -> Prompt {
     let mut keys = PromptBuilder::new(kind, "", plan.request.options.cache_salt.as_deref().unwrap_or_default());
     for prompt in &plan.prompts {
         let (ids, mut position) = (&prompt.info.token_ids, 0);
+        let replies = if prompt.spans.is_empty() { Vec::new() } else { state.prompts.replies_in(ids) };
+        let plain = |keys: &mut PromptBuilder, positions: Range<usize>| {
+            for position in positions {
+                if replies.binary_search(&position).is_ok() {
+                    keys.end_turn();
+                }
+                keys.token(ids[position]);
+            }
+        };
         for (span, tokens) in prompt.spans.iter().filter_map(|span| Some((span, ids.get(span.clone())?))) {
-            ids[position.min(span.start)..span.start].iter().for_each(|&id| keys.token(id));
+            plain(&mut keys, position..span.start);
             keys.span(&tokens.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>());
             position = span.end;
         }
-        ids[position..].iter().for_each(|&id| keys.token(id));
+        plain(&mut keys, position..ids.len());
     }
     keys.finish()
 }

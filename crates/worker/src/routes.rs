@@ -2,21 +2,23 @@
 
 use std::sync::Arc;
 
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, Request, State as With};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::map_response_with_state;
-use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::response::Response;
+use axum::routing::{MethodRouter, delete, get, post};
 use axum::{Json, Router};
 use kvloom_api::kv_routes::DRAINING_HEADER;
 use kvloom_api::{
-    ApiError, ApiType, Detokenize, Tokenize, Warm, count_tokens, metrics_response, model_entry, model_list,
+    ApiError, ApiType, Detokenize, Task, Tokenize, Warm, count_tokens, metrics_response, model_entry, model_list,
 };
 use serde_json::{Value, json};
 
-use crate::plan::check_model;
+use crate::plan::check_name;
 use crate::ranks::Ranks;
-use crate::{State, inference, kv, stored, submit, tokens, warm};
+use crate::{Metrics, State, inference, kv, stored, submit, tokens, warm};
 
 pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
     let mut router = Router::new();
@@ -29,25 +31,55 @@ pub(crate) fn router(ranks: Arc<Ranks>) -> Router {
             router = router.route(path, post(handler));
         }
     }
-    router
+    let first = ranks.states[0].clone();
+    for (path, _) in Task::POOLING_ROUTES {
+        router = router.route(path, refuse(Task::Generate, first.options.model_name()));
+    }
+    let router = router
         .route(Tokenize::PATH, post(tokens::tokenize))
         .route(Detokenize::PATH, post(tokens::detokenize))
         .route(count_tokens::PATH, post(tokens::count))
         .route(Warm::PATH, post(warm::warm).with_state(ranks.clone()))
         .route("/kvloom/leases/{id}", delete(release))
         .merge(kv::routes(ranks.clone()))
-        .route("/v1/models", get(models))
-        .route("/v1/models/{*id}", get(model))
         .route("/v1/responses/{id}", get(stored::retrieve).delete(stored::delete))
-        .route("/health", get(health).with_state(ranks.clone()))
+        .route("/health", get(health).with_state(ranks.clone()));
+    let card = Card {
+        names: first.options.model_names.clone(),
+        context: first.engine.info().max_model_len,
+        started: first.started,
+    };
+    common(router, card, first.page.clone()).layer(map_response_with_state(ranks, mark_draining)).with_state(first)
+}
+
+/// What `/v1/models` says of a worker's model.
+pub(crate) struct Card {
+    pub(crate) names: Vec<String>,
+    pub(crate) context: usize,
+    pub(crate) started: u64,
+}
+
+/// Adds the routes that a worker has whatever its model does.
+pub(crate) fn common<S: Clone + Send + Sync + 'static>(router: Router<S>, card: Card, page: Metrics) -> Router<S> {
+    let card = Arc::new(card);
+    router
+        .route("/v1/models", get(models).with_state(card.clone()))
+        .route("/v1/models/{*id}", get(model).with_state(card))
         .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
-        .route("/metrics", get(metrics))
+        .route("/metrics", get(async move || metrics_response(&page.registry())))
         .fallback(async |uri: Uri| ApiType::detect(uri.path()).error_response(ApiError::unknown_route(uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiType::detect(uri.path()).error_response(ApiError::method_not_allowed(method.as_str(), uri.path()))
         })
-        .layer(map_response_with_state(ranks.clone(), mark_draining))
-        .with_state(ranks.states[0].clone())
+}
+
+/// A route that `model`, which does `task`, cannot serve.
+pub(crate) fn refuse<S: Clone + Send + Sync + 'static>(task: Task, model: &str) -> MethodRouter<S> {
+    let model = model.to_owned();
+    // A client that is still sending its body when the connection closes would not see the reply.
+    post(async move |uri: Uri, _body: Result<Bytes, BytesRejection>| {
+        ApiType::detect(uri.path()).error_response(task.refusal(&model, uri.path()))
+    })
 }
 
 async fn mark_draining(With(ranks): With<Arc<Ranks>>, mut response: Response) -> Response {
@@ -62,19 +94,15 @@ async fn release(With(state): With<Arc<State>>, Path(id): Path<String>) -> Statu
     StatusCode::NO_CONTENT
 }
 
-async fn models(With(state): With<Arc<State>>) -> Json<Value> {
-    Json(model_list(&state.options.model_names, state.engine.info().max_model_len, state.started))
+async fn models(With(card): With<Arc<Card>>) -> Json<Value> {
+    Json(model_list(&card.names, card.context, card.started))
 }
 
-async fn model(With(state): With<Arc<State>>, Path(id): Path<String>) -> Result<Json<Value>, ApiError> {
-    check_model(&state, Some(&id))?;
-    Ok(Json(model_entry(&id, &state.options.model_names, state.engine.info().max_model_len, state.started)))
+async fn model(With(card): With<Arc<Card>>, Path(id): Path<String>) -> Result<Json<Value>, ApiError> {
+    check_name(&card.names, Some(&id))?;
+    Ok(Json(model_entry(&id, &card.names, card.context, card.started)))
 }
 
 async fn health(With(ranks): With<Arc<Ranks>>) -> Result<(), ApiError> {
     if ranks.states.iter().all(|state| state.engine.is_alive()) { Ok(()) } else { Err(submit::engine_stopped()) }
-}
-
-async fn metrics(With(state): With<Arc<State>>) -> impl IntoResponse {
-    metrics_response(&state.page.registry())
 }

@@ -1,5 +1,7 @@
 //! A planned request in the engine's terms, and the engine's refusals in the client's.
 
+use std::ops::Range;
+
 use kvloom_api::{ApiError, KvReuse, ReusePolicy};
 use kvloom_engine::{Exports, Images, Prophet, Repair, Request, Sampling, Spans, SubmitError, TokenField};
 
@@ -35,14 +37,17 @@ pub(crate) fn engine_request(state: &State, plan: &Plan, prompt: &PlannedPrompt,
         constraint: prompt.constraint.clone(),
         logprobs: options.logprobs,
         prompt_logprobs: options.prompt_logprobs,
-        spans: repair(plan.request.kv_reuse).filter(|_| !prompt.spans.is_empty()).map(|repair| Spans {
-            ranges: prompt.spans.clone(),
-            repair,
-            imported: Offer::of(&plan.request).is_some(),
-        }),
+        spans: spans(state, &prompt.info.token_ids, &prompt.spans, plan.request.kv_reuse)
+            .map(|spans| Spans { imported: Offer::of(&plan.request).is_some(), ..spans }),
         images: Images(prompt.images.iter().map(|planned| planned.image.clone()).collect()),
         exports: Exports::default(),
     }
+}
+
+/// `None` if a prompt of these `tokens` is computed as plain text.
+pub(crate) fn spans(state: &State, tokens: &[u32], ranges: &[Range<usize>], reuse: KvReuse) -> Option<Spans> {
+    let repair = repair(reuse).filter(|_| !ranges.is_empty())?;
+    Some(Spans { ranges: ranges.to_vec(), replies: state.prompts.replies_in(tokens), repair, imported: false })
 }
 
 /// `None` computes the spans like any other tokens.

@@ -12,7 +12,10 @@ use crate::exchange::{self, json_response};
 use crate::generate::{Arrival, Job};
 use crate::plan::{Plan, check_length};
 use crate::ranks::{Ranks, Wishes};
-use crate::{State, kv};
+use crate::{State, ahead, kv};
+
+/// A shorter text is more likely a query than a document.
+const SHORTEST_DOCUMENT_BYTES: usize = 100;
 
 /// Each document runs as a prompt that is all one span, so it is cached and stored as any span is. Unless the request
 /// names a rank, every rank gets them, one after another, so that those after the first can read them from disk.
@@ -50,4 +53,14 @@ fn plan(state: &State, body: &[u8]) -> Result<Plan, ApiError> {
     let mut plan = Plan::new(state, request)?;
     plan.prompts.iter_mut().for_each(|prompt| prompt.spans.push(0..prompt.info.token_ids.len()));
     Ok(plan)
+}
+
+/// Has every rank compute, when it has nothing else to do, the spans that a prompt which cites `document` will have.
+pub(crate) fn in_idle_time(ranks: &Ranks, document: &str, salt: Option<&str>) {
+    let first = &ranks.states[0];
+    let spans = first.options.auto_spans.clone().unwrap_or_default().spans_of(document);
+    let texts = spans.iter().filter(|text| text.len() >= SHORTEST_DOCUMENT_BYTES && check_length(first, text).is_ok());
+    for tokens in texts.filter_map(|text| first.prompts.tokenizer().encode(text, false).ok()) {
+        ranks.states.iter().for_each(|state| ahead::warm(state, tokens.clone(), salt.map(Into::into)));
+    }
 }

@@ -35,9 +35,18 @@ pub(crate) fn parse(body: &Object) -> Result<(Request, Box<dyn Reply>), ApiError
 }
 
 fn prompts(field: &Field) -> Result<Vec<Prompt>, ApiError> {
+    prompts_by(field, limits::CHOICES, prompt)
+}
+
+/// One prompt, or a list of up to `limit`, each read by `prompt`.
+pub(crate) fn prompts_by(
+    field: &Field,
+    limit: usize,
+    prompt: impl Fn(&Field) -> Result<Prompt, ApiError>,
+) -> Result<Vec<Prompt>, ApiError> {
     let items = field.text().strip_prefix('[').map(str::trim_start);
     if items.is_some_and(|items| items.starts_with(['"', '['])) {
-        field.list(limits::CHOICES)?.iter().map(prompt).collect()
+        field.list(limit)?.iter().map(prompt).collect()
     } else {
         Ok(vec![prompt(field)?])
     }

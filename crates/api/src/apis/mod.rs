@@ -6,5 +6,6 @@ pub(crate) mod completions;
 pub(crate) mod generate;
 pub(crate) mod messages;
 pub(crate) mod models;
+pub(crate) mod pooling;
 pub(crate) mod responses;
 pub(crate) mod tokenize;

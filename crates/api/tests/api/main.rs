@@ -1,3 +1,4 @@
+mod auto_spans;
 mod calls;
 mod claims;
 mod conversations;

@@ -19,6 +19,9 @@ use crate::{Client, json_lines, progress};
 pub struct Case {
     system: Option<String>,
     documents: Vec<String>,
+    /// The questions and answers of the conversation so far. The documents came with the first.
+    #[serde(default)]
+    earlier: Vec<[String; 2]>,
     question: String,
     /// A reply is right if it holds one of these, in any case. With none, the case does not count for accuracy.
     #[serde(default)]
@@ -27,7 +30,7 @@ pub struct Case {
 
 impl Case {
     pub fn read_all(path: &Path) -> anyhow::Result<Vec<Case>> {
-        json_lines::read(path, &["system", "answers"], |case: Case| {
+        json_lines::read(path, &["system", "answers", "earlier"], |case: Case| {
             ensure!(
                 case.answers.iter().all(|answer| !answer.trim().is_empty()),
                 "`answers` has an empty answer, which every reply would match"
@@ -42,10 +45,15 @@ impl Case {
 
     fn messages(&self) -> Vec<Value> {
         let spans = self.spans().into_iter().map(|text| json!({"type": "text", "text": text, "span": true}));
-        let parts: Vec<_> =
-            spans.chain([json!({"type": "text", "text": format!("Question: {}", self.question)})]).collect();
-        let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
-        system.chain([json!({"role": "user", "content": parts})]).collect()
+        let mut messages = Vec::from_iter(self.system.iter().map(|text| json!({"role": "system", "content": text})));
+        let (mut parts, turns) =
+            (Vec::from_iter(spans), self.earlier.iter().map(|[asked, answer]| (asked, Some(answer))));
+        for (question, answer) in turns.chain([(&self.question, None)]) {
+            parts.push(json!({"type": "text", "text": format!("Question: {question}")}));
+            messages.push(json!({"role": "user", "content": std::mem::take(&mut parts)}));
+            messages.extend(answer.map(|answer| json!({"role": "assistant", "content": answer})));
+        }
+        messages
     }
 
     fn is_right(&self, reply: &str) -> Option<bool> {
@@ -98,6 +106,7 @@ impl Comparison {
         let trial = |(&policy, reply): (&ReusePolicy, &Reply)| Trial {
             policy,
             right: case.is_right(&reply.text),
+            exact_is_right: case.is_right(&replies[0].text),
             same: reply.text == replies[0].text,
             divergence: reply.divergence_from(&replies[0]),
             repaired: reply.repaired,

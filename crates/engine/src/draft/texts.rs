@@ -129,6 +129,7 @@ impl Texts {
             recurrence: Recurrence { from: earlier.last().map(|state| state.block), snapshots: last },
             logit_rows: usize::from(pending.end >= len),
             received: None,
+            depths: &[],
             overrides: None,
         }
     }

@@ -1,18 +1,18 @@
-//! One request's way from its spans to a repaired prompt.
+//! One request's way from its spans to a repaired prompt. For each turn that the cache does not have:
 //!
 //! 1. *Gather*: each span in turn is matched or computed, copied into the request's blocks, and let go.
 //! 2. *Score*, if the policy asks: the tokens outside spans run over the copies, and their attention is summed.
-//! 3. *Repair*: the chosen tokens run, with those outside spans again, and the last one gives the first logits.
+//! 3. *Repair*: the chosen tokens run, with those outside spans again, and the blocks are published as they are passed.
 //!
-//! Preemption loses the copies, so it starts over.
+//! Preemption loses the copies, so the turn starts over.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use kvloom_cache::{BlockTrie, Chain, Demand};
-use kvloom_model::{Backend, Received};
+use kvloom_model::{Attended, Backend};
 
-use super::{ANCHOR_TOKENS, Repair};
+use super::{ANCHOR_TOKENS, Repair, Turn};
 use crate::config::EngineInfo;
 use crate::request::Request;
 use crate::strand::Strand;
@@ -21,18 +21,28 @@ pub(crate) struct Fusion {
     ranges: Vec<Range<usize>>,
     chains: Vec<Chain>,
     repair: Repair,
+    turns: Vec<Turn>,
+    /// The whole prompt, as another engine may have repaired it.
     repaired: Option<Chain>,
+    /// The turn that is under way.
+    current: Option<Turn>,
     /// What has yet to be copied in.
     pieces: VecDeque<Piece>,
     /// How many of the first pieces hold blocks.
     in_hand: usize,
-    /// For each prompt position, whether the current pass computes it.
-    runs: Vec<bool>,
+    /// For each prompt position, the last layer that the current pass computes for it: 0 if it is passed over.
+    depths: Vec<u16>,
+    /// The model's last layer, once a scoring pass has shown it.
+    last_layer: u16,
     /// Present until the scoring pass has ended.
-    received: Option<Received>,
+    received: Option<Attended>,
     /// For each prompt position, whether it was computed as part of a span for this request.
     built: Vec<bool>,
+    /// For each prompt position, the depth to which it was computed where it stands.
+    reached: Vec<u16>,
 }
+
+const EVERY_LAYER: u16 = u16::MAX;
 
 /// Cached KV, and the positions of the prompt that its last tokens go to.
 struct Piece {
@@ -49,60 +59,92 @@ impl Piece {
 
 impl Fusion {
     pub(crate) fn new(request: &Request, info: &EngineInfo) -> Option<Self> {
-        let spans = request.spans.as_ref()?;
+        let (spans, len) = (request.spans.as_ref()?, request.prompt.len());
         Some(Self {
             ranges: spans.ranges.clone(),
-            chains: request.span_chains(info).collect(),
+            chains: request.span_chains(0, info).collect(),
             repair: spans.repair,
+            turns: spans.turns(len),
             repaired: spans.imported.then(|| request.repaired_chain(info)).flatten(),
+            current: None,
             pieces: VecDeque::new(),
             in_hand: 0,
-            runs: Vec::new(),
+            depths: vec![EVERY_LAYER; len],
+            last_layer: EVERY_LAYER,
             received: None,
-            built: vec![false; request.prompt.len()],
+            built: vec![false; len],
+            reached: vec![0; len],
         })
     }
 
-    /// Starts from nothing. Call it while the request holds no blocks.
-    pub(crate) fn begin(&mut self, trie: &mut BlockTrie) {
-        let len = self.built.len();
-        let piece = |(chain, range): (&Chain, Range<usize>)| Piece { strand: Strand::new(chain.clone(), None), range };
+    /// The first turn that a prompt which is computed up to `position` has yet to repair.
+    fn next_turn(&self, position: usize) -> Option<&Turn> {
+        self.turns.get(self.turns.partition_point(|turn| turn.start < position))
+    }
+
+    /// Unless a turn is under way, starts on the first from `position` on, up to which `prompt` is or will be complete.
+    pub(crate) fn begin(&mut self, trie: &mut BlockTrie, prompt: &mut Strand, position: usize) {
+        let Some(turn) = self.next_turn(position).filter(|_| self.current.is_none()).cloned() else { return };
+        let len = self.depths.len();
+        let piece = |(chain, range): (&Chain, &Range<usize>)| Piece {
+            strand: Strand::new(chain.clone(), None),
+            range: range.clone(),
+        };
         if let Some(repaired) = self.repaired.as_ref().filter(|chain| is_cached(trie, chain)) {
-            self.pieces = [piece((repaired, 0..len))].into();
-            (self.runs, self.received) = ((1..=len).map(|count| count == len).collect(), None);
+            self.pieces = [piece((repaired, &(0..len)))].into();
+            self.depths[..len - 1].fill(0);
+            self.current = Some(Turn { spans: turn.spans.start..self.ranges.len(), question: len - 1..len, ..turn });
         } else {
-            self.pieces = self.chains.iter().zip(self.ranges.clone()).map(piece).collect();
-            let scored = self.repair.needs_scores(&self.ranges);
-            self.received = scored.then(|| Received::new(self.query_start()));
-            self.plan_pass(&if scored { Vec::new() } else { self.repair.choose(&self.ranges, &[]) });
+            let ranges = &self.ranges[turn.spans.clone()];
+            self.pieces = self.chains[turn.spans.clone()].iter().zip(ranges).map(piece).collect();
+            self.received = self.repair.needs_scores(ranges).then(|| Attended::new(turn.question.start));
+            prompt.provisional = self.received.as_ref().map(|_| turn.start);
+            self.plan_pass(&turn, &if self.received.is_some() { Vec::new() } else { self.repair.choose(ranges, &[]) });
+            self.current = Some(turn);
         }
         // The request's own blocks must not be found by evicting what it is about to copy.
         self.pieces.iter().for_each(|piece| trie.touch(piece.strand.chain.hashes()));
     }
 
-    /// What follows the last span is the question. With nothing there, the last token stands in for it.
-    fn query_start(&self) -> usize {
-        self.ranges[self.ranges.len() - 1].end.min(self.built.len() - 1)
+    fn plan_pass(&mut self, turn: &Turn, chosen: &[(Range<usize>, Option<usize>)]) {
+        self.ranges[turn.spans.clone()].iter().for_each(|span| self.depths[span.clone()].fill(0));
+        for (run, depth) in chosen {
+            self.depths[run.clone()].fill(depth.map_or(EVERY_LAYER, |depth| depth as u16));
+        }
+        self.depths[turn.question.clone()].fill(EVERY_LAYER);
     }
 
-    fn plan_pass(&mut self, chosen: &[Range<usize>]) {
-        let query_start = self.query_start();
-        self.runs = vec![true; self.built.len()];
-        self.ranges.iter().for_each(|span| self.runs[span.start..span.end.min(query_start)].fill(false));
-        chosen.iter().for_each(|run| self.runs[run.clone()].fill(true));
+    /// As [`kvloom_model::Chunk::depths`].
+    pub(crate) fn depths(&self) -> &[u16] {
+        &self.depths[..self.current.as_ref().map_or(0, |turn| turn.question.start)]
+    }
+
+    /// The positions of the turn that is under way. The prompt may take none of them from the cache.
+    pub(crate) fn current(&self) -> Option<Range<usize>> {
+        self.current.as_ref().map(|turn| turn.start..turn.question.end)
+    }
+
+    /// The position before which the current pass stops, unless it is the last.
+    pub(crate) fn pass_end(&self) -> Option<usize> {
+        let turn = self.current.as_ref()?;
+        if self.received.is_some() {
+            Some(turn.question.end)
+        } else {
+            self.ranges.get(turn.spans.end).map(|next| next.start)
+        }
     }
 
     pub(crate) fn is_gathering(&self) -> bool {
         !self.pieces.is_empty()
     }
 
-    pub(crate) fn received(&self) -> Option<&Received> {
+    pub(crate) fn received(&self) -> Option<&Attended> {
         self.received.as_ref()
     }
 
     /// Whether the current pass computes `position`.
     pub(crate) fn runs(&self, position: usize) -> bool {
-        self.runs.get(position).copied().unwrap_or(self.received.is_none())
+        self.depths.get(position) != Some(&0)
     }
 
     /// The tokens from position `start` on that lie in cached spans.
@@ -162,27 +204,43 @@ impl Fusion {
         Some(piece.strand)
     }
 
-    /// If the scoring pass has ended, plans the repair and takes `prompt` back to where that starts.
-    pub(crate) fn choose(&mut self, prompt: &mut Strand) {
-        if let Some(received) = self.received.take_if(|_| prompt.computed >= self.built.len()) {
-            let chosen = self.repair.choose(&self.ranges, &received.shares());
-            prompt.computed = chosen.first().map_or(usize::MAX, |run| run.start).min(self.query_start());
-            self.plan_pass(&chosen);
+    /// Notes what the current step computes of `prompt`.
+    pub(crate) fn note_step(&mut self, prompt: &Strand) {
+        for position in prompt.positions().iter().map(|&position| position as usize) {
+            self.reached.get_mut(position).into_iter().for_each(|reached| *reached = self.depths[position]);
         }
     }
 
-    /// Forgets the pieces, whose tables the caller has taken.
-    pub(crate) fn abandon(&mut self) {
-        self.pieces.clear();
-        self.in_hand = 0;
+    /// If `prompt` has passed the current turn, ends the pass. After scoring, that plans the repair and takes `prompt`
+    /// back to where it starts.
+    pub(crate) fn end_pass(&mut self, prompt: &mut Strand) {
+        let Some(turn) = self.current.take_if(|turn| prompt.computed >= turn.question.end) else { return };
+        if let Some(received) = self.received.take() {
+            let attention = received.into_shares();
+            self.last_layer = attention.len().saturating_sub(1).max(1) as u16;
+            self.plan_pass(&turn, &self.repair.choose(&self.ranges[turn.spans.clone()], &attention));
+            (prompt.computed, prompt.provisional) = (turn.start, None);
+            self.current = Some(turn);
+        }
     }
 
-    /// From position `start` on: the prompt tokens that were never computed for this request, and the span tokens that
-    /// were repaired.
-    pub(crate) fn usage(&self, start: usize) -> (usize, usize) {
-        let cached = (start..self.runs.len()).filter(|&position| !self.runs[position] && !self.built[position]);
-        let repaired = self.ranges.iter().cloned().flatten().filter(|&position| self.runs[position]);
-        (cached.count(), repaired.count())
+    /// Forgets the current turn and its pieces, whose tables the caller has taken.
+    pub(crate) fn abandon(&mut self) {
+        self.pieces.clear();
+        self.depths.fill(EVERY_LAYER);
+        (self.in_hand, self.current, self.received) = (0, None, None);
+    }
+
+    /// The prompt tokens that were not computed for this request, and the span tokens that were repaired for it. One
+    /// that went through some of the layers counts towards each by its share.
+    pub(crate) fn usage(&self) -> (usize, usize) {
+        let (whole, layers) =
+            (usize::from(self.last_layer), |position: usize| usize::from(self.reached[position].min(self.last_layer)));
+        let spared: usize = (0..self.built.len())
+            .filter(|&position| !self.built[position])
+            .map(|position| whole - layers(position))
+            .sum();
+        (spared / whole, self.ranges.iter().cloned().flatten().map(layers).sum::<usize>() / whole)
     }
 }
 

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
-/// The most tokens at the start of a span that `Auto` repairs whatever the question.
-const START_TOKENS: usize = 8;
+use super::depths;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Repair {
@@ -16,7 +15,7 @@ pub enum Repair {
     },
     /// The tokens that the question attends to most.
     Prophet(Prophet),
-    /// At most this share of the span tokens: the starts of spans, and then those that the question attends to most.
+    /// This share of the work of computing the spans, spent on each token for as many layers as the question attends to it.
     Auto {
         ratio: f64,
     },
@@ -54,37 +53,29 @@ impl Repair {
         self.budget(spans).is_some_and(|budget| (1..span_tokens(spans)).contains(&budget))
     }
 
-    /// Ascending, disjoint runs of positions. `attention` has each position's share of the question's attention.
-    pub fn choose(&self, spans: &[Range<usize>], attention: &[f32]) -> Vec<Range<usize>> {
-        let budget = self.budget(spans).unwrap_or(0);
-        let at = |position: usize| attention.get(position).copied().unwrap_or(0.0);
-        match *self {
+    /// Ascending, disjoint runs of positions, each with the last layer to repair in it, or `None` for all. `attention`
+    /// has, for each layer, each position's share of the question's attention.
+    pub fn choose(&self, spans: &[Range<usize>], attention: &[Vec<f32>]) -> Vec<(Range<usize>, Option<usize>)> {
+        let (budget, positions) = (self.budget(spans).unwrap_or(0), spans.iter().cloned().flatten());
+        let whole = match *self {
             Self::None => Vec::new(),
             Self::SpanAware { gap_length } => {
                 let start = |span: &Range<usize>| span.start..span.start + span.len().min(gap_length);
                 spans.iter().map(start).filter(|run| !run.is_empty()).collect()
             }
             Self::Prophet(Prophet { gap_threshold, max_runs, .. }) => {
-                let scored = spans.iter().cloned().flatten().map(|position| (position, at(position)));
+                let score = |position: usize| attention.iter().filter_map(|layer| layer.get(position)).sum();
+                let scored = positions.map(|position| (position, score(position)));
                 limit_runs(runs(&best(scored.collect(), budget), gap_threshold), max_runs)
             }
-            Self::Auto { .. } => runs(&best(auto_scores(spans, budget, at), budget), 0),
-        }
+            Self::Auto { .. } if self.needs_scores(spans) => {
+                let chosen = positions.zip(depths::choose(spans, budget, attention)).filter(|&(_, depth)| depth > 0);
+                return chosen.map(|(position, depth)| (position..position + 1, Some(depth))).collect();
+            }
+            Self::Auto { .. } => spans.iter().filter(|_| budget > 0).cloned().collect(),
+        };
+        whole.into_iter().map(|run| (run, None)).collect()
     }
-}
-
-/// A sentence that a boundary cuts makes sense only in context, and the question cannot attend to what it does not yet
-/// understand. So each span that follows another has its start repaired, within half of the budget.
-///
-/// Weighing attention by nearness to a start, spreading it to neighbours, and levelling it between spans all measured
-/// worse than taking it as it is.
-fn auto_scores(spans: &[Range<usize>], budget: usize, attention: impl Fn(usize) -> f32) -> Vec<(usize, f32)> {
-    let start_tokens = START_TOKENS.min(budget / (2 * spans.len()));
-    let score = |index: usize, span: &Range<usize>, position: usize| {
-        if index > 0 && position < span.start + start_tokens { f32::INFINITY } else { attention(position) }
-    };
-    let spans = spans.iter().enumerate();
-    spans.flat_map(|(index, span)| span.clone().map(move |position| (position, score(index, span, position)))).collect()
 }
 
 /// The `count` positions of highest score, ascending. Earlier ones win ties.

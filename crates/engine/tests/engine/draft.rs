@@ -151,7 +151,8 @@ fn a_draft_stands_down_while_it_is_wrong_and_comes_back() {
     assert!(drafting.time(1, 20, 200) < 0.5);
     drafting.controls.is_wrong.store(true, Relaxed);
     assert!(drafting.time(2, 20, 200) < 1.07);
-    assert!(drafting.time(3, 20, 200) < 1.035 && drafting.time(4, 3000, 100) < 1.035);
+    let times = [drafting.time(3, 20, 200), drafting.time(4, 3000, 100)];
+    assert!(times.iter().all(|&time| time < 1.035), "{times:?}");
     drafting.controls.is_wrong.store(false, Relaxed);
     assert!(drafting.time(5, 20, 600) < 0.7);
 }

@@ -135,7 +135,7 @@ impl Backend for Fake {
                         .step_by(stride)
                         .for_each(|earlier| memory.get(&storage, group, chunk.blocks, earlier).hash(&mut hasher));
                 }
-                (token, failing, state).hash(&mut hasher);
+                (token, failing, state, chunk.depths.get(at).filter(|&&depth| depth < u16::MAX)).hash(&mut hasher);
                 let value = hasher.finish();
                 memory.groups().for_each(|group| memory.set(&mut storage, memory.slot(group, chunk.blocks, at), value));
                 state = state.map(|_| value);
@@ -143,10 +143,12 @@ impl Backend for Fake {
                     memory.set(&mut storage, ((Recurrent, snapshot.block), 0), value);
                 }
                 if let Some(received) = chunk.received.filter(|received| at >= received.context()) {
-                    for (group, token) in
-                        memory.groups().flat_map(|group| (0..received.context()).map(move |token| (group, token)))
-                    {
-                        received.add(token, (memory.get(&storage, group, chunk.blocks, token) ^ value) as u32 % 1000);
+                    let first = |group| if group == Full { 0 } else { (at + 1).saturating_sub(memory.layers.window) };
+                    let in_view = |group| (first(group)..received.context()).map(move |token| (group, token));
+                    for (group, token) in memory.groups().flat_map(in_view) {
+                        let mixed = memory.get(&storage, group, chunk.blocks, token) ^ value;
+                        (0..4)
+                            .for_each(|layer| received.layer(layer).add(token, (mixed >> (10 * layer)) as u32 % 1000));
                     }
                 }
                 if row + chunk.logit_rows >= chunk.tokens.len() {

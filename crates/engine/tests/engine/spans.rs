@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fastrand::Rng;
-use kvloom_engine::{Exported, Exports, Prophet, Repair, Request, Sequence, Spans, SubmitError};
+use kvloom_engine::{Expected, Exported, Exports, Prophet, Repair, Request, Sequence, Spans, SubmitError};
 
 use crate::fake::{Layers, Outcome, Rig, greedy};
 
@@ -13,14 +13,24 @@ fn prophet(ratio: f64) -> Prophet {
     Prophet { ratio, min_tokens: 0, gap_threshold: 0, max_runs: 0 }
 }
 
-/// Each word is a piece of the prompt, a token for each letter; those in capitals are spans.
+/// Each word is a piece of the prompt, a token for each letter; those in capitals are spans. A reply begins after `>`.
 fn request(pieces: &str, repair: Repair) -> Request {
     let (mut prompt, mut ranges) = (Vec::new(), Vec::new());
     for piece in pieces.split(' ') {
         ranges.extend(piece.starts_with(char::is_uppercase).then_some(prompt.len()..prompt.len() + piece.len()));
         prompt.extend(piece.bytes().map(u32::from));
     }
-    Request { spans: (!ranges.is_empty()).then_some(Spans { ranges, repair, imported: false }), ..greedy(prompt, 4) }
+    let replies = (1..=prompt.len()).filter(|&end| prompt[end - 1] == u32::from(b'>')).collect();
+    Request {
+        spans: (!ranges.is_empty()).then_some(Spans { ranges, replies, repair, imported: false }),
+        ..greedy(prompt, 4)
+    }
+}
+
+/// The runs that `prophet` chooses in one span, by the attention in one layer.
+fn runs(prophet: Prophet, attention: &[f32]) -> Vec<Range<usize>> {
+    let chosen = Repair::Prophet(prophet).choose(&[0..attention.len()], &[attention.to_vec()]);
+    chosen.into_iter().map(|(run, _)| run).collect()
 }
 
 fn alone(request: &Request) -> Outcome {
@@ -71,23 +81,21 @@ fn full_repair_is_exact_and_no_repair_is_plain_reuse() {
 #[test]
 fn prophet_joins_its_tokens_into_runs() {
     let attention: Vec<_> = (0..25).map(|token| f32::from([2, 3, 7, 9, 20].contains(&token))).collect();
-    let choose = |gap_threshold, max_runs| {
-        Repair::Prophet(Prophet { gap_threshold, max_runs, ..prophet(0.2) }).choose(&[0..25], &attention)
-    };
+    let choose = |gap_threshold, max_runs| runs(Prophet { gap_threshold, max_runs, ..prophet(0.2) }, &attention);
     assert_eq!(choose(0, 0), [2..4, 7..8, 9..10, 20..21]);
     assert_eq!(choose(1, 0), [2..4, 7..10, 20..21]);
     assert_eq!(choose(1, 2), [2..10, 20..21]);
     assert_eq!(choose(usize::MAX, 0), [2..21]);
     // Of two equal holes, the one that gives the shorter run is filled.
     let attention = [1.0, 1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0];
-    assert_eq!(Repair::Prophet(Prophet { max_runs: 2, ..prophet(0.5) }).choose(&[0..8], &attention), [0..2, 3..6]);
+    assert_eq!(runs(Prophet { max_runs: 2, ..prophet(0.5) }, &attention), [0..2, 3..6]);
 }
 
 #[test]
 fn spans_that_cannot_be_served_are_refused() {
     let info = Rig::new(4, 5, 64, 8).info;
     let error = |ranges: &[Range<usize>]| {
-        let spans = Some(Spans { ranges: ranges.to_vec(), repair: Repair::None, imported: false });
+        let spans = Some(Spans { ranges: ranges.to_vec(), replies: Vec::new(), repair: Repair::None, imported: false });
         Sequence::new(Request { spans, ..greedy(0..12, 1) }, &info, Instant::now()).err()
     };
     for ranges in [&[][..], &[3..3], &[0..4, 3..6], &[9..13]] {
@@ -98,7 +106,7 @@ fn spans_that_cannot_be_served_are_refused() {
 }
 
 #[test]
-fn another_engine_carries_on_from_a_repaired_prompt_which_no_other_request_sees() {
+fn another_engine_carries_on_from_a_repaired_prompt_whose_question_is_shorter_than_a_block() {
     let request = request("hello AAAAAAAAA BBBBB q", Repair::Auto { ratio: 0.3 });
     let (mut prefill, mut decode) = (Rig::new(4, 100, 64, 8), Rig::new(4, 100, 64, 8));
     let mut leg = prefill.add(Request { exports: Exports { reusable: false, prompt: true }, ..request.clone() });
@@ -119,9 +127,61 @@ fn another_engine_carries_on_from_a_repaired_prompt_which_no_other_request_sees(
     assert_eq!(decode.serve(request).cached_tokens, 4);
 }
 
+/// `earlier` with its reply, and then `pieces`.
+fn next_turn(earlier: &Request, reply: &[u32], pieces: &str) -> Request {
+    let (mut next, start) = (earlier.clone(), earlier.prompt.len() + reply.len());
+    let (spans, added) = (next.spans.as_mut().unwrap(), request(&format!("{pieces} X"), Repair::None));
+    let Spans { ranges, replies, .. } = added.spans.unwrap();
+    spans.ranges.extend(ranges[..ranges.len() - 1].iter().map(|range| start + range.start..start + range.end));
+    spans.replies.extend(replies.iter().map(|reply| start + reply));
+    next.prompt.extend(reply.iter().chain(&added.prompt[..added.prompt.len() - 1]));
+    next
+}
+
+#[test]
+fn each_later_turn_finds_all_but_a_block_of_the_last_and_gets_the_reply_of_a_cold_engine() {
+    for layers in [Layers::DENSE, Layers { window: 7, ..Layers::DENSE }] {
+        let mut rig = Rig::of(layers, 4, 200, 16, 8);
+        let mut turn = request("sys AAAAAAAAA BBBBBBB what>", Repair::Auto { ratio: 0.3 });
+        let mut reply = rig.serve(turn.clone()).tokens();
+        for pieces in ["and?>", "see CCCCCCCCCC DDDDD then>", "more>", "EEEEEE why?>"] {
+            let computed = turn.prompt.len() + reply.len() - 1;
+            turn = next_turn(&turn, &reply, pieces);
+            let outcome = rig.serve(turn.clone());
+            assert_eq!(outcome.cached_tokens, computed / 4 * 4, "{pieces}");
+            assert_eq!(outcome.visible, Rig::of(layers, 16, 30, 200, 1).serve(turn.clone()).visible, "{pieces}");
+            reply = outcome.tokens();
+        }
+    }
+}
+
+#[test]
+fn repaired_blocks_are_matched_only_with_the_same_spans_question_and_policy() {
+    let (pieces, repair) = ("syst AAAAAAAA BBBBBBBB question> more", Repair::SpanAware { gap_length: 8 });
+    let cached = |other: Request| {
+        let mut rig = Rig::new(4, 100, 64, 8);
+        rig.serve(request(pieces, repair));
+        rig.serve(other).cached_tokens
+    };
+    assert_eq!(cached(request("syst AAAAAAAA BBBBBBBB question> else", repair)), 28);
+    assert_eq!(cached(request("syst AAAAAAAA BBBBBBBB questioN> more", repair)), 4);
+    assert_eq!(cached(request("syst AAAAAAAABBBBBBBB question> more", Repair::Auto { ratio: 1.0 })), 4);
+    assert_eq!(cached(request(pieces, Repair::SpanAware { gap_length: 9 })), 4);
+    assert_eq!(cached(Request { spans: None, ..request(pieces, repair) }), 4);
+}
+
+#[test]
+fn a_span_that_was_computed_in_idle_time_is_found() {
+    let (mut rig, document) = (Rig::new(4, 100, 64, 8), "A".repeat(70));
+    let tokens = greedy(document.bytes().map(u32::from), 1);
+    rig.scheduler.expect(Expected::span(tokens, &rig.info, Instant::now()).unwrap().0);
+    rig.drain();
+    assert_eq!(rig.serve(request(&format!("sys {document} ask"), Repair::None)).cached_tokens, 70);
+}
+
 fn random_request(rng: &mut Rng) -> Request {
-    let words = ["sys", "system", "q", "ask", "A", "BBBB", "BBBBBBB", "CCCCCCCCC", "bbbb", "DD"];
-    let pieces: Vec<_> = (0..rng.usize(1..6)).map(|_| rng.choice(words).unwrap()).collect();
+    let words = ["sys", "system", "q", "ask", "A", "BBBB", "BBBBBBB", "CCCCCCCCC", "bbbb", "DD", "ask>", ">"];
+    let pieces: Vec<_> = (0..rng.usize(1..7)).map(|_| rng.choice(words).unwrap()).collect();
     let repair = match rng.u8(..4) {
         0 => Repair::None,
         1 => Repair::SpanAware { gap_length: rng.usize(..4) },
@@ -158,7 +218,7 @@ fn check_random_traffic(layers: Layers) {
         let mut rig = Rig::of(
             layers,
             size,
-            rng.usize(if layers.window > 0 { 110..130 } else { 80..100 }) / size,
+            rng.usize(if layers.window > 0 { 125..145 } else { 90..110 }) / size,
             rng.usize(1..40),
             rng.usize(1..9),
         );
@@ -166,7 +226,14 @@ fn check_random_traffic(layers: Layers) {
         while running.len() < 20 {
             match rng.u8(..20) {
                 0..6 => {
-                    let request = random_request(&mut rng);
+                    let again =
+                        rng.choice(&running).filter(|_| rng.bool()).map(|(_, earlier): &(_, Request)| earlier.clone());
+                    let request = match again {
+                        Some(earlier) if earlier.spans.is_some() && earlier.prompt.len() < 30 && rng.bool() => {
+                            next_turn(&earlier, &[1, 2, 3], rng.choice(["more>", "DD ask>", "BBBBBBB"]).unwrap())
+                        }
+                        again => again.unwrap_or_else(|| random_request(&mut rng)),
+                    };
                     running.push((Some(rig.add(request.clone())), request));
                 }
                 6 => drop(rng.choice(running.iter_mut()).map(|(generation, _)| generation.take())),
@@ -178,11 +245,8 @@ fn check_random_traffic(layers: Layers) {
         for (generation, request) in running {
             let Some(found) = generation.map(Outcome::of).filter(|found| !found.failed) else { continue };
             let expected = Rig::of(layers, 16, 30, 200, 1).serve(request.clone());
-            assert_eq!(
-                (found.visible, found.recomputed_tokens),
-                (expected.visible, expected.recomputed_tokens),
-                "seed {seed}"
-            );
+            assert_eq!(found.visible, expected.visible, "seed {seed}");
+            assert!(found.recomputed_tokens <= expected.recomputed_tokens, "seed {seed}");
             assert!(found.cached_tokens + found.recomputed_tokens <= request.prompt.len(), "seed {seed}");
             (hits, repaired) = (hits + found.cached_tokens, repaired + found.recomputed_tokens);
         }
@@ -192,8 +256,23 @@ fn check_random_traffic(layers: Layers) {
 }
 
 #[test]
-fn auto_repairs_later_starts_within_half_its_budget_and_then_follows_attention() {
-    let attention: Vec<_> = (0..200).map(|position| if (50..90).contains(&position) { 1.0 } else { 0.0 }).collect();
-    assert_eq!(Repair::Auto { ratio: 0.2 }.choose(&[0..100, 100..200], &attention), [50..82, 100..108]);
-    assert_eq!(Repair::Auto { ratio: 0.05 }.choose(&[0..100, 100..200], &attention), [50..58, 100..102]);
+fn auto_repairs_later_starts_and_then_each_token_as_deep_as_it_is_attended_to() {
+    let layer = |range: Range<usize>| Vec::from_iter((0..200).map(|at| f32::from(range.contains(&at)) / 100.0));
+    let attention = [layer(0..40), layer(50..90), layer(50..78), layer(50..78)];
+    let chosen = Repair::Auto { ratio: 0.2 }.choose(&[0..100, 100..200], &attention);
+    let depths = [(50..78, 3), (78..90, 1), (100..108, 3)].into_iter();
+    assert_eq!(chosen, Vec::from_iter(depths.flat_map(|(run, depth)| run.map(move |at| (at..at + 1, Some(depth))))));
+}
+
+#[test]
+fn auto_spends_exactly_its_share_of_the_work() {
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let (layers, ratio) = (rng.usize(2..9), 0.05 + 0.9 * rng.f64());
+        let attention =
+            Vec::from_iter((0..layers).map(|_| Vec::from_iter((0..90).map(|_| rng.f32().powi(rng.i32(1..99)) / 90.0))));
+        let chosen = Repair::Auto { ratio }.choose(&[3..40, 47..90], &attention);
+        let work: usize = chosen.iter().map(|(_, depth)| depth.unwrap()).sum();
+        assert_eq!(work, (ratio * 80.0) as usize * (layers - 1), "seed {seed}");
+    }
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use kvloom_api::outline::{Outline, Raw};
-use kvloom_api::{ApiError, ApiType, AutoSpans, limits, without_billing_line_escaped};
+use kvloom_api::{ApiError, ApiType, AutoSpans, Speaker, limits, without_billing_line_escaped};
 use kvloom_route::{Author, Prompt, PromptBuilder, PromptKind, ResponseId, RoutingRequest};
 use memchr::memmem::Finder;
 use serde::Deserialize;
@@ -359,7 +359,12 @@ impl Reader<'_> {
         let Some(auto) = self.auto else { return self.plain_string(json) };
         let (text, mut position) = (serde_json::from_str::<String>(json).unwrap_or_default(), 0);
         let spell = |text: &str| serde_json::Value::from(text).to_string();
-        for span in auto.find(&text) {
+        let speaker = match self.author {
+            Author::System => Speaker::System,
+            Author::User => Speaker::User,
+            Author::Assistant => Speaker::Assistant,
+        };
+        for span in auto.find(&text, speaker) {
             self.plain_string(&spell(&text[position..span.start]));
             position = span.end;
             self.keys.span(text[span].as_bytes());

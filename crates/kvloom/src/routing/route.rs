@@ -167,6 +167,7 @@ impl RouterFlags {
             retries: self.retries,
             api_keys: self.api_key.clone(),
             admin_key: self.admin_key.clone(),
+            default_models: Vec::new(),
         })
     }
 }

@@ -5,12 +5,14 @@ use kvloom_fleet::WorkerSpec;
 use kvloom_net::Upstream;
 use kvloom_proxy::Gateway;
 use kvloom_route::Role;
+use kvloom_worker::Worker;
 
 use crate::cli::config_file::ConfigFlag;
 use crate::cli::listen::ListenFlags;
 use crate::cli::values::whole;
 use crate::routing::route::RouterFlags;
-use crate::worker::engine::{EngineFlags, Layout, Started};
+use crate::worker::engine::EngineFlags;
+use crate::worker::start::{Layout, Started};
 
 const MAX_WORKERS: u64 = 256;
 
@@ -25,10 +27,17 @@ pub(crate) struct Command {
     /// Engines that only encode images, for the other engines
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<u16>(0..=MAX_WORKERS))]
     encode: u16,
+    /// In idle time, compute the KV of each document that is embedded or ranked highly, so that prompts find it as a span
+    #[arg(long)]
+    warm_spans: bool,
     #[command(flatten)]
     config: ConfigFlag,
     #[command(flatten)]
     engine: EngineFlags,
+    /// More models to serve on the same port and cores: for chat, embeddings or reranking. A request that names no
+    /// model goes to the first that serves its route
+    #[arg(value_name = "MODEL", help_heading = None)]
+    more_models: Vec<String>,
     #[command(flatten)]
     router: RouterFlags,
     #[command(flatten)]
@@ -48,15 +57,22 @@ impl Command {
         config.fleet.auto_spans = self.engine.auto_spans();
         // The router chooses among all ranks of all workers, so the workers have no choice to make.
         let (workers, ranks) = (roles.len(), config.fleet.data_parallel_size);
-        let layout = Layout { workers, ranks, affinity: None };
-        let Started { workers, metrics, info } = self.engine.start(layout, &self.listen).await?;
-        ensure!(self.encode == 0 || workers[0].takes_images(), "--encode needs a model that takes images");
-        let cache = kvloom_worker::cache_size(&info);
-        let specs = workers.iter().enumerate().map(|(index, worker)| WorkerSpec {
-            upstream: Upstream::in_process(index, worker.router()),
-            role: roles[index],
-            cache: Some(cache),
-        });
-        Ok(Gateway::start(config, specs.collect()).await?.into_app(metrics.registry()))
+        let (more_models, warms_spans) = (&self.more_models, self.warm_spans);
+        // These workers pass KV only to each other.
+        let layout = Layout { workers, ranks, affinity: None, channel_host: "127.0.0.1", more_models, warms_spans };
+        let Started { models, metrics } = self.engine.start(layout, &self.listen).await?;
+        let takes_images = models.iter().flat_map(|model| &model.workers).any(Worker::takes_images);
+        ensure!(self.encode == 0 || takes_images, "--encode needs a model that takes images");
+        if models.len() > 1 {
+            config.default_models = models.iter().map(|model| (model.task, model.name.clone())).collect();
+        }
+        let mut specs = Vec::new();
+        for model in models {
+            for (router, &role) in model.routers.into_iter().zip(&roles) {
+                let cache = model.info.as_ref().map(kvloom_worker::cache_size);
+                specs.push(WorkerSpec { upstream: Upstream::in_process(specs.len(), router), role, cache });
+            }
+        }
+        Ok(Gateway::start(config, specs).await?.into_app(metrics.registry()))
     }
 }

@@ -13,7 +13,7 @@ use crate::tools::client::{ClientFlags, DEFAULT_URL};
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// A file with a line of JSON for each case: {"documents": [...], "question": "...", "answers": [...]}, and
-    /// perhaps "system"
+    /// perhaps "system" and the "earlier" turns, as [["question", "answer"], ...]
     cases: PathBuf,
     /// The server
     #[arg(long, default_value = DEFAULT_URL)]

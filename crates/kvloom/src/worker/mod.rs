@@ -5,6 +5,8 @@ pub(crate) mod images;
 pub(crate) mod kv;
 mod memory;
 mod model;
+mod pooling;
 pub(crate) mod publish;
 pub(crate) mod ranks;
 pub(crate) mod speculation;
+pub(crate) mod start;

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvloom_engine::{Draft, EngineConfig};
-use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, Precision};
+use kvloom_model::{Arithmetic, CpuModel, Isa, ModelConfig, Pool, PoolingConfig, Precision};
 use kvloom_prompt::{Checks, Hub, ModelFiles, PromptFormat};
 use tokio::task::spawn_blocking;
 
 use crate::worker::images::{ImageFlags, Sight, read_image_settings};
 use crate::worker::memory::FreeMemory;
+use crate::worker::pooling::LoadedPooler;
 use crate::worker::speculation::DraftFlags;
 
 #[derive(Clone, clap::Args)]
@@ -40,7 +41,12 @@ pub(crate) struct ModelFlags {
     kv_cache_dtype: String,
 }
 
-/// A model, and all that goes with it.
+pub(crate) enum AnyModel {
+    Generator(Loaded),
+    Pooler(Box<LoadedPooler>),
+}
+
+/// A model that generates text, and all that goes with it.
 pub(crate) struct Loaded {
     pub(crate) model: Arc<CpuModel>,
     pub(crate) prompts: Arc<PromptFormat>,
@@ -60,10 +66,28 @@ pub(crate) struct Needs {
 }
 
 impl ModelFlags {
-    /// Reads the weights and the tokenizers side by side.
-    pub(crate) async fn load(&self, needs: Needs) -> anyhow::Result<Loaded> {
+    /// These flags for another model. The revision names a commit of the first, and the template is for the first that
+    /// generates, unless that is `still_to_come`.
+    pub(crate) fn for_another(&self, model: &str, still_to_come: bool) -> Self {
+        let chat_template = self.chat_template.clone().filter(|_| still_to_come);
+        Self { model: model.into(), revision: None, chat_template, ..self.clone() }
+    }
+
+    pub(crate) async fn load(&self, needs: Needs) -> anyhow::Result<AnyModel> {
         let (flags, theirs) = (self.clone(), needs.clone());
-        let (found, draft, memory) = spawn_blocking(move || flags.find_all(&theirs)).await??;
+        let files = spawn_blocking(move || flags.fetch(&theirs)).await??;
+        if PoolingConfig::describes(&files.config) {
+            let (hub, model, isa) = (self.hub(), self.model.clone(), self.kernels);
+            let loaded = spawn_blocking(move || LoadedPooler::load(&hub, &model, &files, isa)).await??;
+            return Ok(AnyModel::Pooler(Box::new(loaded)));
+        }
+        self.load_generator(files, needs).await.map(AnyModel::Generator)
+    }
+
+    /// Reads the weights and the tokenizers side by side.
+    async fn load_generator(&self, files: ModelFiles, needs: Needs) -> anyhow::Result<Loaded> {
+        let (flags, theirs) = (self.clone(), needs.clone());
+        let (found, draft, memory) = spawn_blocking(move || flags.find_all(files, &theirs)).await??;
         let (files, draft_files) = (found.files.clone(), draft.as_ref().map(|draft| draft.files.clone()));
         let prompts = spawn_blocking(move || {
             let prompts = PromptFormat::load(&files)?;
@@ -90,10 +114,17 @@ impl ModelFlags {
         }
     }
 
-    /// Finds the model and its draft. Whatever can be refused without the weights is refused before they are downloaded.
-    fn find_all(&self, needs: &Needs) -> anyhow::Result<(Found, Option<Found>, FreeMemory)> {
+    fn hub(&self) -> Hub {
+        Hub { revision: self.revision.clone(), ..Hub::from_env() }
+    }
+
+    /// Whatever can be refused without the weights is refused before they are downloaded.
+    fn fetch(&self, needs: &Needs) -> anyhow::Result<ModelFiles> {
         let (precision, memory) = (self.quantization.unwrap_or_default(), FreeMemory::now());
         let check_config = |path: &Path| {
+            if PoolingConfig::describes(path) {
+                return LoadedPooler::config(&self.hub(), &self.model, path).map(drop);
+            }
             let model = ModelConfig::read(path)?.for_context(needs.engine.max_model_len);
             ensure!(
                 !(needs.auto_spans && model.has_recurrent_layers()),
@@ -104,15 +135,19 @@ impl ModelFlags {
             memory.after(&model, precision).map(drop)
         };
         let before_weights = |files: &ModelFiles| {
+            if PoolingConfig::describes(&files.config) {
+                return Ok(());
+            }
             PromptFormat::load(&files.clone().with_chat_template(self.chat_template.clone()))?;
             read_image_settings(files).map(drop)
         };
-        let hub = Hub { revision: self.revision.clone(), ..Hub::from_env() };
-        let files = ModelFiles::fetch_from(
-            &hub,
-            &self.model,
-            &Checks { config: &check_config, before_weights: &before_weights },
-        )?;
+        let checks = Checks { config: &check_config, before_weights: &before_weights };
+        Ok(ModelFiles::fetch_from(&self.hub(), &self.model, &checks)?)
+    }
+
+    /// Finds the draft of the model that has these `files`, and the memory that both leave.
+    fn find_all(&self, files: ModelFiles, needs: &Needs) -> anyhow::Result<(Found, Option<Found>, FreeMemory)> {
+        let (precision, memory) = (self.quantization.unwrap_or_default(), FreeMemory::now());
         let config = ModelConfig::read(&files.config)?.for_context(needs.engine.max_model_len);
         let arithmetic = Arithmetic { isa: self.kernels, precision, int8_kv: self.kv_cache_dtype == "int8" };
         let mut memory = memory.after(&config, precision)?;

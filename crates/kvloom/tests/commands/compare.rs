@@ -18,8 +18,15 @@ fn policies_are_compared_with_exact_and_a_bad_case_is_named_by_its_line() {
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let [exact, auto, none] = &report["policies"].as_array().unwrap()[..] else { panic!("{report}") };
     assert_eq!([&exact["correct"], &auto["correct"], &auto["same_as_exact"]], [1, 1, 2]);
+    assert_eq!(auto["accuracy_kept"], json!({"estimate": 1.0, "margin": 0.0}));
     assert!(auto["mean_kl"] == 0.0 && auto["repaired_share"].as_f64() > Some(0.2), "{auto}");
     assert!(none["mean_kl"].as_f64() > Some(0.0) && none["repaired_share"] == 0.0, "{none}");
+
+    let follow_up = json!({"documents": documents, "earlier": [["Say hello to Oslo.", "Hello, Oslo."]], "question": "Repeat your last answer.", "answers": ["Oslo"]});
+    assert_eq!(
+        serde_json::from_slice::<Value>(&compare(follow_up.to_string()).stdout).unwrap()["policies"][0]["correct"],
+        1
+    );
 
     let message = failure(compare(format!("{}\n\n{{\"documents\": []}}\n", case(["Rome"]))));
     assert!(message.contains("line 3: missing field `question`"), "{message}");

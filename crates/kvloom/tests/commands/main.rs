@@ -10,6 +10,7 @@ mod hybrids;
 mod images;
 mod limits;
 mod measuring;
+mod pooling;
 mod precise;
 mod precisions;
 mod pricing;

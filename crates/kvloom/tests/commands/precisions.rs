@@ -62,7 +62,7 @@ fn a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for() {
 #[test]
 fn a_draft_that_cannot_be_used_is_named() {
     let folder = tempfile::tempdir().unwrap();
-    crate::start_up::copy_tiny("qwen2", folder.path(), true);
+    crate::start_up::copy_tiny("granite", folder.path(), true);
     let tokenizer =
         json!({"decoder": {"type": "ByteFallback"}, "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}});
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();

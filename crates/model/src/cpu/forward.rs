@@ -73,9 +73,12 @@ impl CpuBackend {
             match &layer.mixer {
                 Mixer::Attention(attention) => {
                     // The whole pass writes before any of it reads, so a sequence can use blocks that another is filling.
-                    self.store_kv(attention, &pass);
+                    self.store_kv(index, attention, &pass);
                     if Some(index) == last_needed {
                         self.keep_logit_rows(&mut pass);
+                    } else if let Some(kept) = pass.keep_deeper_than(index) {
+                        self.move_to_front(kept);
+                        self.set_positions(&pass);
                     }
                     self.attend(attention, &pass);
                 }
@@ -113,8 +116,12 @@ impl CpuBackend {
             self.cpu.matmul(&self.normed, &embeddings.projection, Output::Store(&mut self.layer_inputs));
             self.cpu.mix_layer_inputs(&mut self.layer_inputs, &tokens, &embeddings.table, &embeddings.norm);
         }
-        self.rotations.iter_mut().for_each(|rotations| rotations.set_positions(pass.positions()));
+        self.set_positions(pass);
         Ok(())
+    }
+
+    fn set_positions(&mut self, pass: &Pass<'_>) {
+        self.rotations.iter_mut().for_each(|rotations| rotations.set_positions(pass.positions()));
     }
 
     /// Adds the product of `inner` and `weights` to the residual, through `norm` if there is one.
@@ -146,13 +153,17 @@ impl CpuBackend {
 
     /// Moves the rows that need logits to the front, and drops the others.
     fn keep_logit_rows(&mut self, pass: &mut Pass<'_>) {
-        for (to, from) in pass.keep_logit_rows().into_iter().enumerate().filter(|(to, from)| to != from) {
+        self.move_to_front(pass.keep_logit_rows());
+        if !self.model.weights.layers.iter().all(Layer::caches) {
+            self.set_positions(pass);
+        }
+    }
+
+    fn move_to_front(&mut self, kept: Vec<usize>) {
+        for (to, from) in kept.into_iter().enumerate().filter(|(to, from)| to != from) {
             for rows in [&mut self.residual, &mut self.projected, &mut self.layer_inputs] {
                 rows.copy_row(from, to);
             }
-        }
-        if !self.model.weights.layers.iter().all(Layer::caches) {
-            self.rotations.iter_mut().for_each(|rotations| rotations.set_positions(pass.positions()));
         }
     }
 

@@ -8,16 +8,16 @@ use super::weights::{Attention, Recurrent};
 
 impl CpuBackend {
     /// Rotates the heads, stores the keys and values, and reports the attention that chunks have asked about.
-    pub(super) fn store_kv(&mut self, layer: &Attention, pass: &Pass<'_>) {
+    pub(super) fn store_kv(&mut self, index: usize, layer: &Attention, pass: &Pass<'_>) {
         let Attention { ref heads, rotary, group, kv_layer, stores } = *layer;
         let (kv, slots) = (self.memory.kv(group), stores.then(|| &pass.slots[group][..]));
         self.cpu.rotate_and_store(&mut self.projected, heads, &self.rotations[rotary], slots, kv, kv_layer);
-        for Piece { chunk, rows, .. } in &pass.pieces {
+        for Piece { chunk, positions, rows, .. } in &pass.pieces {
             if let Some(received) = chunk.received {
-                let before = chunk.positions.partition_point(|&position| (position as usize) < received.context());
-                let (rows, positions) = (rows.start + before..rows.end, &chunk.positions[before..]);
+                let before = positions.partition_point(|&position| (position as usize) < received.context());
+                let (rows, positions) = (rows.start + before..rows.end, &positions[before..]);
                 let readers = Readers { rows, positions, heads, blocks: chunk.blocks.of(group) };
-                self.cpu.add_received(&self.projected, &readers, kv, kv_layer, received);
+                self.cpu.add_received(&self.projected, &readers, kv, kv_layer, &received.layer(index));
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Cutting a batch into passes, and what each cache group needs to know of one.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use kvloom_cache::{CacheGroup, CacheShape, PerGroup};
@@ -16,6 +17,8 @@ pub(super) struct Piece<'a> {
     /// The whole chunk's index in the batch.
     index: usize,
     pub(super) chunk: Chunk<'a>,
+    /// Those of its tokens that still have work left.
+    pub(super) positions: Cow<'a, [u32]>,
     /// Where its tokens are among the pass's rows.
     pub(super) rows: Range<usize>,
 }
@@ -74,7 +77,7 @@ impl<'a> Pass<'a> {
             let snapshots = within.map(|snapshot| (rows.start + snapshot.tokens - first, snapshot.block)).collect();
             self.runs.push(Run { rows: rows.clone(), from, to: last.block, snapshots });
         }
-        self.pieces.push(Piece { index, chunk, rows });
+        self.pieces.push(Piece { index, chunk, positions: chunk.positions.into(), rows });
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -86,32 +89,53 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn positions(&self) -> impl Iterator<Item = u32> {
-        self.pieces.iter().flat_map(|piece| piece.chunk.positions).copied()
+        self.pieces.iter().flat_map(|piece| &*piece.positions).copied()
     }
 
-    pub(super) fn queries(&self, group: CacheGroup) -> Vec<Queries<'a>> {
-        let queries = |chunk: Chunk<'a>| Queries { positions: chunk.positions, blocks: chunk.blocks.of(group) };
-        self.pieces.iter().map(|piece| queries(piece.chunk)).collect()
+    pub(super) fn queries(&self, group: CacheGroup) -> Vec<Queries<'_>> {
+        self.pieces
+            .iter()
+            .map(|piece| Queries { positions: &piece.positions, blocks: piece.chunk.blocks.of(group) })
+            .collect()
     }
 
     /// Drops the rows that need no logits, and returns where the others were. Nothing can be stored after that.
     pub(super) fn keep_logit_rows(&mut self) -> Vec<usize> {
-        let mut kept = Vec::new();
-        for Piece { chunk, rows, .. } in &mut self.pieces {
-            let dropped = rows.len() - chunk.logit_rows;
-            kept.extend(rows.clone().skip(dropped));
-            (chunk.tokens, chunk.positions) = (&chunk.tokens[dropped..], &chunk.positions[dropped..]);
-            *rows = kept.len() - chunk.logit_rows..kept.len();
-        }
         (self.slots, self.runs) = Default::default();
+        self.keep(|piece, index| index + piece.chunk.logit_rows >= piece.rows.len())
+    }
+
+    /// Drops the rows whose last KV is that of `layer`, and returns where the others were. `None` if there are none.
+    pub(super) fn keep_deeper_than(&mut self, layer: usize) -> Option<Vec<usize>> {
+        let goes_on = |piece: &Piece<'_>, index: usize| {
+            piece.chunk.depths.get(piece.positions[index] as usize).is_none_or(|&depth| usize::from(depth) > layer)
+        };
+        let has_last = |piece: &Piece<'_>| {
+            !piece.chunk.depths.is_empty() && (0..piece.rows.len()).any(|index| !goes_on(piece, index))
+        };
+        self.pieces.iter().any(has_last).then(|| self.keep(goes_on))
+    }
+
+    /// `stays` is given a piece and an index among its rows.
+    fn keep(&mut self, stays: impl Fn(&Piece<'_>, usize) -> bool) -> Vec<usize> {
+        let mut kept = Vec::new();
+        for piece in &mut self.pieces {
+            let indexes = Vec::from_iter((0..piece.rows.len()).filter(|&index| stays(piece, index)));
+            kept.extend(indexes.iter().map(|index| piece.rows.start + index));
+            piece.positions = indexes.iter().map(|&index| piece.positions[index]).collect();
+            piece.rows = kept.len() - indexes.len()..kept.len();
+        }
+        for slots in self.slots.0.iter_mut().filter(|slots| !slots.is_empty()) {
+            *slots = kept.iter().map(|&row| slots[row]).collect();
+        }
         kept
     }
 
     /// The name of each row.
     pub(super) fn names(&self) -> Vec<LogitsRow> {
-        let names = |&Piece { index, chunk, .. }: &Piece<'a>| {
-            chunk.positions.iter().map(move |&position| LogitsRow { chunk: index, position })
-        };
-        self.pieces.iter().flat_map(names).collect()
+        let pieces = self.pieces.iter();
+        pieces
+            .flat_map(|piece| piece.positions.iter().map(|&position| LogitsRow { chunk: piece.index, position }))
+            .collect()
     }
 }

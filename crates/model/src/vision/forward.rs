@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvElement, KvShape, Operands, Output, Queries, Rows, bf16};
+use kvloom_kernels::{Cpu, Growth, Heads, KvCache, KvElement, KvShape, Operands, Output, Queries, Rows, Slot, bf16};
 
 use super::VisionModel;
 
@@ -58,6 +58,7 @@ impl VisionBackend {
         let model = Arc::clone(&self.model);
         self.embed(pixels);
         let queries = [Queries { positions: &self.positions, blocks: &[0] }];
+        let slots = Vec::from_iter((0..self.positions.len()).map(|offset| Slot { block: 0, offset }));
         let heads = Heads::new(model.config().heads, self.kv.shape().head_dim);
         // The bias of each product that is added to the residual waits for the normalisation that follows it.
         let mut bias = &model.patch.bias;
@@ -67,7 +68,7 @@ impl VisionBackend {
             }
             self.cpu.add_and_layer_norm(&mut self.residual, bias, &layer.attention_norm, &mut self.normed);
             self.cpu.matmul(&self.normed, &layer.qkv.weights, Output::Store(&mut self.qkv));
-            self.cpu.add_and_store(&mut self.qkv, &layer.qkv.bias, &mut self.kv);
+            self.cpu.add_and_store(&mut self.qkv, &layer.qkv.bias, &slots, &mut self.kv);
             self.cpu.attention(&self.qkv, &heads, &queries, &self.kv, 0, &mut self.normed);
             self.cpu.matmul(&self.normed, &layer.attention_out.weights, Output::Add(&mut self.residual));
             bias = &layer.attention_out.bias;

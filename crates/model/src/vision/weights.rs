@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use kvloom_kernels::{Cpu, Format, Isa, LayerNorm, Matrix, Packer, STRIP_ROWS, Strip};
+use kvloom_kernels::{Isa, LayerNorm, Matrix};
 
 use super::VisionConfig;
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::digest::Digest;
+use crate::encoder::{Layer, Linear, pack};
 use crate::error::LoadError;
 
 const PREFIX: &str = "model.vision_model";
@@ -23,20 +24,6 @@ pub struct VisionModel {
     pub(super) layers: Vec<Layer>,
     pub(super) final_norm: LayerNorm,
     pub(super) projection: Matrix,
-}
-
-pub(super) struct Layer {
-    pub(super) attention_norm: LayerNorm,
-    pub(super) qkv: Linear,
-    pub(super) attention_out: Linear,
-    pub(super) mlp_norm: LayerNorm,
-    pub(super) up: Linear,
-    pub(super) down: Linear,
-}
-
-pub(super) struct Linear {
-    pub(super) weights: Matrix,
-    pub(super) bias: Vec<f32>,
 }
 
 impl VisionModel {
@@ -105,23 +92,4 @@ fn sources(config: &VisionConfig, checkpoint: &Checkpoint) -> Result<Vec<Vec<Ten
     let shape = [config.output_size, hidden * config.merge.pow(2)];
     sources.push(vec![checkpoint.tensor("model.connector.modality_projection.proj.weight", &shape)?]);
     Ok(sources)
-}
-
-fn pack(sources: &[Vec<Tensor>], digest: &Digest, isa: Isa, threads: usize) -> Result<Vec<Matrix>, LoadError> {
-    let (mut cpu, mut packer) = (Cpu::new(isa, threads).map_err(LoadError::Load)?, Packer::default());
-    let pack = |(matrix, stack): (u64, &Vec<Tensor>)| {
-        let (rows, columns) = (stack[0].shape[0], stack[0].shape[1..].iter().product());
-        packer.pack(
-            &mut cpu,
-            (stack.len() * rows, columns),
-            |_| Format::Bf16,
-            |strip, into| {
-                let (row, Strip::Bf16(into)) = (strip * STRIP_ROWS, into) else { unreachable!("the format is bf16") };
-                stack[row / rows].read_bf16(row % rows * columns, into)?;
-                digest.add(bytemuck::bytes_of(&[matrix, strip as u64]), into);
-                Ok(())
-            },
-        )
-    };
-    (0..).zip(sources).map(pack).collect::<Result<_, _>>().map_err(LoadError::Load)
 }

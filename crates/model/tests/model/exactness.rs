@@ -50,6 +50,7 @@ fn run(model: &CpuModel, backend: &mut dyn Backend, steps: &[Step<'_>]) -> Vec<V
         recurrence: Recurrence { from: step.from, snapshots: &step.snapshots },
         logit_rows: step.logit_rows,
         received: None,
+        depths: &[],
         overrides: None,
     });
     forward(backend, &batch.collect::<Vec<_>>())

@@ -4,6 +4,7 @@ mod families;
 mod gguf;
 mod goldens;
 mod loading;
+mod pooling;
 mod spans;
 mod tiny;
 
@@ -67,6 +68,7 @@ impl Runner {
             recurrence: Recurrence { from: (positions[0] > 0).then_some(0), snapshots: &[end] },
             logit_rows,
             received: None,
+            depths: &[],
             overrides: None,
         };
         forward(&mut *self.backend, &[chunk]).remove(0)

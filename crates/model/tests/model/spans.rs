@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvloom_model::{Blocks, CacheGroup, Chunk, CpuModel, Isa, Model, ModelConfig, Place, Received};
+use kvloom_model::{Attended, Blocks, CacheGroup, Chunk, CpuModel, Isa, Model, ModelConfig, Place};
 use kvloom_prompt::ModelFiles;
 use serde::Deserialize;
 use serde_json::json;
@@ -19,7 +19,7 @@ struct Reference {
 }
 
 fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize, step: usize) -> Vec<f32> {
-    let (mut runner, received) = (Runner::new(model, threads, tokens.len()), Received::new(context));
+    let (mut runner, received) = (Runner::new(model, threads, tokens.len()), Attended::new(context));
     let positions: Vec<u32> = (0..tokens.len() as u32).collect();
     for (tokens, positions) in tokens.chunks(step).zip(positions.chunks(step)) {
         let chunk = Chunk {
@@ -29,11 +29,57 @@ fn shares(model: &Arc<CpuModel>, threads: usize, tokens: &[u32], context: usize,
             recurrence: Default::default(),
             logit_rows: 0,
             received: Some(&received),
+            depths: &[],
             overrides: None,
         };
         runner.backend.forward(&[chunk], &|_, _| {}).unwrap();
     }
-    received.shares()
+    let mut layers = received.into_shares();
+    layers.retain(|layer| layer.iter().any(|&share| share > 0.0));
+    (0..context).map(|token| layers.iter().map(|layer| layer[token]).sum::<f32>() / layers.len() as f32).collect()
+}
+
+#[test]
+fn a_token_rewrites_its_kv_up_to_its_depth_and_the_others_are_not_disturbed() {
+    let (model, old, new) =
+        (Family::named("llama3").load(Isa::best()), [7; 48], Vec::from_iter((0..48).map(|at| at % 37)));
+    let positions = Vec::from_iter(0..48);
+    // The blocks after running `new` over the KV of `old`, with the middle block's tokens at one depth.
+    let blocks = |depth: Option<u16>| {
+        let mut runner = Runner::new(&model, 2, 48);
+        runner.prefill(&old, 0);
+        let depths = Vec::from_iter((0..32).map(|at| depth.filter(|_| at >= 16).unwrap_or(u16::MAX)));
+        let blocks = Blocks { full: &runner.blocks, sliding: &[] };
+        let (recurrence, received, overrides) = Default::default();
+        let chunk = Chunk {
+            tokens: &new,
+            positions: &positions,
+            blocks,
+            recurrence,
+            logit_rows: 1,
+            received,
+            depths: &depths,
+            overrides,
+        };
+        runner.backend.forward(&[chunk], &|row, _| assert_eq!(row.position, 47)).unwrap();
+        kv_by_layer(&runner)
+    };
+    let mut untouched = Runner::new(&model, 1, 48);
+    untouched.prefill(&old, 0);
+    let (whole, mut expected) = (blocks(None), blocks(None));
+    expected[1][1] = kv_by_layer(&untouched)[1][1].clone();
+    assert!(blocks(Some(0)) == expected && blocks(Some(1)) == whole && whole != expected);
+}
+
+/// The bytes of each block of a model of two layers.
+fn kv_by_layer(runner: &Runner) -> Vec<Vec<Vec<u8>>> {
+    let memory = runner.backend.memory();
+    let read = |&block: &u32| {
+        let mut bytes = vec![0; memory.content_bytes(CacheGroup::Full)];
+        memory.read(CacheGroup::Full, block, &mut bytes);
+        bytes.chunks(bytes.len() / 2).map(<[u8]>::to_vec).collect()
+    };
+    runner.blocks.iter().map(read).collect()
 }
 
 #[test]

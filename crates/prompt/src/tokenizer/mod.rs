@@ -1,5 +1,6 @@
 //! Text to token ids and back, through the tokenizer library.
 
+mod encoder;
 mod windows;
 
 use std::collections::HashMap;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use kvloom_api::MarkedText;
 use tokenizers::{DecoderWrapper, Encoding, Token};
 
+pub use self::encoder::{EncoderTokenizer, Segment};
 use crate::settings::read_text;
 use crate::{FileError, PromptError};
 
@@ -31,16 +33,12 @@ struct Piece {
 impl Tokenizer {
     /// Reads a `tokenizer.json`.
     pub fn load(path: &Path) -> Result<Tokenizer, FileError> {
-        let inner = read_text(path)?
-            .parse()
-            .map_err(|error| FileError::unreadable(path, format!("the file is truncated or not valid ({error})")))?;
-        Tokenizer::new(inner, path)
+        Tokenizer::new(read(path)?, path)
     }
 
     /// `path` is where `inner` came from.
-    pub(crate) fn new(mut inner: tokenizers::Tokenizer, path: &Path) -> Result<Tokenizer, FileError> {
-        // Some files keep the settings of their training run, which would silently cut or pad prompts.
-        inner.with_padding(None).with_truncation(None).map_err(|error| FileError::unreadable(path, error))?;
+    pub(crate) fn new(inner: tokenizers::Tokenizer, path: &Path) -> Result<Tokenizer, FileError> {
+        let inner = unpadded(inner, path)?;
         let spelling = inner
             .get_decoder()
             .and_then(Spelling::of)
@@ -139,6 +137,17 @@ impl Tokenizer {
     fn piece(&self, id: u32) -> &Piece {
         self.pieces.get(id as usize).unwrap_or(&self.unassigned)
     }
+}
+
+fn read(path: &Path) -> Result<tokenizers::Tokenizer, FileError> {
+    let invalid = |error| FileError::unreadable(path, format!("the file is truncated or not valid ({error})"));
+    read_text(path)?.parse().map_err(invalid)
+}
+
+/// Some files keep the settings of their training run, which would silently cut or pad prompts.
+fn unpadded(mut inner: tokenizers::Tokenizer, path: &Path) -> Result<tokenizers::Tokenizer, FileError> {
+    inner.with_padding(None).with_truncation(None).map_err(|error| FileError::unreadable(path, error))?;
+    Ok(inner)
 }
 
 /// How a vocabulary writes bytes. The library decodes only to strings, which loses the parts of a split character.

@@ -8,7 +8,7 @@ use crate::{assert_fails, conversation, folder, load, tiny_tokenizer};
 #[test]
 fn a_path_that_is_no_folder_is_not_taken_for_an_id() {
     for model in ["/no/such/folder", "./missing", "../a", "a/b/c", "word", ""] {
-        assert_fails(ModelFiles::fetch(model), &[model, "neither a folder"]);
+        assert_fails(ModelFiles::fetch(model), &[model, "is not a folder"]);
     }
 }
 

@@ -12,7 +12,8 @@ const TEMPLATE: &str = "{{ tools or '' }}{% for m in messages %}[{{ m.role }}]\
 fn next(messages: Value, arguments: Option<&str>) -> Vec<String> {
     let call = arguments.map(|arguments| CallDelta { index: 0, name: Some("f".into()), arguments: arguments.into() });
     let reply = Output { reasoning: "hm".into(), text: "so".into(), calls: Vec::from_iter(call), ..Output::default() };
-    with_template(TEMPLATE).next_prompts(&conversation(messages), &reply, |call| format!("#{call}"))
+    let prompts = with_template(TEMPLATE).next_prompts(&conversation(messages), &reply, |call| format!("#{call}"));
+    prompts.into_iter().map(|prompt| prompt.text).collect()
 }
 
 #[test]

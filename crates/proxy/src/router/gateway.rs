@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kvloom_api::Task;
 use kvloom_disagg::Protocol;
 use kvloom_fleet::{Fleet, FleetConfig, StartError, WorkerSpec};
 use kvloom_net::ApiKey;
@@ -22,6 +23,8 @@ pub struct GatewayConfig {
     pub api_keys: Vec<ApiKey>,
     /// The key to the routes that change the fleet.
     pub admin_key: Option<ApiKey>,
+    /// A request that names no model goes to the first of these that serves its route, or else to the very first.
+    pub default_models: Vec<(Task, String)>,
 }
 
 impl Default for GatewayConfig {
@@ -34,7 +37,15 @@ impl Default for GatewayConfig {
             retries: 2,
             api_keys: Vec::new(),
             admin_key: None,
+            default_models: Vec::new(),
         }
+    }
+}
+
+impl GatewayConfig {
+    pub(super) fn default_model(&self, path: &str) -> Option<&String> {
+        let serving = self.default_models.iter().find(|&&(task, _)| task == Task::of_path(path));
+        serving.or(self.default_models.first()).map(|(_, model)| model)
     }
 }
 

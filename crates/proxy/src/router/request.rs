@@ -47,7 +47,8 @@ impl ClientRequest {
             key_holder: head.extensions.get().copied(),
             ..Incoming::new(api, &head.headers, body.clone())
         };
-        let Prepared { request: routing, edited_body, restorer, .. } = fleet.read_request(incoming).await?;
+        let Prepared { request: mut routing, edited_body, restorer, .. } = fleet.read_request(incoming).await?;
+        routing.model = routing.model.or_else(|| gateway.config.default_model(head.uri.path()).cloned());
         if edited_body.is_some() {
             head.headers.remove(CONTENT_LENGTH);
         }

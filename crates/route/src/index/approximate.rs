@@ -83,8 +83,9 @@ impl PrefixMatch {
 
     /// The match once the endpoint has pulled what it lacks from one whose match is `source`.
     pub(crate) fn pulling(self, source: Self) -> Self {
-        let spans = self.spans.max(source.spans);
-        let matched = (self.leading().max(source.leading()) + spans).min(self.total);
+        let leading = self.leading().max(source.leading());
+        let spans = self.spans.max(source.spans).min(self.total.saturating_sub(leading));
+        let matched = (leading + spans).min(self.total);
         let Self { branches, rewritten, .. } = if source.leading() > self.leading() { source } else { self };
         let evicted = (self.matched + self.evicted).max(source.matched + source.evicted).saturating_sub(matched);
         Self { matched, spans, pulled: matched - self.matched, evicted, branches, rewritten, ..self }
@@ -185,11 +186,15 @@ impl PrefixIndex {
     /// A lookup that is one of a series over endpoints, which share what `fork` has found.
     pub(crate) fn lookup_after(&self, prompt: &Prompt, fork: &mut Fork) -> PrefixMatch {
         let (held, seen) = self.recency.lookup_after(&prompt.blocks, fork);
-        let (spans, seen_spans) = lookup_spans(&self.recency, prompt);
-        let evicted = seen.tokens + seen_spans - held.tokens - spans;
+        let (spans, seen_spans) = lookup_spans(&self.recency, prompt, held.tokens);
+        let once_held = seen.tokens + if prompt.spans_beyond(seen.tokens).is_empty() { 0 } else { seen_spans };
+        let evicted = once_held.saturating_sub(held.tokens + spans);
         let matched = self.resumable(held) + spans;
         let rewritten = prompt.is_rewritten_at(seen.tokens, seen.branches);
-        let in_memory = |memory: &Recency| memory.lookup(&prompt.blocks).0.tokens + lookup_spans(memory, prompt).0;
+        let in_memory = |memory: &Recency| {
+            let leading = memory.lookup(&prompt.blocks).0.tokens;
+            leading + lookup_spans(memory, prompt, leading).0
+        };
         let offloaded = self.memory().map_or(0, |memory| matched.saturating_sub(in_memory(memory)));
         let (total, branches) = (prompt.tokens(), held.branches);
         PrefixMatch { matched, spans, offloaded, pulled: 0, evicted, total, branches, rewritten }
@@ -227,16 +232,13 @@ impl PrefixIndex {
     pub fn insert(&mut self, prompt: &Prompt) -> Receipt {
         let (held, seen) = self.recency.lookup(&prompt.blocks);
         let resumable = self.resumable(held);
-        let held_spans = prompt.has_spans().then(|| lookup_spans(&self.recency, prompt).0);
-        let (known, new): (Vec<_>, Vec<_>) =
-            prompt.spans.iter().partition(|&&span| self.recency.lookup(&[span]).1.tokens > 0);
+        let held_spans = prompt.has_spans().then(|| lookup_spans(&self.recency, prompt, held.tokens).0);
+        let spans = prompt.spans_beyond(held.tokens);
+        let (known, new): (Vec<_>, Vec<_>) = spans.iter().partition(|&&span| self.recency.lookup(&[span]).1.tokens > 0);
         known.iter().chain(&new).for_each(|&span| _ = self.recency.insert(&[span], 1));
         let serial = self.recency.insert(&prompt.blocks, prompt.whole_blocks);
-        if prompt.has_spans() {
-            self.recency.branch_off(serial);
-        }
         if let Some(memory) = self.memory_mut() {
-            prompt.spans.iter().for_each(|&span| _ = memory.insert(&[span], 1));
+            spans.iter().for_each(|&span| _ = memory.insert(&[span], 1));
             memory.insert(&prompt.blocks, prompt.whole_blocks);
         }
         self.pending.push_back((serial, self.computed_of(held)));
@@ -417,8 +419,9 @@ impl PrefixIndex {
     }
 }
 
-/// The tokens of a prompt's spans that a list holds, and of those that it holds or remembers.
-fn lookup_spans(recency: &Recency, prompt: &Prompt) -> (Tokens, Tokens) {
-    let reaches = prompt.spans.iter().map(|&span| recency.lookup(&[span]));
+/// The tokens of a prompt's spans that a list holds, and of those that it holds or remembers, beside a match of
+/// its first `leading` tokens.
+fn lookup_spans(recency: &Recency, prompt: &Prompt, leading: Tokens) -> (Tokens, Tokens) {
+    let reaches = prompt.spans_beyond(leading).iter().map(|&span| recency.lookup(&[span]));
     reaches.fold((0, 0), |sums, (held, seen)| (sums.0 + held.tokens, sums.1 + seen.tokens))
 }

@@ -61,13 +61,21 @@ impl PackedPrompt {
     pub(crate) fn unpack(&self) -> Prompt {
         let blocks = self.blocks.unpack(0);
         let spans = Vec::from_iter(self.spans.iter().map(|&(key, tokens)| Block { key, end: tokens.into() }));
-        let in_blocks: Tokens = blocks.last().into_iter().chain(&spans).map(|block| block.end).sum();
+        let (in_spans, end): (Tokens, _) =
+            (spans.iter().map(|span| span.end).sum(), blocks.last().map_or(0, |block| block.end));
+        // The block that holds the spans is the last that is long enough, unless they are as short as any other.
+        let starts = [0].into_iter().chain(blocks.iter().map(|block| block.end));
+        let holder = starts.zip(&blocks).filter(|(start, block)| block.end - start >= in_spans).last();
+        let spans_start =
+            holder.filter(|_| in_spans > 0).map_or(if in_spans > 0 { end } else { 0 }, |(start, _)| start);
+        let in_blocks = end.max(spans_start + in_spans);
         Prompt {
             kind: if self.is_conversation { PromptKind::Conversation } else { PromptKind::Completion },
             whole_blocks: self.whole_blocks.min(blocks.len()),
             tokens: in_blocks.max(self.tokens.into()),
             blocks,
             spans,
+            spans_start,
             ..Prompt::default()
         }
     }

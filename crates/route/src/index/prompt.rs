@@ -57,8 +57,10 @@ pub struct Prompt {
     pub(crate) blocks: Vec<Block>,
     /// How many of `blocks` a longer prompt would have too: all but a partial last one.
     pub(crate) whole_blocks: usize,
-    /// Documents that a worker caches on their own. Each is a chain of one block.
+    /// The documents of the last turn that has any, which a worker caches on their own. Each is a chain of one block.
     pub(crate) spans: Vec<Block>,
+    /// The tokens before them. From there to the end of their turn is one of `blocks`.
+    pub(crate) spans_start: Tokens,
     pub(crate) tokens: Tokens,
     /// The hash of each image or sound.
     pub(crate) attachments: Vec<u64>,
@@ -112,6 +114,11 @@ impl Prompt {
         !self.spans.is_empty()
     }
 
+    /// The spans that are of use beside a match of the first `matched` tokens.
+    pub(crate) fn spans_beyond(&self, matched: Tokens) -> &[Block] {
+        if matched > self.spans_start { &[] } else { &self.spans }
+    }
+
     /// Whether this is a later turn that leaves its own conversation at `fork`, from where `branches` earlier prompts
     /// went on in other ways. Conversations part in the ordinary way just after their system prompt or early in it, and
     /// many questions may follow the same examples.
@@ -129,6 +136,8 @@ pub struct PromptBuilder {
     root: u64,
     last_key: u64,
     pending: Vec<u8>,
+    /// Whether a span has come since the last reply.
+    is_in_spans: bool,
 }
 
 impl PromptBuilder {
@@ -140,6 +149,7 @@ impl PromptBuilder {
             root,
             last_key: root,
             pending: Vec::with_capacity(MAX_BLOCK_TOKENS as usize * TOKEN_BYTES),
+            is_in_spans: false,
         }
     }
 
@@ -159,19 +169,39 @@ impl PromptBuilder {
         self.push_block(&hash.to_le_bytes(), ATTACHMENT_TOKENS);
     }
 
-    /// Adds a document that matches at any position. What follows it is counted, but only further spans can match:
-    /// workers share no KV that has seen a span.
+    /// Adds a document that matches at any position. The rest of its turn steers how a worker repairs it, so from the
+    /// turn's first span to its end the prompt matches as a whole or not at all.
     pub fn span(&mut self, content: &[u8]) {
         self.end_message();
         let tokens = content.len().div_ceil(TOKEN_BYTES) as Tokens;
-        self.prompt.tokens += tokens;
-        if tokens > 0 && self.prompt.spans.len() < MAX_SPANS {
-            self.prompt.spans.push(Block { key: link(!self.root, content, tokens), end: tokens });
+        if tokens == 0 {
+            return;
+        }
+        if !std::mem::replace(&mut self.is_in_spans, true) {
+            self.prompt.spans.clear();
+            self.prompt.spans_start = self.prompt.tokens;
+        }
+        let key = link(!self.root, content, tokens);
+        self.push_block(&key.to_le_bytes(), tokens);
+        if self.prompt.spans.len() < MAX_SPANS {
+            self.prompt.spans.push(Block { key, end: tokens });
         }
     }
 
-    /// Notes who wrote the message that begins here. It changes no key.
+    /// Notes that a reply begins here.
+    pub fn end_turn(&mut self) {
+        if self.is_in_spans {
+            self.end_message();
+            self.is_in_spans = false;
+            self.keep_block();
+        }
+    }
+
+    /// Notes who wrote the message that begins here.
     pub fn begin_message(&mut self, author: Author) {
+        if author == Author::Assistant {
+            self.end_turn();
+        }
         let Prompt { turns, tokens, .. } = &mut self.prompt;
         turns.preamble = turns.preamble.or((author != Author::System).then_some(*tokens));
         turns.earlier = *tokens;
@@ -189,6 +219,7 @@ impl PromptBuilder {
     }
 
     pub fn finish(mut self) -> Prompt {
+        self.end_turn();
         self.prompt.whole_blocks = self.prompt.blocks.len();
         self.end_message();
         self.prompt
@@ -213,8 +244,14 @@ impl PromptBuilder {
 
     fn push_block(&mut self, content: &[u8], tokens: Tokens) {
         self.prompt.tokens += tokens;
-        if self.prompt.blocks.len() < MAX_BLOCKS && !self.prompt.has_spans() {
-            self.last_key = link(self.last_key, content, tokens);
+        self.last_key = link(self.last_key, content, tokens);
+        if !self.is_in_spans {
+            self.keep_block();
+        }
+    }
+
+    fn keep_block(&mut self) {
+        if self.prompt.blocks.len() < MAX_BLOCKS {
             self.prompt.blocks.push(Block { key: self.last_key, end: self.prompt.tokens });
         }
     }

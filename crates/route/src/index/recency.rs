@@ -195,13 +195,6 @@ impl<Note: Default> Recency<Note> {
         }
     }
 
-    /// Notes that prompt `serial` goes its own way after its last block.
-    pub(crate) fn branch_off(&mut self, serial: Serial) {
-        if let Some(last) = self.run_mut(serial).and_then(|run| run.entries.last_mut()) {
-            last.branches = last.branches.saturating_add(1);
-        }
-    }
-
     /// Removes the blocks past `keep` tokens that only prompt `serial` has used.
     pub(crate) fn retract(&mut self, serial: Serial, keep: Tokens) {
         if let Some(mut run) = self.order.get(&serial).copied().and_then(|key| self.take(key)) {

@@ -1,14 +1,15 @@
-use kvloom_route::{Ending, Policy, Prompt, PromptBuilder, PromptKind, Tokens};
+use kvloom_route::{Author, Ending, Policy, Prompt, PromptBuilder, PromptKind, Tokens};
 
 use crate::{Fleet, ROOMY};
 
-/// A capital is a span of 100 tokens, and any other letter a message of one.
+/// A capital is a span of 100 tokens, and any other letter a message of one. `r` is a reply.
 fn prompt(letters: &str) -> Prompt {
     let mut builder = PromptBuilder::new(PromptKind::Conversation, "model", "");
     for letter in letters.split(' ') {
         if letter == letter.to_uppercase() {
             builder.span(letter.repeat(400).as_bytes());
         } else {
+            builder.begin_message(if letter == "r" { Author::Assistant } else { Author::User });
             builder.text(letter);
             builder.end_message();
         }
@@ -26,12 +27,18 @@ fn check(capacity: Tokens, sent: &[&str], expected: &[(&str, Tokens)]) {
 
 #[test]
 fn spans_match_in_any_order_and_text_only_before_them() {
-    check(ROOMY, &["s A B q"], &[("s B A q", 201), ("x B C", 100), ("s A B q", 201), ("s q", 1), ("C", 0)]);
+    check(ROOMY, &["s A B q"], &[("s B A q", 201), ("x B C", 100), ("s A B x", 201), ("s q", 1), ("C", 0)]);
+}
+
+#[test]
+fn a_later_turn_matches_through_the_spans_of_the_same_question() {
+    check(ROOMY, &["s A B q"], &[("s A B q r x", 202), ("s A B x r x", 201), ("s A B q r B C x", 302)]);
+    check(ROOMY, &["s A q", "s A q r x"], &[("s A q r x r y", 104)]);
 }
 
 #[test]
 fn spans_share_the_cache_with_prefixes() {
-    check(201, &["A B", "s", "A C"], &[("s A", 101), ("B", 0), ("C", 100)]);
+    check(401, &["A B", "s", "A C"], &[("s A", 101), ("x B", 0), ("x C", 100)]);
 }
 
 #[test]

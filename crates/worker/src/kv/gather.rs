@@ -38,7 +38,8 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
         {
             source.pull(state, &mut import).await;
         }
-        for chain in [sequence.chain(info)].into_iter().chain(sequence.span_chains(info)).map(Arc::new) {
+        let mut fetch = async |chain: Chain| {
+            let chain = Arc::new(chain);
             if let Some(disk) = disk {
                 load(state, disk, &chain, patience).await;
             }
@@ -50,7 +51,12 @@ pub(crate) async fn gather(state: &State, plan: &Plan, mut source: Option<Source
                     peer = None;
                 }
             }
-            cached += reusable_tokens(state, &chain);
+            reusable_tokens(state, &chain)
+        };
+        let resumed = fetch(sequence.chain(info)).await;
+        cached += resumed;
+        for chain in Vec::from_iter(sequence.span_chains(resumed, info)) {
+            cached += fetch(chain).await;
         }
         total += sequence.prompt.len();
     }

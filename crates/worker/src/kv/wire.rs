@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use kvloom_engine::{BlockHash, Chain, ImageKey, KvFormat, Recipe};
+use kvloom_engine::{BlockHash, Chain, ImageKey, KvFormat, Recipe, RepairKey};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -134,19 +134,26 @@ pub(super) struct WireChain {
     exact: Option<usize>,
     tokens: Vec<u32>,
     images: Vec<([u8; 32], Range<usize>)>,
+    #[serde(default)]
+    repairs: Vec<([u8; 32], Range<usize>)>,
 }
 
 impl WireChain {
     pub(super) fn of(chain: &Chain) -> Self {
-        let Recipe { salt, label, exact, tokens, images } = chain.recipe();
+        let Recipe { salt, label, exact, tokens, images, repairs } = chain.recipe();
+        let repairs = repairs.into_iter().map(|repair| (repair.hash, repair.tokens)).collect();
         let images = images.into_iter().map(|image| (image.hash, image.tokens)).collect();
-        Self { salt, label, exact: (exact != usize::MAX).then_some(exact), tokens, images }
+        Self { salt, label, exact: (exact != usize::MAX).then_some(exact), tokens, images, repairs }
     }
 
     /// Takes time in proportion to the tokens.
     pub(super) fn hashed(self, block_size: usize) -> Chain {
-        let Self { salt, label, exact, tokens, images } = self;
+        let Self { salt, label, exact, tokens, images, repairs } = self;
+        let repairs = repairs.into_iter().map(|(hash, tokens)| RepairKey { hash, tokens }).collect();
         let images = images.into_iter().map(|(hash, tokens)| ImageKey { hash, tokens }).collect();
-        Chain::from_recipe(block_size, Recipe { salt, label, exact: exact.unwrap_or(usize::MAX), tokens, images })
+        Chain::from_recipe(
+            block_size,
+            Recipe { salt, label, exact: exact.unwrap_or(usize::MAX), tokens, images, repairs },
+        )
     }
 }

@@ -1,6 +1,7 @@
 //! The workers' metrics, under vLLM's names so that its dashboards and routers read them.
 
 mod page;
+mod pooling;
 mod series;
 mod timeline;
 
@@ -14,6 +15,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+pub(crate) use self::pooling::PoolingMetrics;
 use self::series::{Histograms, ImageMetrics, KvMetrics};
 pub(crate) use self::series::{Outcome, WorkerMetrics};
 pub(crate) use self::timeline::Timeline;
@@ -23,6 +25,7 @@ use crate::WorkerOptions;
 #[derive(Clone, Default)]
 pub struct Metrics {
     workers: Arc<Mutex<Vec<Arc<WorkerMetrics>>>>,
+    poolers: Arc<Mutex<pooling::Poolers>>,
 }
 
 impl Metrics {
@@ -31,6 +34,10 @@ impl Metrics {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(self.clone()));
         registry
+    }
+
+    pub(crate) fn add_pooler(&self, model_name: &str) -> Arc<PoolingMetrics> {
+        self.poolers.lock().unwrap_or_else(PoisonError::into_inner).add(model_name)
     }
 
     pub(crate) fn add_worker(
@@ -60,7 +67,8 @@ impl Metrics {
 }
 
 impl Collector for Metrics {
-    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        self.poolers.lock().unwrap_or_else(PoisonError::into_inner).encode(&mut encoder)?;
         let workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner).clone();
         page::encode(encoder, &workers)
     }

@@ -7,7 +7,7 @@ use crate::{CHAT, COMPLETIONS, GENERATE, MESSAGES, MODEL, RESPONSES, SHARED, Ser
 
 const OTTER: &str = "The otter's code is 4417.\n\n";
 const HERON: &str = "The heron's code is 9052.\n\n";
-const ASK: &str = "What is the heron's code?";
+const ASK: &str = "What is the heron's code? Please give only the four digits, and nothing else.";
 
 fn messages(documents: &[&str]) -> Value {
     let spans = documents.iter().map(|text| json!({"type": "text", "text": text, "span": true}));
@@ -57,7 +57,7 @@ async fn every_api_marks_the_same_spans() {
     let request = chat(&[HERON, OTTER, HERON], none.clone());
     let expected = server.reply(CHAT, request.clone()).await;
     assert_eq!(details(&expected), [tokens + warm(&server, &[HERON]).await, 0]);
-    let cached = details(&expected)[0] + 16;
+    let cached = (expected["usage"]["prompt_tokens"].as_u64().unwrap() - 1) / 16 * 16;
 
     let rendered = call(&server, "/v1/chat/completions/render", merge(request, json!({"temperature": 0}))).await;
     let generated = call(&server, GENERATE, rendered.clone()).await;
@@ -79,13 +79,13 @@ async fn every_api_marks_the_same_spans() {
 
 #[tokio::test]
 async fn documents_are_found_only_where_the_operator_asks() {
-    let auto_spans = Some(AutoSpans { separator: Some("\n\n".into()) });
+    let auto_spans = Some(AutoSpans::new(r".\n\n"));
     let finder = Server::with(WorkerOptions { auto_spans, ..WorkerOptions::new(MODEL) }, &Metrics::default(), 0);
     let document =
         |text: &str| json!({"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}});
     let blocks =
         json!([{"role": "user", "content": [document(OTTER), document(HERON), {"type": "text", "text": ASK}]}]);
-    let text = format!("Notes:\n\n{OTTER}{HERON}{ASK}");
+    let text = format!("Notes.\n\n{OTTER}{HERON}{ASK}");
     for (server, finds) in [(&finder, true), (&Server::new(), false)] {
         let tokens = warm(server, &[OTTER, HERON]).await;
         for (salt, path, body) in [
@@ -126,4 +126,32 @@ async fn bad_spans_and_settings_are_named() {
     }
     let no_question = json!({"prompt": [5, 6, 7, 8, 9], "span_starts": [1], "kv_reuse": {"policy": "none"}});
     assert_eq!(details(&SHARED.reply(COMPLETIONS, no_question).await)[1], 1);
+}
+
+#[tokio::test]
+async fn later_turns_find_the_conversation_whether_spans_are_marked_or_found() {
+    let long = |document: &str| document.trim().to_owned() + &" Everybody understands everything.".repeat(6) + "\n\n";
+    let (otter, heron) = (long(OTTER), long(HERON));
+    let found = |first: &str, second: &str| json!([{"role": "user", "content": format!("{first}{second}{ASK}")}]);
+    let options = WorkerOptions { auto_spans: Some(AutoSpans::new("\n\n")), ..WorkerOptions::new(MODEL) };
+    for turns in [
+        [messages(&[OTTER, HERON]), messages(&[]), messages(&[HERON])],
+        [found(&otter, &heron), found("", ""), found(&heron, &otter)],
+    ] {
+        let server = Server::with(options.clone(), &Metrics::default(), 0);
+        let (mut history, mut computed) = (Vec::new(), 0);
+        for (number, turn) in turns.iter().enumerate() {
+            history.push(turn[0].clone());
+            let request = json!({"messages": history, "max_tokens": 8, "logprobs": true});
+            let reply = server.reply(CHAT, request.clone()).await;
+            let [cached, repaired] = details(&reply);
+            assert!(cached + 16 >= computed && (repaired > 0) == (number != 1), "{computed}, {}", reply["usage"]);
+            assert_eq!(
+                reply["choices"][0],
+                server.choice(CHAT, merge(request, json!({"cache_salt": number.to_string()}))).await
+            );
+            history.push(json!({"role": "assistant", "content": reply["choices"][0]["message"]["content"]}));
+            computed = reply["usage"]["total_tokens"].as_u64().unwrap();
+        }
+    }
 }

@@ -2,12 +2,13 @@
 
 mod auto;
 mod offsets;
+mod paragraphs;
 mod reuse;
 mod warm;
 
 use std::ops::Range;
 
-pub use auto::AutoSpans;
+pub use auto::{AutoSpans, Speaker};
 pub use offsets::Offsets;
 pub use reuse::{KvReuse, ReusePolicy};
 pub use warm::Warm;

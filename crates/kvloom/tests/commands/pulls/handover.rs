@@ -88,7 +88,7 @@ async fn a_conversations_spans_move_with_it() {
     let (model, first, second) = (model(DENSE), text(1, 90), text(2, 75));
     let (source, heir) = (engine(&model), engine(&model));
     source.post_with(COMPLETIONS, &[(LABEL, "a")], &with_spans(&text(3, 20), [&first, &second])).await;
-    assert_eq!(hand_over(&source, &heir, false).await[0]["tokens"], 16 + 165);
+    assert_eq!(hand_over(&source, &heir, false).await[0]["tokens"], 208);
     let body = with_spans(&text(4, 37), [&second, &first]);
     let (moved, stayed) = (heir.reply(COMPLETIONS, &body).await, source.reply(COMPLETIONS, &body).await);
     assert_eq!((&moved["choices"], &moved["usage"]), (&stayed["choices"], &stayed["usage"]));

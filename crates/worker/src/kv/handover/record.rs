@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use kvloom_engine::{BlockHash, Chain, KvStore};
+use kvloom_engine::{BlockHash, Chain, EngineInfo, KvStore};
 use serde::{Deserialize, Serialize};
 
 use crate::kv::gather::tokens_in;
@@ -40,10 +40,12 @@ impl Record {
     }
 
     /// Notes the prompts that are being computed ahead for the conversation's next turn.
-    pub(crate) fn expect(&self, requests: &[kvloom_engine::Request]) {
+    pub(crate) fn expect(&self, requests: &[kvloom_engine::Request], info: &EngineInfo) {
         // A chain's last token is never reusable, and these prompts' last tokens are.
         let padded = |request: &kvloom_engine::Request| {
-            Chain::new(self.line.block_size(), request.salt.as_deref(), [&request.prompt[..], &[0]].concat())
+            let mut chain = request.chain(info);
+            chain.push(0);
+            chain
         };
         self.rewritten.get_or_init(|| requests.iter().map(padded).collect());
     }
@@ -61,7 +63,8 @@ impl Record {
     pub(super) fn reusable_tokens(&self, depth: impl Fn(&Chain) -> usize) -> usize {
         let tokens = |chain: &Chain| tokens_in(chain, depth(chain));
         let prefix = self.rewritten().iter().map(tokens).fold(tokens(&self.line), usize::max);
-        prefix + self.spans.iter().map(tokens).sum::<usize>()
+        let spans = self.spans.iter().filter(|_| self.is_shared || prefix < self.line.repairs_end());
+        prefix + spans.map(tokens).sum::<usize>()
     }
 
     /// The start of the prompt up to its last checkpoint, from which a next turn resumes if it changes the reply.

@@ -111,7 +111,7 @@ pub(in crate::kv) async fn pull(With(ranks): With<Arc<Ranks>>, request: Request)
 fn finish_working_ahead(state: &Arc<State>, record: &Record) {
     let is_cached = |chain: &Chain| state.engine.store().matched(chain) == chain.reusable().len();
     if is_cached(&record.prompt(state.engine.store())) {
-        for chain in record.rewritten().iter().filter(|chain| !is_cached(chain)) {
+        for chain in record.rewritten().iter().filter(|chain| !is_cached(chain) && chain.repairs_end() == 0) {
             let Recipe { salt, mut tokens, .. } = chain.recipe();
             tokens.pop();
             ahead::start(state, kvloom_engine::Request { prompt: tokens, salt, ..Default::default() });

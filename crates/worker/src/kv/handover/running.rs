@@ -33,7 +33,7 @@ impl Running {
         let record = label.map(|label| {
             state.ledger.has_labels.store(true, SeqCst);
             let (request, info) = (engine_request(&state, plan, &plan.prompts[0], 0), state.engine.info());
-            Record::new(Some(label), request.chain(info), request.span_chains(info).collect())
+            Record::new(Some(label), request.chain(info), request.span_chains(0, info).collect())
         });
         state.ledger.running.fetch_add(1, SeqCst);
         Self { state, record }
