@@ -1,4 +1,4 @@
-"""Runs each coding agent for one turn, set up as docs/agents.md says, with a home of its own and no real key."""
+"""Runs each coding agent for one turn, set up as docs/guides/agents.md says, in its own home, with no real key."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Starts real SGLang, vLLM and llama.cpp servers on CPU. `docs/other-engines.md` says how to install them."""
+"""Starts real SGLang, vLLM and llama.cpp servers on CPU, installed as `docs/reference/other-engines.md` says."""
 
 import contextlib
 import json

@@ -1,5 +1,5 @@
 //! KV blocks in a folder, which outlives the engine and which several engines can share. Nothing read from it is
-//! trusted: a block that fails a check is deleted and computed again. The format is in `docs/kv-transfer.md`.
+//! trusted: a block that fails a check is deleted and computed again. See `docs/reference/kv-transfer.md`.
 
 mod file;
 mod names;

@@ -1,4 +1,4 @@
-//! The side channel's framing. The protocol is in `docs/kv-transfer.md`.
+//! The side channel's framing. The protocol is in `docs/reference/kv-transfer.md`.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;

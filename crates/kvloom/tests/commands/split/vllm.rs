@@ -1,4 +1,4 @@
-//! Two real vLLM servers, which move KV over NIXL. `docs/disaggregation.md` says how to run this.
+//! Two real vLLM servers, which move KV over NIXL. `docs/reference/disaggregation.md` says how to run this.
 
 use std::net::TcpListener;
 use std::process::Command;
