@@ -44,6 +44,7 @@ pub use transport::body::{BodyBudget, BodyBuffer, BodyTimeout, Reservation, edit
 pub use transport::connection::LocalAddress;
 pub use transport::kv_routes;
 pub use transport::metrics::{metrics_response, metrics_response_of};
+pub use transport::notes::{Notes, PromptEstimate, RequestNotes, RunningUsage};
 pub use transport::placement::{
     DATA_PARALLEL_RANK, RANK_HEADER, SGLANG_RANK_FIELD, WORKER_HEADER, conversation_name, pin_to_rank, requested_rank,
 };

@@ -146,6 +146,13 @@ impl Pool {
         Some(id)
     }
 
+    /// Evicts every block that nobody holds.
+    pub(crate) fn evict_all(&mut self) {
+        while !self.cached.is_empty() {
+            self.evict();
+        }
+    }
+
     fn evict(&mut self) {
         let (expiry, (group, id)) = self.cached.pop_first().expect("some bytes are cached");
         self.floor = self.floor.max(expiry.level);

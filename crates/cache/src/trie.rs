@@ -58,6 +58,12 @@ impl BlockTrie {
         self.shape().deepest_resumable(0..self.matched(prefix), whole, |group, index| self.has(group, &prefix[index]))
     }
 
+    /// Evicts every block that nobody holds. Returns whether that has left the trie empty.
+    pub fn reset(&mut self) -> bool {
+        self.pool.evict_all();
+        self.counts().active == 0
+    }
+
     /// Makes what the trie has of a closed chain the last to be evicted.
     pub fn touch(&mut self, chain: &[BlockHash]) {
         let mut table = BlockTable::default();

@@ -160,6 +160,11 @@ impl Ahead {
         self.prompts.front_mut().or(self.documents.front_mut()).into_iter().for_each(|first| first.release(store));
     }
 
+    pub(crate) fn clear(&mut self, store: &KvStore) {
+        self.give_way(store);
+        *self = Self::default();
+    }
+
     /// Gives the first in line a step, or ends it. Returns how many tokens that computed.
     pub(crate) fn step(
         &mut self,

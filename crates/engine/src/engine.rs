@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use kvloom_model::{Backend, Model};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 
 use crate::ahead::Expected;
 use crate::config::{EngineConfig, EngineInfo, StartError};
@@ -44,6 +45,8 @@ struct State {
     /// The sequences of each request. They count as waiting.
     arrivals: Vec<Vec<Sequence>>,
     expected: Vec<Expected>,
+    /// The callers that wait for a reset of the cache.
+    resets: Vec<oneshot::Sender<bool>>,
     stats: Stats,
     closed: bool,
 }
@@ -137,6 +140,20 @@ impl Engine {
         self.desk.0.changed.notify_one();
         Ok(exports)
     }
+
+    /// Has [`Scheduler::reset_cache`] run before the next step. It gives false if the engine has stopped.
+    pub async fn reset_cache(&self) -> bool {
+        let (caller, is_empty) = oneshot::channel();
+        {
+            let mut state = self.desk.lock();
+            if state.closed {
+                return false;
+            }
+            state.resets.push(caller);
+        }
+        self.desk.0.changed.notify_one();
+        is_empty.await.unwrap_or(false)
+    }
 }
 
 impl CloseOnDrop {
@@ -147,7 +164,11 @@ impl CloseOnDrop {
     fn run(self, mut scheduler: Scheduler, mut backend: Box<dyn Backend>, cores: &Cores) {
         loop {
             let nothing_to_do = |state: &mut State| {
-                scheduler.is_idle() && state.arrivals.is_empty() && state.expected.is_empty() && !state.closed
+                scheduler.is_idle()
+                    && state.arrivals.is_empty()
+                    && state.expected.is_empty()
+                    && state.resets.is_empty()
+                    && !state.closed
             };
             let mut state =
                 self.0.changed.wait_while(self.lock(), nothing_to_do).unwrap_or_else(PoisonError::into_inner);
@@ -156,6 +177,7 @@ impl CloseOnDrop {
             }
             take(&mut state.arrivals).into_iter().for_each(|sequences| scheduler.add(sequences));
             take(&mut state.expected).into_iter().for_each(|prompt| scheduler.expect(prompt));
+            take(&mut state.resets).into_iter().for_each(|caller| _ = caller.send(scheduler.reset_cache()));
             state.stats = scheduler.stats();
             drop(state);
             let turn = if scheduler.has_sequences() { Some(cores.take()) } else { cores.take_if_idle() };
@@ -175,6 +197,7 @@ impl Drop for CloseOnDrop {
         state.closed = true;
         state.arrivals.clear();
         state.expected.clear();
+        state.resets.clear();
         self.0.changed.notify_one();
     }
 }

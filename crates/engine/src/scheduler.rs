@@ -37,6 +37,7 @@ pub struct Stats {
     pub guessed_tokens: u64,
     pub right_guesses: u64,
     pub steps: u64,
+    pub cache_resets: u64,
 }
 
 impl Stats {
@@ -86,6 +87,14 @@ impl Scheduler {
     /// Adds a prompt to compute whenever there is no sequence.
     pub fn expect(&mut self, prompt: Expected) {
         self.ahead.add(prompt, &self.store);
+    }
+
+    /// Drops the expected prompts and every block that nobody holds. Returns whether the cache is then empty.
+    pub fn reset_cache(&mut self) -> bool {
+        self.totals.cache_resets += 1;
+        self.remove(Sequence::is_cancelled);
+        self.ahead.clear(&self.store);
+        self.store.trie().reset()
     }
 
     pub(crate) fn has_sequences(&self) -> bool {

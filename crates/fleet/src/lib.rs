@@ -16,6 +16,7 @@ mod leg;
 mod member;
 mod metrics;
 mod models;
+mod notes;
 pub mod pages;
 mod pull;
 pub mod refusal;

@@ -10,9 +10,10 @@ mod worker;
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use clap_complete::Shell;
 
+use crate::cli::telemetry::Server;
 use crate::cli::{config_file, examples, go_flags, log};
 use crate::disagg::{coordinator, sidecar};
 use crate::routing::{epp, route, serve};
@@ -25,22 +26,22 @@ use crate::worker::engine;
 enum Command {
     /// Serve a model on this machine: a router and its engines in one process
     #[command(after_help = examples::SERVE)]
-    Serve(serve::Command),
+    Serve(Server<serve::Command>),
     /// Run one worker, for a router to send requests to
     #[command(after_help = examples::ENGINE)]
-    Engine(engine::Command),
+    Engine(Server<engine::Command>),
     /// Route requests to the OpenAI-compatible workers that already hold their prefixes
     #[command(after_help = examples::ROUTE)]
-    Route(route::Command),
+    Route(Server<route::Command>),
     /// Stand beside a decode worker and split its requests, as llm-d's routing sidecar does
     #[command(after_help = examples::SIDECAR)]
-    Sidecar(Box<sidecar::Flags>),
+    Sidecar(Box<Server<sidecar::Flags>>),
     /// Run each request through encode, prefill and decode workers behind a gateway, as llm-d's coordinator does
     #[command(after_help = examples::COORDINATOR)]
-    Coordinator(coordinator::Command),
+    Coordinator(Server<coordinator::Command>),
     /// Tell Envoy where each request goes: a drop-in for llm-d's endpoint picker
     #[command(after_help = examples::EPP)]
-    Epp(Box<epp::Command>),
+    Epp(Box<Server<epp::Command>>),
     /// Check the config file of any command, and print what it comes to
     #[command(after_help = examples::CHECK)]
     Check(check::Command),
@@ -64,12 +65,12 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Serve(command) => command.run().await,
-            Self::Engine(command) => command.run().await,
-            Self::Route(command) => command.run().await,
-            Self::Sidecar(flags) => sidecar::run(*flags).await,
-            Self::Coordinator(command) => command.run().await,
-            Self::Epp(command) => command.run().await,
+            Self::Serve(server) => server.run("serve", serve::Command::run).await,
+            Self::Engine(server) => server.run("engine", engine::Command::run).await,
+            Self::Route(server) => server.run("route", route::Command::run).await,
+            Self::Sidecar(server) => server.run("sidecar", sidecar::run).await,
+            Self::Coordinator(server) => server.run("coordinator", coordinator::Command::run).await,
+            Self::Epp(server) => server.run("epp", epp::Command::run).await,
             Self::Check(command) => command.run(&Self::command()),
             Self::Chat(command) => command.run().await,
             Self::Compare(command) => command.run().await,
@@ -85,11 +86,13 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    log::start();
     // A stream takes two sockets, and the usual soft limit is 1,024.
     _ = rlimit::increase_nofile_limit(u64::MAX);
     let arguments = config_file::arguments(Command::command(), go_flags::arguments());
-    let outcome = arguments.map(Command::parse_from).and_then(|command| {
+    let flags = arguments.map(|arguments| Command::command().get_matches_from(arguments));
+    let log_format = flags.as_ref().map(log::start).unwrap_or_default();
+    let outcome = flags.and_then(|flags| {
+        let command = Command::from_arg_matches(&flags)?;
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(command.run());
         // A download or a read from the terminal cannot be interrupted, and must not hold up the exit.
@@ -99,7 +102,10 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            match log_format {
+                log::Format::Text => eprintln!("error: {error:#}"),
+                log::Format::Json => tracing::error!("{error:#}"),
+            }
             ExitCode::FAILURE
         }
     }

@@ -12,6 +12,11 @@ pub const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-m
 pub const FIRST_TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
 pub const TOKEN_TARGET: [&str; 2] = ["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"];
 
+/// Says why the router expects a request's uncached tokens to be uncached.
+pub const MISS_HEADER: HeaderName = HeaderName::from_static("x-kvloom-miss");
+/// Names the worker that computed the prompt, if that is not the one that answered.
+pub const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-kvloom-prefill");
+
 /// A header in which an endpoint picker tells a sidecar another worker of a request. It has llm-d's current name, and
 /// may have an older one. All are written, since the reader may know only one.
 #[derive(Clone, Copy, Debug)]

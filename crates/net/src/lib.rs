@@ -1,12 +1,16 @@
-//! HTTP plumbing for every command: the server, TLS, the client for workers, headers and keys. It knows no routing.
+//! HTTP plumbing for every command: the server, TLS, the client for workers, headers, keys and the access log.
+//! It knows no routing.
 #![forbid(unsafe_code)]
 
+pub mod access;
 mod base_url;
 mod connector;
+pub mod cors;
 pub mod fetcher;
 pub mod headers;
 pub mod intake;
 pub mod keys;
+pub mod legs;
 pub mod lifeline;
 mod server;
 mod tls;
@@ -14,7 +18,7 @@ mod tls_policy;
 pub mod upstream;
 
 pub use base_url::{BaseUrl, BaseUrlError};
-pub use keys::{ApiKey, ApiKeyError, require_keys};
+pub use keys::{ApiKey, ApiKeyError, ApiKeys, NamedKey, require_keys};
 pub use lifeline::ReplyTimeouts;
 pub use server::{Stream, Timeouts, accept, serve, serve_with};
 pub use tls::{ServerTls, TlsError, Trust};

@@ -22,6 +22,7 @@ use tokio_util::io::InspectReader;
 use tower::ServiceExt;
 
 use crate::ServerTls;
+use crate::access::{self, ClientAddress, record_requests};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
@@ -51,7 +52,7 @@ pub async fn serve(listener: TcpListener, app: axum::Router, timeouts: Timeouts,
     serve_with(listener, None, app, timeouts, stop).await;
 }
 
-/// As [`serve`], over TLS if it is given.
+/// As [`serve`], over TLS if it is given. Requests go into the process's access log and traces, if it has them.
 pub async fn serve_with(
     listener: TcpListener,
     tls: Option<ServerTls>,
@@ -59,6 +60,7 @@ pub async fn serve_with(
     timeouts: Timeouts,
     stop: impl Future<Output = ()>,
 ) {
+    let app = if access::is_on() { record_requests(app) } else { app };
     accept(listener, tls, timeouts, stop, move |stream, local, watcher| {
         connection(stream, local, watcher, app, timeouts)
     })
@@ -132,6 +134,7 @@ async fn connection(
 ) {
     let phase = Arc::new(Mutex::new(Phase::Headers(Instant::now())));
     let (reader_phase, watched_phase) = (phase.clone(), phase.clone());
+    let client = access::is_on().then(|| client_address(&stream)).flatten();
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(timeouts.client).filter(|&limit| limit != Duration::MAX));
     let stream = InspectReader::new(Box::pin(stream), move |read| {
@@ -143,6 +146,9 @@ async fn connection(
     let service = service_fn(move |mut request: http::Request<_>| {
         if let Some(local) = local {
             request.extensions_mut().insert(local);
+        }
+        if let Some(client) = client {
+            request.extensions_mut().insert(client);
         }
         request.extensions_mut().insert(BodyTimeout(timeouts.client));
         *phase.lock() = Phase::Serving;
@@ -157,6 +163,14 @@ async fn connection(
         _ = watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)) => {}
         () = overdue(&watched_phase, timeouts) => {}
     }
+}
+
+fn client_address(stream: &Stream) -> Option<ClientAddress> {
+    let socket = match stream {
+        Either::Left(socket) => socket,
+        Either::Right(tls) => tls.get_ref().0,
+    };
+    socket.peer_addr().ok().map(|address| ClientAddress(address.ip().to_canonical()))
 }
 
 /// Resolves when a phase has lasted too long. It looks often enough to see each phase before its limit, so a request

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use kvloom_api::kv_routes::PREFIX_HEADER;
 use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID, kv_routes};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Member, Prepared, Route};
+use kvloom_net::access::{self, AccessRecord};
 use kvloom_net::intake::Intake;
+use kvloom_net::legs::QUEUE_SPAN;
 use kvloom_route::{Ending, Rejection, RoutingRequest, Subset};
+use kvloom_trace::{Span, TRACEPARENT};
 
 use crate::grpc::{Call, Outbound, Status};
 use crate::metrics::Tracked;
@@ -54,6 +58,8 @@ struct Exchange<'a> {
     tracked: Option<Tracked<'a>>,
     placed: Option<Placed>,
     relay: Option<Relay>,
+    /// Present from the request's headers on, if the picker has an access log or traces.
+    record: Option<AccessRecord>,
 }
 
 struct Placed {
@@ -76,6 +82,7 @@ pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Cal
         tracked: None,
         placed: None,
         relay: None,
+        record: None,
     };
     let mut body_overdue = pin!(tokio::time::sleep(picker.options.body_timeout));
     let stop = loop {
@@ -98,6 +105,10 @@ pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Cal
             tracked
                 .unwrap_or_else(|| picker.metrics.track(arrived, "", &RoutingRequest::default(), 0))
                 .failed(refusal.code());
+            if let Some(mut record) = exchange.record.take() {
+                record.answered(refusal.status, &HeaderMap::new(), None);
+                record.completed();
+            }
             exchange.outbound.send(replies::immediate(&refusal)).await
         }
     }
@@ -119,6 +130,8 @@ impl Exchange<'_> {
             Event::RequestHeaders(headers) => {
                 let has_no_body = headers.end_of_stream;
                 self.head = headers.into();
+                let Head { method, path, headers, .. } = &mut self.head;
+                self.record = access::is_on().then(|| AccessRecord::start(method, path, headers));
                 if kv_routes::has_path(&self.head.path) {
                     return Err(Refusal::not_for_clients().into());
                 }
@@ -141,7 +154,7 @@ impl Exchange<'_> {
                 let has_no_body = headers.end_of_stream;
                 self.open_response(&headers.into(), metadata.served()).await?;
                 if has_no_body {
-                    self.end();
+                    self.complete();
                 }
             }
             Event::ResponseBody(Chunk { body, end_of_stream }) => {
@@ -177,8 +190,11 @@ impl Exchange<'_> {
         tokenize_time.inspect(|&time| picker.metrics.tokenized(time));
         let (request, mut body) =
             (Arc::new(RoutingRequest { subset: self.subset.take(), ..request }), edited_body.unwrap_or(received));
+        let notes = self.record.as_ref().map(|record| record.notes.clone()).unwrap_or_default();
+        notes.write(|notes| notes.model.clone_from(&model));
         let tracked = picker.metrics.track(self.arrived, &model.unwrap_or_default(), &request, objective.unwrap_or(0));
         let (tracked, started, mut phase) = (self.tracked.insert(tracked), Instant::now(), picker.phase.subscribe());
+        let queued = Span::step(QUEUE_SPAN, &self.head.headers);
         let placing = picker.fleet.submit(request.clone(), &[]);
         tracked.submitted(started, &request);
         let outcome = tokio::select! {
@@ -187,8 +203,10 @@ impl Exchange<'_> {
             status = self.outbound.cancelled() => return Err(status.into()),
             _ = phase.wait_for(|phase| *phase == Phase::Closing) => Err(Refusal::shutting_down()),
         };
+        drop(queued);
         tracked.left_queue(outcome.as_ref());
         let mut route = outcome?;
+        notes.write(|notes| route.note_in(notes));
         // A proxy may be set to show no responses, so a request counts as served until one says otherwise.
         route.decode.set_ending(Ending::Served(None));
         api.inspect(|_| route.decode.show_on_live_page(&request.tenant));
@@ -207,6 +225,9 @@ impl Exchange<'_> {
         if !self.head.headers.contains_key(REQUEST_ID) {
             headers.push((REQUEST_ID.to_string(), uuid::Uuid::new_v4().to_string()));
         }
+        // The worker's spans are to hang from the picker's.
+        let parent = self.head.headers.get(TRACEPARENT).filter(|_| kvloom_trace::is_on());
+        headers.extend(parent.and_then(|parent| Some((TRACEPARENT.to_owned(), parent.to_str().ok()?.to_owned()))));
         let mut remove = Vec::from_iter(was_encoded.then(|| CONTENT_ENCODING.to_string()));
         match picker.fleet.label(&request.prompt) {
             Some(label) => headers.push((PREFIX_HEADER.to_string(), label)),
@@ -241,6 +262,7 @@ impl Exchange<'_> {
             None => Relay::new(head, None, false, None),
         };
         let remove = relay.restorer.iter().map(|_| CONTENT_LENGTH.to_string()).collect();
+        self.record.iter_mut().for_each(|record| record.answered(relay.status, &head.headers, None));
         self.relay = Some(relay);
         self.say([replies::response_headers(set, remove)]).await
     }
@@ -251,6 +273,7 @@ impl Exchange<'_> {
         if let Some(placed) = self.placed.as_mut().filter(|_| relay.status.is_success()) {
             placed.route.decode.note_chunk(&chunk);
         }
+        self.record.iter_mut().for_each(|record| record.sent(&chunk));
         if relay.look_at(&chunk) {
             self.placed.iter_mut().for_each(|placed| placed.route.decode.first_token());
         }
@@ -260,7 +283,7 @@ impl Exchange<'_> {
         let ready = relay.push(chunk, is_last).filter(|ready| ends_stream || !ready.is_empty());
         // Before the client can hear of the end, and so before its next request.
         if is_last {
-            self.end();
+            self.complete();
         }
         self.say(ready.into_iter().flat_map(|ready| replies::chunks(ready, ends_stream, Reply::ResponseBody))).await
     }
@@ -270,6 +293,12 @@ impl Exchange<'_> {
             self.outbound.send(message).await?;
         }
         Ok(())
+    }
+
+    /// The response has been seen to its end.
+    fn complete(&mut self) {
+        self.record.take().into_iter().for_each(|mut record| record.completed());
+        self.end();
     }
 
     /// Gives back what the request has taken.

@@ -12,6 +12,7 @@ use crate::refusal::Refusal;
 /// The head of a request or of a response.
 #[derive(Default)]
 pub(crate) struct Head {
+    pub method: http::Method,
     /// The path, without its query.
     pub path: String,
     pub status: Option<http::StatusCode>,
@@ -25,6 +26,7 @@ impl From<HttpHeaders> for Head {
             let value = if header.raw_value.is_empty() { header.value } else { header.raw_value };
             match header.key.as_str() {
                 ":path" => head.path = String::from_utf8_lossy(&value).split('?').next().unwrap_or_default().to_owned(),
+                ":method" => head.method = http::Method::from_bytes(&value).unwrap_or_default(),
                 ":status" | "status" => head.status = head.status.or(http::StatusCode::from_bytes(&value).ok()),
                 name => {
                     if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value)) {

@@ -2,9 +2,8 @@
 
 use std::time::Instant;
 
-use axum::body::Body;
 use axum::response::Response;
-use http_body_util::BodyExt;
+use kvloom_net::legs::held_by_body;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -34,11 +33,7 @@ impl Timer {
 
     /// Hands the timer to the body of `response`.
     pub(crate) fn until_end_of(self, response: Response) -> Response {
-        let hold = move |error| {
-            let _held = &self;
-            error
-        };
-        response.map(|body| Body::new(body.map_err(hold)))
+        held_by_body(response, self)
     }
 }
 

@@ -9,3 +9,6 @@ mod span;
 
 pub use export::{Collector, ExportError, export_to, flush, is_on};
 pub use span::{Parent, Span};
+
+/// The header that names a request's trace and its parent span.
+pub const TRACEPARENT: &str = "traceparent";

@@ -45,7 +45,8 @@ impl Span {
     }
 
     fn start(name: Cow<'static, str>, kind: SpanKind, headers: &HeaderMap) -> Self {
-        let start = |tracer| SpanBuilder::from_name(name).with_kind(kind).start_with_context(tracer, &context_in(headers));
+        let start =
+            |tracer| SpanBuilder::from_name(name).with_kind(kind).start_with_context(tracer, &context_in(headers));
         Self(tracer().map(start).map(Box::new))
     }
 

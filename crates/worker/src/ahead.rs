@@ -70,6 +70,8 @@ pub(crate) struct Turn {
     add_special_tokens: bool,
     kv_reuse: KvReuse,
     reply: Output,
+    /// The engine's count when the turn began. After a later reset, nothing is computed ahead.
+    cache_resets: u64,
 }
 
 impl Turn {
@@ -84,6 +86,7 @@ impl Turn {
             add_special_tokens: plan.request.add_special_tokens,
             kv_reuse: plan.request.kv_reuse,
             reply: Output::default(),
+            cache_resets: state.engine.stats().cache_resets,
         })
     }
 
@@ -97,9 +100,13 @@ impl Turn {
     pub(crate) fn work_ahead(self, record: Option<Arc<Record>>) {
         tokio::spawn(async move {
             let (state, work) = (self.state.clone(), Work { body_bytes: text_bytes(&self.history), is_slow: true });
+            let cache_resets = self.cache_resets;
             let permit = work.wait_for_turn().await;
             let requests = exchange::run(true, move || self.rewritten_prompts()).await.unwrap_or_default();
             drop(permit);
+            if state.engine.stats().cache_resets != cache_resets {
+                return;
+            }
             record.iter().for_each(|record| record.expect(&requests, state.engine.info()));
             requests.into_iter().for_each(|request| start(&state, request));
         });

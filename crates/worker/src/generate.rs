@@ -23,6 +23,8 @@ use crate::submit::{engine_request, refusal};
 pub(crate) struct Arrival {
     pub(crate) time: Instant,
     pub(crate) reached_at: Option<IpAddr>,
+    /// Set if the request is traced.
+    pub(crate) trace: Option<kvloom_trace::Parent>,
 }
 
 /// Every choice of one request. Dropping it stops them all.
@@ -55,6 +57,7 @@ impl Job {
             let tokens = slot.prompt.info.token_ids.len();
             exports.extend(generation.take_exports().map(|export| (export, tokens)));
             let timeline = state.metrics.track(arrival.time, tokens, slot.prompt.max_tokens, options.n);
+            let timeline = timeline.traced(arrival.trace.filter(|_| slot.index == 0));
             choices.push(Choice::new(slot.index, slot.prompt, generation, rules.clone(), timeline));
         }
         Ok(Job { keeper: Keeper::start(state, exports, arrival.reached_at), ..Job::new(&plan, choices.boxed()) })

@@ -7,9 +7,10 @@ use axum::extract::Request;
 use axum::response::Response;
 use kvloom_api::{
     ApiError, ApiType, EC_TRANSFER_PARAMS, ENCODE_STAGE, Finish, Header, JsonObject, LocalAddress, Prompt, RANK_HEADER,
-    Reply, SEED_HEADER, STAGE_HEADER,
+    Reply, RequestNotes, SEED_HEADER, STAGE_HEADER,
 };
 use kvloom_route::PromptKind;
+use kvloom_trace::Parent;
 use serde_json::{Map, Value};
 
 use crate::exchange::{self, GivenId, json_response};
@@ -33,13 +34,15 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let reached_at = request.extensions().get().map(|LocalAddress(address)| *address);
     let encode_only = request.headers().get(STAGE_HEADER).is_some_and(|stage| stage == ENCODE_STAGE);
     let (first, headers) = (ranks.states[0].clone(), request.headers().clone());
+    let notes = RequestNotes::of(request.extensions());
     let body = exchange::body(&first, request).await?;
     let seed = headers.get(SEED_HEADER).and_then(|seed| seed.to_str().ok()?.parse().ok());
     let label = Running::label_in(&headers);
-    let arrival = Arrival { time: Instant::now(), reached_at };
+    let arrival = Arrival { time: Instant::now(), reached_at, trace: Parent::of(&headers) };
     let (theirs, responses) = (ranks.clone(), stored::of_tenant(&first, &headers));
     let parse = move |body: &[u8]| {
         let (mut request, reply) = api.parse_with(body, &responses)?;
+        notes.write(|notes| notes.model.clone_from(&request.model));
         request.options.sampling.seed = request.options.sampling.seed.or(seed);
         let source = Offer::of(&request).map(Source::new);
         Ok((request, (reply, source, theirs.wishes(&headers, body)?)))
@@ -55,6 +58,7 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     let (seat, running, plan, reply, source) = exchange::digest_with_media(first, body, parse, plan).await?;
     let (state, rank) = (seat.state(), seat.rank());
     let (header, streamed) = (id.header(&state, &plan.request), plan.request.stream);
+    let (planned, has_source) = (Instant::now(), source.is_some());
     let (need, finish) = if encode_only {
         (Some(Need::Others), Some(Finish::Length))
     } else if kv::gather(&state, &plan, source).await {
@@ -62,6 +66,9 @@ async fn respond(ranks: Arc<Ranks>, api: ApiType, id: &GivenId, request: Request
     } else {
         (None, Some(Finish::CacheThreshold))
     };
+    if let Some(trace) = arrival.trace.filter(|_| has_source) {
+        trace.record("engine.pull_kv", planned..Instant::now(), &[]);
+    }
     if let Some(need) = need {
         images::supply(&state, &plan, need).await?;
     }

@@ -20,6 +20,7 @@ mod metrics;
 mod plan;
 mod pooling;
 mod ranks;
+mod reset;
 mod routes;
 mod state;
 mod stored;

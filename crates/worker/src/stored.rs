@@ -46,6 +46,6 @@ pub(crate) async fn delete(
     of_tenant(&state, &headers).salted(parameter(&uri, "cache_salt")).delete(&id).map(json_response)
 }
 
-fn parameter(uri: &Uri, wanted: &str) -> Option<String> {
+pub(crate) fn parameter(uri: &Uri, wanted: &str) -> Option<String> {
     form_urlencoded::parse(uri.query()?.as_bytes()).find(|(name, _)| name == wanted).map(|(_, value)| value.into())
 }

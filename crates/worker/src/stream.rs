@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use kvloom_api::{Header, Reply, StreamEvent};
+use kvloom_api::{Header, Reply, RunningUsage, StreamEvent};
 use tokio::time::{Instant, timeout_at};
 
 use crate::State;
@@ -15,10 +16,12 @@ use crate::generate::Job;
 /// The body owns the job, so a client that hangs up stops it.
 pub(crate) fn reply(state: Arc<State>, job: Job, reply: Box<dyn Reply>, header: Header) -> Response {
     // As a stream, the job keeps its place while a ping is sent.
-    let outputs = stream::unfold(job, async |mut job| {
+    let running = RunningUsage::default();
+    let outputs = stream::unfold((job, running.clone()), async |(mut job, running)| {
         let next = job.next().await;
+        running.set(job.usage());
         let usage = matches!(next, Ok(None)).then(|| job.usage());
-        Some(((next, usage.unwrap_or_default()), job))
+        Some(((next, usage.unwrap_or_default()), (job, running)))
     });
     let steps = state.engine.stats().steps;
     let batches = stream::unfold(Some((outputs.boxed(), reply, header, state, steps)), async |open| {
@@ -42,7 +45,7 @@ pub(crate) fn reply(state: Arc<State>, job: Job, reply: Box<dyn Reply>, header: 
         };
         Some((events, Some((outputs, reply, header, state, steps))))
     });
-    Sse::new(batches.flat_map(stream::iter).map(Ok::<_, Infallible>)).into_response()
+    (Extension(running), Sse::new(batches.flat_map(stream::iter).map(Ok::<_, Infallible>))).into_response()
 }
 
 fn ping(events: Vec<StreamEvent>) -> Vec<Event> {

@@ -24,7 +24,7 @@ pub(crate) async fn warm(With(ranks): With<Arc<Ranks>>, request: Request) -> Res
     let body = exchange::body(&ranks.states[0], request).await?;
     let (asked, mut reply) = (ranks.wishes(&headers, &[])?.rank, None);
     for rank in asked.map_or(0..ranks.states.len(), |rank| rank..rank + 1) {
-        let (state, arrival) = (&ranks.states[rank], Arrival { time: Instant::now(), reached_at: None });
+        let (state, arrival) = (&ranks.states[rank], Arrival { time: Instant::now(), reached_at: None, trace: None });
         let prepare = {
             let ranks = ranks.clone();
             move |state: &State, body: &[u8]| {

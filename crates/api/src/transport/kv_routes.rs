@@ -12,6 +12,9 @@ pub const PULLS: &str = "/kvloom/kv/pulls";
 /// Tells an engine that is stopping that its cache has been handed over.
 pub const DONE: &str = "/kvloom/kv/done";
 
+/// Empties an engine's cache. It is vLLM's route, which a router has too.
+pub const RESET: &str = "/reset_prefix_cache";
+
 /// On a request: the router's label for the KV that the request leaves in the cache.
 pub const PREFIX_HEADER: HeaderName = HeaderName::from_static("x-kvloom-prefix");
 /// On each response of an engine that has been told to stop and waits to hand its cache over.

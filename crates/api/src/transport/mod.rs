@@ -4,5 +4,6 @@ pub(crate) mod body;
 pub(crate) mod connection;
 pub mod kv_routes;
 pub(crate) mod metrics;
+pub(crate) mod notes;
 pub(crate) mod placement;
 pub mod series;

@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use kvloom_api::ApiError;
 use kvloom_api::outline::Outline;
 use kvloom_net::intake::{Intake, Sender};
+use kvloom_net::keys::Tenant;
 use kvloom_route::{EndpointId, Explanation, Quote};
 use serde_json::{Value, json};
 
@@ -22,7 +23,11 @@ pub async fn explain(fleet: &Fleet, intake: &Intake, request: Request) -> Result
     let body = intake.read(&mut head, body, Sender::Client).await?;
     let api = Fields::read(&Outline::of(&body))?.and_then(|fields| fields.api());
     let api = api.ok_or_else(|| ApiError::schema("body", "The body is not a request of any inference API."))?;
-    let request = Arc::new(fleet.read_request(Incoming::new(Some(api), &head.headers, body)).await?.request);
+    let incoming = Incoming {
+        tenant: head.extensions.get::<Arc<Tenant>>().map(Arc::as_ref),
+        ..Incoming::new(Some(api), &head.headers, body)
+    };
+    let request = Arc::new(fleet.read_request(incoming).await?.request);
     fleet.peek(|scheduler, now| scheduler.follow_moves(now, &request.prompt));
     let [decode, prefill] = match fleet.peek(|scheduler, now| scheduler.explain(now, request.clone())) {
         Ok(explanations) => explanations,

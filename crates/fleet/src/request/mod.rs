@@ -13,7 +13,7 @@ use kvloom_api::{
 use kvloom_disagg::{Call, EncoderLeg};
 use kvloom_net::headers::{FAIRNESS_ID, FIRST_TOKEN_TARGET, MODEL_REWRITE, TOKEN_TARGET, control};
 use kvloom_net::intake::Sender;
-use kvloom_net::keys::KeyHolder;
+use kvloom_net::keys::{KeyHolder, Tenant};
 use kvloom_route::profiles::Handler;
 use kvloom_route::{ConversationId, Prompt, PromptBuilder, PromptKind, Role, RoutingRequest, Seconds, Selector};
 use serde::Serialize;
@@ -36,11 +36,34 @@ pub struct Incoming<'a> {
     pub required_field: Option<&'static str>,
     /// Set if the router has several keys, each of which is a tenant.
     pub key_holder: Option<KeyHolder>,
+    /// The tenant whose salt the body is to be given.
+    pub tenant: Option<&'a Tenant>,
 }
 
 impl<'a> Incoming<'a> {
     pub fn new(api: Option<ApiType>, headers: &'a HeaderMap, body: Bytes) -> Self {
-        Self { api, headers, body, is_json: true, warms_spans: false, required_field: None, key_holder: None }
+        Self {
+            api,
+            headers,
+            body,
+            is_json: true,
+            warms_spans: false,
+            required_field: None,
+            key_holder: None,
+            tenant: None,
+        }
+    }
+
+    /// Puts the tenant's salt into the body. Returns the new body, if there is one.
+    fn add_salt(&mut self) -> Result<Option<Bytes>, ApiError> {
+        match self.tenant.map_or(Ok(None), |tenant| tenant.salted_body(&self.body)) {
+            Ok(Some(salted)) => {
+                self.body = edited_body(&self.body, salted);
+                Ok(Some(self.body.clone()))
+            }
+            Err(error) if self.is_json => Err(ApiError::schema("body", error.to_string())),
+            Ok(None) | Err(_) => Ok(None),
+        }
     }
 }
 
@@ -72,11 +95,12 @@ impl Fleet {
         }
     }
 
-    pub async fn read_request(&self, incoming: Incoming<'_>) -> Result<Prepared, ApiError> {
+    pub async fn read_request(&self, mut incoming: Incoming<'_>) -> Result<Prepared, ApiError> {
+        let salted = incoming.add_salt()?;
         let (pool, headers) = (self.config.pool.as_ref().and_then(|_| self.pool()), incoming.headers);
         let (mut request, mut adapter) = self.read_body(&incoming, &incoming.body)?;
         let (model, objective) = (request.model.clone(), pool.as_ref().and_then(|pool| pool.priority(headers)));
-        let (mut edited, mut restorer) = (None, None);
+        let (mut edited, mut restorer) = (salted, None);
         if let Some(name) = model.as_deref().or(incoming.required_field.map(|_| ""))
             && let Some(target) = self.rewrite(pool.as_deref(), headers, name)
         {

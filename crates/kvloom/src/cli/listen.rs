@@ -12,6 +12,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
+use crate::cli::origins::OriginsFlag;
 use crate::cli::values::time_limit;
 
 #[derive(clap::Args)]
@@ -36,6 +37,8 @@ pub(crate) struct ListenFlags {
     /// Serve HTTPS, with the tls.crt and tls.key in this folder. They may be replaced while the server runs
     #[arg(long, value_name = "FOLDER")]
     cert_path: Option<PathBuf>,
+    #[command(flatten)]
+    origins: OriginsFlag,
     /// How long requests in flight, and an engine's handover of its cache, may go on after SIGTERM or SIGINT
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     shutdown_timeout: u32,
@@ -88,7 +91,7 @@ impl ListenFlags {
         };
         tokio::select! {
             biased;
-            () = kvloom_net::serve_with(listener, tls, app, timeouts, stop) => {}
+            () = kvloom_net::serve_with(listener, tls, self.origins.allow(app), timeouts, stop) => {}
             () = deadline => tracing::warn!("cutting off the requests that are still running"),
         }
         Ok(())

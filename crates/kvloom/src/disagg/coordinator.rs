@@ -11,6 +11,8 @@ use kvloom_proxy::coordinator::config::{Config, Server};
 
 use crate::cli::go_flags::{IgnoredArguments, go_style};
 use crate::cli::listen::{bind, stop_signal};
+use crate::cli::origins::OriginsFlag;
+use crate::cli::telemetry::trace_by_environment;
 use crate::cli::tls::{Serving, scheme};
 use crate::cli::yaml::{read_text, refuse_blanks};
 
@@ -29,10 +31,13 @@ pub(crate) struct Command {
     /// The port to listen on; 0 takes a free one [default: that of the file's listen_addr]
     #[arg(long)]
     port: Option<u16>,
+    /// Export OpenTelemetry traces to the receiver in OTEL_EXPORTER_OTLP_ENDPOINT
+    #[arg(long)]
+    tracing: Option<bool>,
+    #[command(flatten)]
+    origins: OriginsFlag,
     #[command(flatten)]
     overrides: ServerFlags,
-    #[arg(long, hide = true)]
-    tracing: Option<bool>,
     #[command(flatten)]
     _ignored: IgnoredArguments,
 }
@@ -76,6 +81,7 @@ fn load(path: &Path) -> anyhow::Result<Config> {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
+        trace_by_environment(self.tracing, "coordinator")?;
         let config = load(&self.config)?;
         let server = self.overrides.over(config.server.clone());
         let policy =
@@ -98,7 +104,7 @@ impl Command {
         let timeouts = Timeouts { client: server.client_timeout.duration(), shutdown, ..Timeouts::default() };
         let page = coordinator.metrics_app();
         tokio::join!(
-            serve_with(listener, tls, coordinator.into_app(), timeouts, stop.clone()),
+            serve_with(listener, tls, self.origins.allow(coordinator.into_app()), timeouts, stop.clone()),
             OptionFuture::from(metrics.map(|port| serve_with(port, metrics_tls, page, timeouts, stop))),
         );
         Ok(())

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 
 use crate::cli::go_flags::{LoggingFlags, go_style};
 use crate::cli::listen::{bind, stop_signal};
+use crate::cli::telemetry::trace_by_environment;
 use crate::cli::tls::{Serving, scheme};
 use crate::cli::values::time_limit;
 use crate::routing::placement::{SchedulerFlags, note_unused, read_picker_config};
@@ -71,6 +72,9 @@ pub(crate) struct Command {
     /// The --kv-connector that the sidecars run with. With offloading, vLLM workers pull prefixes from each other
     #[arg(long, value_name = "NAME", default_value_t)]
     kv_connector: Connector,
+    /// Export OpenTelemetry traces to the receiver in OTEL_EXPORTER_OTLP_ENDPOINT
+    #[arg(long)]
+    tracing: Option<bool>,
     #[command(flatten)]
     scheduler: SchedulerFlags,
     #[command(flatten)]
@@ -149,8 +153,8 @@ struct PortFlags {
 /// Manifests pass these to llm-d.
 #[derive(clap::Args)]
 struct ToleratedFlags {
-    #[arg(long, hide = true, aliases = ["enable-pprof", "enable-cert-reload", "enable-grpc-stream-metrics"])]
-    tracing: Option<bool>,
+    #[arg(long, hide = true, aliases = ["enable-cert-reload", "enable-grpc-stream-metrics"])]
+    enable_pprof: Option<bool>,
     #[arg(long, hide = true, value_parser = parse_duration)]
     refresh_prometheus_metrics_interval: Option<Duration>,
     #[arg(long, hide = true)]
@@ -162,6 +166,7 @@ struct ToleratedFlags {
 
 impl Command {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
+        trace_by_environment(self.tracing, "epp")?;
         let (config, ports) = (self.config()?, &self.ports);
         let mut fleet = self.scheduler.fleet(&self.conversations, Some(&config), self.kv_connector)?;
         let (tls, metrics_tls) = ports.tls()?;

@@ -1,5 +1,6 @@
 //! `kvloom route`, and the router's flags.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -13,6 +14,7 @@ use kvloom_route::Role;
 
 use crate::cli::config_file::ConfigFlag;
 use crate::cli::environment::Env;
+use crate::cli::keys_file;
 use crate::cli::listen::ListenFlags;
 use crate::cli::values::time_limit;
 use crate::disagg::connector_ports::ConnectorPorts;
@@ -133,7 +135,11 @@ pub(crate) struct RouterFlags {
     /// A key that clients must show. Repeat it to give each tenant its own
     #[arg(long, value_name = "KEY", env = "KVLOOM_API_KEY", hide_env_values = true)]
     api_key: Vec<ApiKey>,
-    /// The key to the routes that add and drain workers, which are off without one
+    /// A YAML list of tenants' keys, each `{name, key}` and perhaps a `salt` that keeps the tenant's cache its own. It is
+    /// read again when it changes, and each tenant's usage appears in the metrics
+    #[arg(long, value_name = "FILE")]
+    api_keys: Option<PathBuf>,
+    /// The key to the routes that add and drain workers and reset their caches, which are off without one
     #[arg(long, value_name = "KEY", env = "KVLOOM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<ApiKey>,
     #[command(flatten)]
@@ -165,7 +171,10 @@ impl RouterFlags {
             max_body_size: listen.max_body_size(),
             max_total_body_size: listen.max_total_body_size(),
             retries: self.retries,
-            api_keys: self.api_key.clone(),
+            api_keys: match &self.api_keys {
+                Some(path) => keys_file::follow(path, &self.api_key)?,
+                None => self.api_key.iter().cloned().collect(),
+            },
             admin_key: self.admin_key.clone(),
             default_models: Vec::new(),
         })

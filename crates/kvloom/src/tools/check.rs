@@ -8,6 +8,7 @@ use clap::error::ErrorKind;
 use kvloom_config::PickerConfig;
 
 use crate::cli::config_file::{self, find_flag, translate};
+use crate::cli::keys_file;
 use crate::cli::yaml::{self, Setting};
 use crate::disagg::{coordinator, sidecar};
 use crate::routing::placement::note_unused;
@@ -35,6 +36,9 @@ impl Command {
 fn resolve(program: &clap::Command, path: &Path) -> anyhow::Result<String> {
     let name = || path.display().to_string();
     let text = yaml::read_text(path).with_context(name)?;
+    if let Some(tenants) = keys_file::check(&text) {
+        return tenants.with_context(name);
+    }
     let keys = yaml::interpret(&text).with_context(name)?;
     ensure!(!keys.is_empty(), "{}: it is empty", name());
     let has_any = |names: &[&str]| names.iter().any(|&name| keys.contains_key(name));

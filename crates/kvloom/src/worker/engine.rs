@@ -49,7 +49,8 @@ impl Command {
                     worker.hand_over().await;
                 }
             };
-            Ok((require_keys(model.routers[0].clone(), &self.api_key), hand_over))
+            let keys = self.api_key.iter().cloned().collect();
+            Ok((require_keys(model.routers[0].clone(), &keys), hand_over))
         };
         self.listen.serve_then(start).await
     }

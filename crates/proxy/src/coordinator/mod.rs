@@ -20,11 +20,11 @@ use axum::routing::{get, post};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Request};
-use kvloom_api::{ApiType, REQUEST_ID, STAGE_HEADERS, limits};
+use kvloom_api::{ApiType, REQUEST_ID, RequestNotes, STAGE_HEADERS, limits};
 use kvloom_disagg::{Call, asks_for};
 use kvloom_media::FetchError;
 use kvloom_net::intake::{Intake, Sender};
-use kvloom_net::{TlsRootsError, headers};
+use kvloom_net::{TlsRootsError, cors, headers};
 use kvloom_route::profiles::RolloutScreener;
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -120,10 +120,12 @@ async fn read_whole(reply: Response) -> Result<Response, ErrorReply> {
 /// Answers one request. The server drops this future when the client hangs up, which cancels every leg.
 async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Body>) -> Response {
     let (arrived, has_looped) = (Instant::now(), is_leg(request.headers()));
+    let notes = RequestNotes::of(request.extensions());
     let mut request = headers::for_worker(request);
     let id = prepare_headers(request.headers_mut(), &coordinator.config.pipeline);
     let read = coordinator.read(api, request).await;
     let model = read.as_ref().ok().and_then(|(call, _)| call.body.get::<String>("model"));
+    notes.write(|notes| notes.model.clone_from(&model));
     let bytes = read.as_ref().ok().map(|(_, body)| body.len());
     let (tracked, timer) = coordinator.metrics.track(arrived, model.as_deref(), bytes);
     let answered = match read {
@@ -133,6 +135,7 @@ async fn answer(coordinator: Arc<Coordinator>, api: ApiType, request: Request<Bo
     };
     ErrorCode::of(answered.as_ref()).inspect(|&code| tracked.failed(code));
     let mut response = answered.map_or_else(|fault| fault.into_response(&id), headers::for_client);
+    cors::strip(response.headers_mut());
     if let Ok(id) = HeaderValue::try_from(id) {
         response.headers_mut().insert(REQUEST_ID, id);
     }

@@ -12,6 +12,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
 use kvloom_api::{STAGE_HEADERS, sse};
 use kvloom_config::Time;
 use kvloom_disagg::{Address, LeaseRelease, Link, SendError};
+use kvloom_net::legs::Stage;
 use kvloom_net::lifeline::Lifeline;
 use kvloom_net::{Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream};
 use parking_lot::Mutex;
@@ -44,15 +45,15 @@ impl Gateway {
         let gateway = ServiceLink::new(remote, metrics.calls(DECODE))?;
         let link = |stage, step| ServiceLink {
             stage: Some(stage),
-            relays: stage == DECODE,
+            relays: stage == Stage::Decode,
             calls: metrics.calls(step),
             ..gateway.clone()
         };
         Ok(Self {
-            probes: link(DECODE, CONDITIONAL_DECODE),
-            encoders: link(ENCODE, ENCODE),
-            prefillers: link(PREFILL, PREFILL),
-            decoders: link(DECODE, DECODE),
+            probes: link(Stage::Decode, CONDITIONAL_DECODE),
+            encoders: link(Stage::Encode, ENCODE),
+            prefillers: link(Stage::Prefill, PREFILL),
+            decoders: link(Stage::Decode, DECODE),
         })
     }
 
@@ -73,7 +74,7 @@ pub(super) struct ServiceLink {
     /// The longest silence in a streamed reply.
     stall_timeout: Time,
     /// The stage that each request names in its headers.
-    stage: Option<&'static str>,
+    stage: Option<Stage>,
     /// Whether a 2xx status other than 200 is passed on. If not, it is a failure.
     relays: bool,
     calls: Calls,
@@ -99,7 +100,7 @@ impl ServiceLink {
 
     fn label(&self, headers: &mut HeaderMap) {
         let Some(stage) = self.stage else { return };
-        STAGE_HEADERS.into_iter().for_each(|name| _ = headers.insert(name, HeaderValue::from_static(stage)));
+        STAGE_HEADERS.into_iter().for_each(|name| _ = headers.insert(name, HeaderValue::from_static(stage.name())));
         headers.append(VIA, HeaderValue::from_static(VIA_MARK));
         for (name, value) in self.carried.lock().iter() {
             value.iter().for_each(|value| _ = headers.insert(name, value.clone()));
@@ -122,7 +123,11 @@ impl Link for ServiceLink {
         self.label(request.headers_mut());
         Box::pin(async move {
             let timer = self.calls.start();
-            let reply = tokio::time::timeout(self.timeout.duration(), self.upstream.send(request)).await;
+            let sent = match self.stage {
+                Some(stage) => Box::pin(self.upstream.send_leg(stage, request)),
+                None => Link::send(&*self.upstream, request),
+            };
+            let reply = tokio::time::timeout(self.timeout.duration(), sent).await;
             let reply = reply.map_err(|_| SendError::Failed("it timed out".into()))??;
             if reply.status().is_success() && reply.status() != StatusCode::OK && !self.relays {
                 return Err(SendError::Failed(format!("its status is {}", reply.status())));

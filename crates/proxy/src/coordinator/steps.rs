@@ -1,4 +1,4 @@
-//! The types of the steps, as configs and metrics name them. The last three are also the names of stages.
+//! The types of the steps, as configs and metrics name them.
 
 pub(super) const REPLACE_MEDIA_URLS: &str = "replace-media-urls";
 pub(super) const RENDER: &str = "render";

@@ -1,4 +1,4 @@
-//! The routes that list, add and drain workers.
+//! The routes that list, add and drain workers, and reset their caches.
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -6,7 +6,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use http::StatusCode;
-use kvloom_api::{ApiError, BodyBudget, read_body};
+use kvloom_api::{ApiError, BodyBudget, kv_routes, read_body};
 use kvloom_fleet::WorkerSpec;
 use kvloom_net::keys::unauthorized;
 use kvloom_net::{BaseUrl, Upstream};
@@ -14,6 +14,7 @@ use kvloom_route::Role;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::reset::reset;
 use crate::Gateway;
 
 const MAX_BODY_BYTES: usize = 16 << 10;
@@ -31,13 +32,13 @@ struct Named {
 pub(crate) fn routes(gateway: &Gateway) -> axum::Router<Gateway> {
     let routes =
         axum::Router::new().route("/kvloom/workers", get(list).post(add)).route("/kvloom/workers/drain", post(drain));
-    routes.route_layer(from_fn_with_state(gateway.clone(), require_admin_key))
+    routes.route(kv_routes::RESET, post(reset)).route_layer(from_fn_with_state(gateway.clone(), require_admin_key))
 }
 
 async fn require_admin_key(State(gateway): State<Gateway>, request: Request, next: Next) -> Response {
     match &gateway.config.admin_key {
         Some(key) if key.is_in(request.headers()) => next.run(request).await,
-        None if gateway.config.api_keys.is_empty() => {
+        None if !gateway.config.api_keys.are_required() => {
             ApiError::new(StatusCode::FORBIDDEN, "This route is off; --admin-key turns it on.").into_response()
         }
         _ => unauthorized(&request, "This route needs the key that was given as --admin-key."),

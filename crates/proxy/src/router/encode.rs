@@ -8,6 +8,7 @@ use kvloom_api::{REQUEST_ID, edited_body, limits};
 use kvloom_disagg::{EncoderLeg, LegFailure, OnConflict, SendError};
 use kvloom_fleet::body::{FirstToken, watch};
 use kvloom_fleet::{Leg, Route};
+use kvloom_net::legs::Stage;
 use kvloom_route::{EndpointId, Rejection, Role};
 use parking_lot::Mutex;
 
@@ -47,7 +48,7 @@ impl Gateway {
         let sends = items.into_iter().zip(members.iter().cycle()).map(|(EncoderLeg { call, .. }, member)| {
             let leg = legs.next();
             async move {
-                let sent = member.upstream.send(call.request()).await;
+                let sent = member.upstream.send_leg(Stage::Encode, call.request()).await;
                 if let Err(SendError::Unreachable(_)) = sent {
                     unreachable.lock().push(member.id);
                 }

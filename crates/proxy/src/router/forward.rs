@@ -12,8 +12,10 @@ use kvloom_disagg::no_prefill_worker;
 use kvloom_fleet::body::{FirstToken, is_worth_retrying, watch};
 use kvloom_fleet::refusal::{Shed, error_response, exhausted, model_may_be_loading, refuse};
 use kvloom_fleet::{Member, Route};
+use kvloom_net::legs::{QUEUE_SPAN, Stage};
 use kvloom_net::upstream::SendError;
 use kvloom_route::{EndpointId, Rejection};
+use kvloom_trace::Span;
 
 use super::labels::{ENCODE_HEADER, label, label_miss};
 use super::request::ClientRequest;
@@ -25,7 +27,10 @@ impl Gateway {
     pub(super) async fn forward(&self, client: &mut ClientRequest, mut avoid: Vec<EndpointId>) -> Response {
         let (mut retries, mut last_failure, mut not_found, mut not_stored) = (self.config.retries, None, None, None);
         loop {
-            let route = match self.fleet.submit(client.routing.clone(), &avoid).await {
+            let queued = Span::step(QUEUE_SPAN, client.request.headers());
+            let placed = self.fleet.submit(client.routing.clone(), &avoid).await;
+            drop(queued);
+            let route = match placed {
                 Ok(route) => route,
                 Err(rejection) => {
                     let unserved = |not_found| model_may_be_loading(&self.fleet, client.api).unwrap_or(not_found);
@@ -74,6 +79,7 @@ impl Gateway {
         if client.api.is_some() {
             route.decode.show_on_live_page(&client.routing.tenant);
         }
+        client.notes.write(|notes| route.note_in(notes));
         // The early legs are boxed, so that requests without them do not carry their state.
         if !route.encode.is_empty()
             && let Err(rejection) = Box::pin(self.encode(client, &mut route)).await
@@ -89,10 +95,12 @@ impl Gateway {
         let answer = pin!(async {
             let sent = match sent {
                 Some(sent) => sent,
-                None => decode.member.upstream.send(client.request.clone()).await.map(|mut response| {
-                    client.api.inspect(|_| label_miss(&mut response, decode.placement.miss));
-                    response
-                }),
+                None => {
+                    decode.member.upstream.send_leg(Stage::Decode, client.request.clone()).await.map(|mut response| {
+                        client.api.inspect(|_| label_miss(&mut response, decode.placement.miss));
+                        response
+                    })
+                }
             };
             let is_stream = client.api.is_some() && client.routing.streamed;
             watch(sent, decode, if is_stream { FirstToken::InStream } else { FirstToken::Unseen }).await

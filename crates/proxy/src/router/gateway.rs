@@ -5,8 +5,8 @@ use std::sync::Arc;
 use kvloom_api::Task;
 use kvloom_disagg::Protocol;
 use kvloom_fleet::{Fleet, FleetConfig, StartError, WorkerSpec};
-use kvloom_net::ApiKey;
 use kvloom_net::intake::Intake;
+use kvloom_net::{ApiKey, ApiKeys};
 
 #[derive(Clone, Debug)]
 pub struct GatewayConfig {
@@ -20,7 +20,7 @@ pub struct GatewayConfig {
     /// How many more workers a request may try after one has failed it.
     pub retries: u32,
     /// If there are any, a client must show one of these keys.
-    pub api_keys: Vec<ApiKey>,
+    pub api_keys: ApiKeys,
     /// The key to the routes that change the fleet.
     pub admin_key: Option<ApiKey>,
     /// A request that names no model goes to the first of these that serves its route, or else to the very first.
@@ -35,7 +35,7 @@ impl Default for GatewayConfig {
             max_body_size: kvloom_api::limits::BODY_BYTES,
             max_total_body_size: kvloom_api::limits::TOTAL_BODY_BYTES,
             retries: 2,
-            api_keys: Vec::new(),
+            api_keys: ApiKeys::default(),
             admin_key: None,
             default_models: Vec::new(),
         }
@@ -64,7 +64,7 @@ impl Gateway {
         if config.disagg.connector.needs_prefill() {
             config.fleet.scheduler.policy.min_split_tokens = 0;
         }
-        config.fleet.hides_client_keys = !config.api_keys.is_empty();
+        config.fleet.hides_client_keys = config.api_keys.are_required();
         config.fleet.shared_state.iter_mut().for_each(|shared| shared.follows_adds = config.admin_key.is_some());
         Ok(Self {
             fleet: Fleet::start(config.fleet.clone(), workers).await?,

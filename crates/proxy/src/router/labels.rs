@@ -6,13 +6,10 @@ use axum::response::Response;
 use http::{HeaderName, HeaderValue};
 use kvloom_api::{RANK_HEADER, WORKER_HEADER};
 use kvloom_fleet::Member;
-use kvloom_net::headers;
+pub use kvloom_net::headers::{MISS_HEADER, PREFILL_HEADER};
+use kvloom_net::{cors, headers};
 use kvloom_route::Miss;
 
-/// Says why the router expects a request's uncached tokens to be uncached.
-pub const MISS_HEADER: HeaderName = HeaderName::from_static("x-kvloom-miss");
-/// Names the worker that computed the prompt, if that is not the one that answered.
-pub const PREFILL_HEADER: HeaderName = HeaderName::from_static("x-kvloom-prefill");
 /// Lists the workers that encoded the request's images, if the one that computed the prompt did not.
 pub const ENCODE_HEADER: HeaderName = HeaderName::from_static("x-kvloom-encode");
 
@@ -23,6 +20,7 @@ pub(super) struct Answerer(pub Arc<Member>);
 /// Makes a worker's response the router's.
 pub(super) fn label(response: Response, member: &Arc<Member>) -> Response {
     let mut response = headers::for_client(response);
+    cors::strip(response.headers_mut());
     response.extensions_mut().insert(Answerer(member.clone()));
     response.headers_mut().insert(WORKER_HEADER, member.header.clone());
     if let Some(rank) = member.upstream.rank() {

@@ -10,6 +10,7 @@ mod forward;
 mod gateway;
 mod labels;
 mod request;
+mod reset;
 mod routes;
 mod split;
 

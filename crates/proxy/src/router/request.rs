@@ -7,17 +7,19 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Request};
 use kvloom_api::kv_routes::PREFIX_HEADER;
-use kvloom_api::{ApiError, ApiType, REQUEST_ID, SEED_HEADER, TENANT_HEADER, Warm};
+use kvloom_api::{ApiError, ApiType, REQUEST_ID, RequestNotes, SEED_HEADER, TENANT_HEADER, Warm};
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::{Incoming, Prepared};
 use kvloom_net::headers;
-use kvloom_net::keys::KeyHolder;
+use kvloom_net::keys::Tenant;
 use kvloom_route::{Role, RoutingRequest};
 use uuid::Uuid;
 
 use crate::Gateway;
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
+/// Starts the paths that read and delete stored responses, whose salt is in the query.
+const STORED_RESPONSES: &str = "/v1/responses/";
 /// A longer body has a buffer of its own.
 const SHARED_BUFFER_BYTES: usize = 8192;
 
@@ -29,6 +31,7 @@ pub(crate) struct ClientRequest {
     pub routing: Arc<RoutingRequest>,
     /// The names of the workers that have encoded its media, ready for a response.
     pub encoders: Option<HeaderValue>,
+    pub notes: RequestNotes,
 }
 
 impl ClientRequest {
@@ -41,14 +44,17 @@ impl ClientRequest {
         let (fleet, (mut head, body)) = (&gateway.fleet, request.into_parts());
         let sender = fleet.sender(&head.headers);
         let body = gateway.intake.read(&mut head, body, sender).await?;
+        let (tenant, notes) = (head.extensions.remove::<Arc<Tenant>>(), RequestNotes::of(&head.extensions));
         let incoming = Incoming {
             is_json: api.is_some() || !body.is_empty() && !is_form(&head.headers),
             warms_spans: head.uri.path() == Warm::PATH,
             key_holder: head.extensions.get().copied(),
+            tenant: tenant.as_deref(),
             ..Incoming::new(api, &head.headers, body.clone())
         };
-        let Prepared { request: mut routing, edited_body, restorer, .. } = fleet.read_request(incoming).await?;
+        let Prepared { request: mut routing, edited_body, restorer, model, .. } = fleet.read_request(incoming).await?;
         routing.model = routing.model.or_else(|| gateway.config.default_model(head.uri.path()).cloned());
+        notes.write(|notes| notes.model = model.or_else(|| routing.model.clone()));
         if edited_body.is_some() {
             head.headers.remove(CONTENT_LENGTH);
         }
@@ -61,14 +67,18 @@ impl ClientRequest {
         if let Some(label) = fleet.label(&routing.prompt) {
             head.headers.insert(PREFIX_HEADER, label.try_into().expect("a label is hex digits and dots"));
         }
-        let holder = head.extensions.get().copied();
         let mut request = headers::for_worker(Request::from_parts(head, edited_body.unwrap_or(body)));
-        if let Some(KeyHolder(number)) = holder {
+        if let Some(tenant) = tenant {
             // Workers never see a client's key, so this is what keeps tenants' stored responses apart.
-            request.headers_mut().insert(TENANT_HEADER, gateway.config.api_keys[number as usize].fingerprint());
+            request.headers_mut().insert(TENANT_HEADER, tenant.fingerprint().clone());
+            if request.uri().path().starts_with(STORED_RESPONSES)
+                && let Some(salted) = tenant.salted_uri(request.uri())
+            {
+                *request.uri_mut() = salted;
+            }
         }
         fleet.config.authorize(request.headers_mut());
-        let mut client = Self { api, request, routing: Arc::new(routing), encoders: None };
+        let mut client = Self { api, request, routing: Arc::new(routing), encoders: None, notes };
         if fleet.has(Role::Prefill) && !client.for_connector().is_some_and(|whole| gateway.protocol.can_split(&whole)) {
             Arc::make_mut(&mut client.routing).never_split = true;
         }

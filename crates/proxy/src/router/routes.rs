@@ -19,7 +19,7 @@ use kvloom_disagg::SendError;
 use kvloom_fleet::discovery::Restorer;
 use kvloom_fleet::pages;
 use kvloom_fleet::refusal::{error_response, exhausted, no_worker, unknown_model};
-use kvloom_net::keys::{KeyHolder, key_number, require_keys};
+use kvloom_net::keys::{KeyHolder, require_keys};
 use prometheus_client::registry::Registry;
 use serde_json::json;
 
@@ -71,6 +71,7 @@ impl Gateway {
     /// The metrics page has the `kvloom_router_*` series and whatever is in `registry`.
     pub fn into_app(self, mut registry: Registry) -> axum::Router {
         pages::register_metrics(&self.fleet, &mut registry);
+        self.config.api_keys.register_metrics(&mut registry);
         let registry = Arc::new(registry);
         let app = forwarded_routes()
             .route("/health", get(health))
@@ -108,7 +109,7 @@ async fn health(State(gateway): State<Gateway>) -> Result<(), ApiError> {
 }
 
 async fn live_page(State(Gateway { config, .. }): State<Gateway>, headers: HeaderMap) -> Response {
-    pages::live_page(config.api_keys.is_empty() || key_number(&config.api_keys, &headers).is_some())
+    pages::live_page(config.api_keys.admit(&headers))
 }
 
 async fn live_figures(State(gateway): State<Gateway>, holder: Option<Extension<KeyHolder>>) -> Response {

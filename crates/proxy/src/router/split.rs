@@ -13,6 +13,7 @@ use kvloom_fleet::refusal::refuse;
 use kvloom_fleet::{Leg, Member, Route};
 use kvloom_net::Upstream;
 use kvloom_net::headers::SOURCE;
+use kvloom_net::legs::Stage;
 use kvloom_route::Role;
 use parking_lot::Mutex;
 
@@ -25,7 +26,8 @@ impl Gateway {
     /// be sent the request as it is.
     pub(super) async fn split(&self, client: &ClientRequest, route: &mut Route) -> Option<Result<Response, SendError>> {
         let (whole, was_split) = (client.for_connector(), route.prefill.is_some());
-        let (decoder, mut retries) = (route.decode.member.upstream.clone(), self.config.retries);
+        let (decoder, mut retries) =
+            (route.decode.member.upstream.clone().for_stage(Stage::Decode), self.config.retries);
         while let Some((leg, whole)) = route.prefill.take().zip(whole.clone()) {
             let (member, placement) = (leg.member.clone(), leg.placement);
             let whole = Call { source: self.source(client, route.source.as_deref(), &member).await, ..whole };
@@ -103,10 +105,11 @@ impl Link for PrefillLink {
     fn send(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response, SendError>> {
         let leg = self.leg.lock().take();
         Box::pin(async move {
-            let sent = self.upstream.send(request).await;
             match leg {
-                Some(leg) => watch(sent, leg, FirstToken::WithReply).await,
-                None => sent,
+                Some(leg) => {
+                    watch(self.upstream.send_leg(Stage::Prefill, request).await, leg, FirstToken::WithReply).await
+                }
+                None => self.upstream.send(request).await,
             }
         })
     }

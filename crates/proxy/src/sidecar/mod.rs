@@ -14,11 +14,12 @@ use axum::response::Response;
 use axum::routing::get;
 use bytes::Bytes;
 use http::{Method, Request};
-use kvloom_api::{ApiType, STAGE_HEADERS, kv_routes, metrics_response};
+use kvloom_api::{ApiType, JsonObject, RequestNotes, STAGE_HEADERS, kv_routes, metrics_response};
 use kvloom_disagg::{Address, Call, Failure, Link, Protocol};
 use kvloom_fleet::discovery::PoolWatch;
 use kvloom_net::headers::{ENCODERS, PREFILLERS, RANK};
 use kvloom_net::intake::{Intake, Sender};
+use kvloom_net::legs::Stage;
 use kvloom_net::{BaseUrlError, Dialer, ReplyTimeouts, TlsRootsError, Trust, Upstream, headers};
 use kvloom_route::Role;
 use prometheus_client::registry::Registry;
@@ -97,7 +98,11 @@ impl StageDialer {
         Ok(Self { scheme: if tls.is_some() { "https" } else { "http" }, dialer, timeouts: config.reply_timeouts })
     }
 
-    fn worker(&self, address: &Address) -> Result<Arc<Upstream>, BaseUrlError> {
+    fn worker(&self, address: &Address, stage: Stage) -> Result<Arc<dyn Link>, BaseUrlError> {
+        Ok(self.upstream(address)?.for_stage(stage))
+    }
+
+    fn upstream(&self, address: &Address) -> Result<Arc<Upstream>, BaseUrlError> {
         Ok(Arc::new(self.dialer.upstream(format!("{}://{address}", self.scheme).parse()?).with_timeouts(self.timeouts)))
     }
 }
@@ -121,7 +126,7 @@ impl Sidecar {
         let decoders = StageDialer::new(config.decoder_tls, &config)?;
         let decoder = |rank| {
             let address = Address { host: "localhost".into(), port: Some(config.model_server_port + rank) };
-            decoders.worker(&address).expect("a port of localhost makes a URL")
+            decoders.upstream(&address).expect("a port of localhost makes a URL")
         };
         let decoders = (0..config.ranks).map(decoder).collect();
         let prefillers = StageDialer::new(config.prefiller_tls, &config)?;
@@ -146,17 +151,19 @@ impl Sidecar {
             return Err(ErrorReply::no_handover());
         }
         let api = ApiType::from_path(path).filter(|_| request.method() == Method::POST);
-        let Some(api) = api else { return self.pass_on(rank, request).await };
+        let Some(api) = api else {
+            return Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::Decode)?);
+        };
         self.metrics.received(api);
 
         let rank = self.decoding_rank(rank, &targets)?;
-        let decoder: Arc<dyn Link> = self.decoders[usize::from(rank)].clone();
+        let decoder = self.decoders[usize::from(rank)].clone().for_stage(Stage::Decode);
         let prefiller = targets.prefiller(self.config.sample_prefillers)?;
         if prefiller.as_ref().is_some_and(|address| !self.may_call(address)) {
             return Err(ErrorReply::OutsidePool);
         }
         let puller = prefiller.clone().unwrap_or_else(|| self.own_address(rank));
-        let prefiller = prefiller.map(|address| self.prefillers.worker(&address));
+        let prefiller = prefiller.map(|address| self.prefillers.worker(&address, Stage::Prefill));
         let prefiller = prefiller.transpose().map_err(|_| ErrorReply::malformed_header(PREFILLERS))?;
         let encoders = self.encoders(&targets)?;
         let source = match targets.source().filter(|holder| *holder != puller && self.may_call(holder)) {
@@ -164,7 +171,7 @@ impl Sidecar {
             None => None,
         };
         if source.is_none() && prefiller.is_none() && encoders.is_empty() && self.protocol.only_forwards(api) {
-            return self.pass_on(rank, request).await;
+            return Ok(decoder.send(request).await.map_err(Failure::Decode)?);
         }
         let call = Call { source, ..Call::new(api, request)? };
         if prefiller.is_none() && encoders.is_empty() {
@@ -177,7 +184,7 @@ impl Sidecar {
         &self,
         mut call: Call,
         encoders: &[Arc<dyn Link>],
-        prefiller: Option<Arc<Upstream>>,
+        prefiller: Option<Arc<dyn Link>>,
         decoder: Arc<dyn Link>,
     ) -> Result<Response, ErrorReply> {
         let metrics = &self.metrics;
@@ -200,14 +207,9 @@ impl Sidecar {
     /// The encoders that a request names and the allowlist has. There are none without an EC connector.
     fn encoders(&self, targets: &Targets) -> Result<Vec<Arc<dyn Link>>, ErrorReply> {
         let listed = if self.config.protocol.ec_connector.is_some() { targets.encoders()? } else { Vec::new() };
-        let link = |address| {
-            Ok(self.encoders.worker(address).map_err(|_| ErrorReply::malformed_header(ENCODERS))? as Arc<dyn Link>)
-        };
+        let link =
+            |address| self.encoders.worker(address, Stage::Encode).map_err(|_| ErrorReply::malformed_header(ENCODERS));
         listed.iter().filter(|address| self.may_call(address)).map(link).collect()
-    }
-
-    async fn pass_on(&self, rank: u16, request: Request<Bytes>) -> Result<Response, ErrorReply> {
-        Ok(self.decoders[usize::from(rank)].send(request).await.map_err(Failure::Decode)?)
     }
 
     /// The rank that is to decode. Only a request to rank 0's port may name another.
@@ -236,6 +238,8 @@ async fn proxy(State((sidecar, rank)): State<(Arc<Sidecar>, u16)>, request: Requ
             sidecar.config.behind_coordinator && STAGE_HEADERS.iter().any(|&name| head.headers.contains_key(name));
         let body =
             sidecar.intake.read(&mut head, body, if is_leg { Sender::Coordinator } else { Sender::Client }).await?;
+        let model = || JsonObject::parse(body.clone()).ok()?.get("model");
+        RequestNotes::of(&head.extensions).write(|notes| notes.model = model());
         sidecar.answer(rank, headers::for_worker(Request::from_parts(head, body))).await
     };
     match answer.await {

@@ -23,7 +23,7 @@ impl Sidecar {
         if self.can_pull.get().is_none() {
             _ = self.can_pull.set(self.probe(rank, headers).await?);
         }
-        let holder = self.prefillers.worker(holder).ok().filter(|_| self.can_pull.get() == Some(&true))?;
+        let holder = self.prefillers.upstream(holder).ok().filter(|_| self.can_pull.get() == Some(&true))?;
         Source::engine(&*holder, headers).await
     }
 

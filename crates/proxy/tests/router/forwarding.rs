@@ -90,7 +90,7 @@ async fn only_end_to_end_headers_cross() {
 #[tokio::test]
 async fn only_listed_routes_pass_and_queries_take_no_turn() {
     let fleet = Fleet::new(2).await;
-    for path in ["/kvloom/leases", "/reset_prefix_cache", "/tokenize/../kvloom/leases"] {
+    for path in ["/kvloom/leases", "/update_weights_from_disk", "/tokenize/../kvloom/leases"] {
         assert_eq!(fleet.router.post(path, "{}").await.status(), 404);
     }
     assert_eq!(fleet.router.get("/version?a=%20b").await.status(), 200);

@@ -87,7 +87,8 @@ async fn the_index_follows_a_workers_metrics_and_shrugs_off_garbage() {
 
 #[tokio::test]
 async fn a_client_needs_a_key_and_the_worker_gets_its_own() {
-    let (api_keys, worker_key) = (vec!["one".parse().unwrap(), "two".parse().unwrap()], "inner".parse().ok());
+    let (api_keys, worker_key) =
+        (["one", "two"].into_iter().map(|key| key.parse().unwrap()).collect(), "inner".parse().ok());
     let fleet = Fleet::with(
         Transport::Network,
         1,
@@ -175,7 +176,7 @@ async fn a_miss_is_predicted_in_a_header_and_confirmed_in_a_metric() {
 async fn a_tenant_cannot_push_another_out_of_the_queue_by_its_priority() {
     let queue_limit = QueueSize { requests: 1, bytes: 1000 };
     let policy = PolicyConfig { max_in_flight: Some(1), queue_limit, ..PolicyConfig::default() };
-    let api_keys = ["meek", "pushy"].map(|key| key.parse().unwrap()).into();
+    let api_keys = ["meek", "pushy"].into_iter().map(|key| key.parse().unwrap()).collect();
     let fleet = Fleet::with(
         Transport::Network,
         1,
@@ -202,7 +203,7 @@ async fn a_tenant_cannot_push_another_out_of_the_queue_by_its_priority() {
 
 #[tokio::test]
 async fn a_tenants_priority_reaches_the_worker_only_if_it_yields() {
-    let api_keys = ["one", "two"].map(|key| key.parse().unwrap()).into();
+    let api_keys = ["one", "two"].into_iter().map(|key| key.parse().unwrap()).collect();
     let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, ..GatewayConfig::default() }).await;
     for (asked, sent) in [(-3, 0), (3, 3)] {
         post_with(&fleet, COMPLETIONS, ("x-api-key", "one"), &json!({"priority": asked, "prompt": "a"})).await;

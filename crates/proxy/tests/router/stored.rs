@@ -43,7 +43,7 @@ async fn a_response_that_the_router_never_saw_is_looked_for() {
 
 #[tokio::test]
 async fn each_key_is_a_tenant_whatever_its_client_says() {
-    let api_keys = ["one", "two"].map(|key| key.parse().unwrap()).into();
+    let api_keys = ["one", "two"].into_iter().map(|key| key.parse().unwrap()).collect();
     let fleet = Fleet::with(Transport::Network, 1, GatewayConfig { api_keys, ..GatewayConfig::default() }).await;
     let requests =
         [("POST", RESPONSES, "one"), ("DELETE", "/v1/responses/a", "one"), ("GET", "/v1/responses/a", "two")];

@@ -1,4 +1,4 @@
-//! The routes under `/kvloom/kv/`, which are for routers.
+//! The routes under `/kvloom/kv/` and the cache's reset, which are for routers and operators.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use axum::response::Response;
 use axum::routing::post;
 use axum::{Json, Router};
 use kvloom_api::ApiError;
-use kvloom_api::kv_routes::{DESTINATION_HEADER, DONE, OFFERS, PULLS, TICKETS, Ticket};
+use kvloom_api::kv_routes::{DESTINATION_HEADER, DONE, OFFERS, PULLS, RESET, TICKETS, Ticket};
 
 use super::tickets::Permit;
 use super::{KvChannel, handover};
@@ -21,6 +21,7 @@ pub(crate) fn routes<S: Clone + Send + Sync + 'static>(ranks: Arc<Ranks>) -> Rou
         .route(OFFERS, post(handover::offers))
         .route(PULLS, post(handover::pull))
         .route(DONE, post(handover::done))
+        .route(RESET, post(crate::reset::reset))
         .route_layer(from_fn(refuse_clients))
         .with_state(ranks)
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvloom_api::Usage;
+use kvloom_trace::Parent;
 
 use super::series::{Outcome, WorkerMetrics};
 
@@ -17,6 +18,9 @@ pub(crate) struct Timeline {
     prompt_tokens: usize,
     generated: usize,
     ended: bool,
+    /// Set if its wait, its prefill and its decoding become spans.
+    trace: Option<Parent>,
+    cached_tokens: usize,
 }
 
 impl WorkerMetrics {
@@ -37,15 +41,36 @@ impl WorkerMetrics {
             prompt_tokens,
             generated: 0,
             ended: false,
+            trace: None,
+            cached_tokens: 0,
         }
     }
 }
 
 impl Timeline {
+    pub(crate) fn traced(mut self, trace: Option<Parent>) -> Self {
+        self.trace = trace;
+        self
+    }
+
+    fn record_spans(&self, trace: Parent) {
+        let Some((first, last)) = self.first_and_last_token else { return };
+        let prompt = [
+            ("gen_ai.usage.input_tokens", self.prompt_tokens),
+            ("gen_ai.usage.cache_read.input_tokens", self.cached_tokens),
+        ];
+        trace.record("engine.prefill", self.scheduled..first, &prompt);
+        if self.generated > 1 {
+            trace.record("engine.decode", first..last, &[("gen_ai.usage.output_tokens", self.generated)]);
+        }
+    }
+
     pub(crate) fn prefilled(&mut self, usage: Usage, queued: Duration) {
         let Usage { cached_tokens, recomputed_tokens, .. } = usage;
         self.metrics.repaired_tokens.inc_by(recomputed_tokens as u64);
+        self.trace.inspect(|trace| trace.record("engine.queue", self.scheduled..self.scheduled + queued, &[]));
         self.scheduled += queued;
+        self.cached_tokens = cached_tokens;
         self.metrics.prompt_tokens.inc_by(self.prompt_tokens as u64);
         self.metrics.cached_tokens.inc_by(cached_tokens as u64);
         let histograms = &self.metrics.histograms;
@@ -73,6 +98,7 @@ impl Timeline {
             return;
         }
         self.metrics.outcomes[outcome as usize].inc();
+        self.trace.inspect(|&trace| self.record_spans(trace));
         if let (Outcome::Stop | Outcome::Length, Some((first, last))) = (outcome, self.first_and_last_token) {
             let (histograms, decode) = (&self.metrics.histograms, (last - first).as_secs_f64());
             histograms.generation_tokens.observe(self.generated as f64);

@@ -152,7 +152,7 @@ pub(crate) struct Options {
     /// read and fill that cache
     #[arg(long)]
     pub allow_handover: Option<bool>,
-    /// Has no effect. Trace headers are always passed on, and no spans are exported
+    /// Export OpenTelemetry traces to the receiver in OTEL_EXPORTER_OTLP_ENDPOINT
     #[arg(long)]
     pub tracing: Option<bool>,
     /// Serve the sidecar's own /metrics on this port [env: MORIIO_METRICS_ADDR] [default: 0, nowhere]

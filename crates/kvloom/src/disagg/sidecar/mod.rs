@@ -17,6 +17,7 @@ use kvloom_proxy::Sidecar;
 pub(crate) use self::flags::Flags;
 use self::settings::Settings;
 use crate::cli::listen::{bind, stop_signal};
+use crate::cli::telemetry::trace_by_environment;
 use crate::cli::tls::scheme;
 
 const DRAIN: Duration = Duration::from_secs(60);
@@ -32,8 +33,18 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<()> {
     let read =
         |path: &String| crate::cli::yaml::read_text(path.as_ref()).with_context(|| format!("cannot read {path}"));
     let file = flags.configuration_file.as_ref().filter(|path| !path.is_empty()).map(read).transpose()?;
-    let Settings { mut sidecar, host, serving, metrics_serving, tls_policy, client_timeout, metrics, allowlist } =
-        Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
+    let Settings {
+        mut sidecar,
+        host,
+        serving,
+        metrics_serving,
+        tls_policy,
+        client_timeout,
+        metrics,
+        allowlist,
+        tracing,
+    } = Settings::resolve(flags, file.as_deref(), |name| std::env::var(name).ok())?;
+    trace_by_environment(tracing, "sidecar")?;
     let (tls, metrics_tls) = (serving.open(&tls_policy)?, metrics_serving.open(&tls_policy)?);
 
     if let Some(query) = allowlist {

@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub metrics: Option<(Option<String>, u16)>,
     /// The pool whose pods alone may be called.
     pub allowlist: Option<PoolQuery>,
+    pub tracing: Option<bool>,
 }
 
 impl Settings {
@@ -44,9 +45,6 @@ impl Settings {
         let yaml = yaml.map_err(|error| anyhow::anyhow!("bad configuration: {}", error.without_snippet()))?;
         crate::cli::yaml::refuse_blanks(text, &[]).context("bad configuration")?;
         let options = flags.options.over(yaml.unwrap_or_default());
-        if options.tracing == Some(true) {
-            tracing::warn!("--tracing exports no spans; trace headers are passed on to the workers");
-        }
         let allowlist = allowlist(&options, &env)?;
 
         let (port, ranks) = (options.port.unwrap_or(8000), options.data_parallel_size.unwrap_or(1));
@@ -97,7 +95,17 @@ impl Settings {
         };
         let metrics = metrics.map(|(own_host, port)| (own_host.or(host.clone()), port));
         let client_timeout = options.client_timeout.unwrap_or(Timeouts::default().client);
-        Ok(Self { sidecar, host, serving, metrics_serving, tls_policy, client_timeout, metrics, allowlist })
+        Ok(Self {
+            sidecar,
+            host,
+            serving,
+            metrics_serving,
+            tls_policy,
+            client_timeout,
+            metrics,
+            allowlist,
+            tracing: options.tracing,
+        })
     }
 }
 

@@ -74,6 +74,7 @@ impl Relay {
             tracing::warn!(resumed, "a worker failed mid-stream: {cause}");
             if !resumed {
                 self.ended = true;
+                self.client.notes.write(|notes| notes.has_failed = true);
                 let message = format!("The worker failed mid-stream, and no other could continue the reply: {cause}");
                 return Some(self.transcript.error_events(&ApiError::bad_gateway(message)));
             }

@@ -1,8 +1,11 @@
 //! API keys, and the middleware that asks clients for one.
 
+mod table;
+mod tenant;
+mod usage;
+
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
@@ -10,8 +13,11 @@ use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use kvloom_api::{ApiError, ApiType};
-use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+
+pub use self::table::{ApiKeys, NamedKey, NamedKeyError};
+pub use self::tenant::Tenant;
+use crate::access::{TenantSlot, record_requests};
 
 /// Where Anthropic's clients put their key.
 pub const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -43,41 +49,44 @@ impl fmt::Debug for ApiKey {
 }
 
 impl ApiKey {
-    /// A name for the key's holder that does not give the key away.
-    pub fn fingerprint(&self) -> HeaderValue {
-        hex::encode(&Sha256::digest(self.0.as_bytes())[..16]).try_into().expect("hex digits are a header value")
+    fn secret(&self) -> &[u8] {
+        &self.0.as_bytes()[BEARER.len()..]
     }
 
     pub fn is_in(&self, headers: &HeaderMap) -> bool {
-        let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(BEARER.len()));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(BEARER.as_bytes())).map(|(_, key)| key);
-        let mut shown = bearer.into_iter().chain(headers.get(X_API_KEY).map(HeaderValue::as_bytes));
-        shown.any(|key| key.ct_eq(&self.0.as_bytes()[BEARER.len()..]).into())
+        shown_keys(headers).any(|key| key.ct_eq(self.secret()).into())
     }
 }
 
-/// Which of several keys a request came with. Unlike a header, a client cannot make one up.
+/// A request's bearer token, and then its `x-api-key`.
+fn shown_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(BEARER.len()));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(BEARER.as_bytes())).map(|(_, key)| key);
+    bearer.into_iter().chain(headers.get(X_API_KEY).map(HeaderValue::as_bytes))
+}
+
+/// Which of several tenants a request's key belongs to. Unlike a header, a client cannot make one up.
 #[derive(Clone, Copy, Debug)]
 pub struct KeyHolder(pub u64);
 
-pub fn key_number(keys: &[ApiKey], headers: &HeaderMap) -> Option<usize> {
-    keys.iter().position(|key| key.is_in(headers))
+/// If keys are required, the routes that `app` has so far need one, but for `/health`. Named keys' usage is counted.
+pub fn require_keys<S: Clone + Send + Sync + 'static>(app: axum::Router<S>, keys: &ApiKeys) -> axum::Router<S> {
+    let app = if keys.are_required() { app.layer(from_fn_with_state(keys.clone(), require_key)) } else { app };
+    if keys.takes_named() { record_requests(app) } else { app }
 }
 
-/// If there are any keys, the routes that `app` has so far need one of them, but for `/health`.
-pub fn require_keys<S: Clone + Send + Sync + 'static>(app: axum::Router<S>, keys: &[ApiKey]) -> axum::Router<S> {
-    if keys.is_empty() { app } else { app.layer(from_fn_with_state(keys.into(), require_key)) }
-}
-
-async fn require_key(State(keys): State<Arc<[ApiKey]>>, mut request: Request, next: Next) -> Response {
+async fn require_key(State(keys): State<ApiKeys>, mut request: Request, next: Next) -> Response {
     if request.uri().path() == "/health" {
         return next.run(request).await;
     }
-    let Some(number) = key_number(&keys, request.headers()) else {
+    let Some(tenant) = keys.tenant_in(request.headers()) else {
         return unauthorized(&request, "A valid API key is required, as a bearer token or in `x-api-key`.");
     };
-    if keys.len() > 1 {
-        request.extensions_mut().insert(KeyHolder(number as u64));
+    let extensions = request.extensions_mut();
+    extensions.get().inspect(|TenantSlot(slot)| _ = slot.set(tenant.clone()));
+    if let Some(holder) = tenant.holder {
+        extensions.insert(holder);
+        extensions.insert(tenant);
     }
     next.run(request).await
 }
