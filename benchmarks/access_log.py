@@ -13,10 +13,9 @@ import random
 import re
 import statistics
 import tempfile
-from collections.abc import AsyncIterator
 from pathlib import Path
 
-from servers import WORDS
+from servers import WORDS, router_process
 
 USAGE = {"prompt_tokens": 250, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 192}}
 WHOLE = json.dumps({"choices": [{"index": 0, "message": {"content": "word " * 20}}], "usage": USAGE}).encode()
@@ -71,18 +70,6 @@ class Router:
         return 1e6 * (self.cpu_seconds() - before) / len(bodies)
 
 
-@contextlib.asynccontextmanager
-async def router(binary: str, *arguments: str) -> AsyncIterator[Router]:
-    process = await asyncio.create_subprocess_exec(binary, "route", "--port=0", *arguments, stderr=-1)
-    try:
-        assert process.stderr
-        await process.stderr.readuntil(b"listening on http://127.0.0.1:")
-        yield Router(process.pid, int(await process.stderr.readline()))
-    finally:
-        process.kill()
-        await process.wait()
-
-
 def chat(rng: random.Random, is_streamed: bool) -> bytes:
     """About 1 KB, of which three quarters are one of 32 shared system prompts."""
     system = " ".join(random.Random(rng.randrange(32)).choices(WORDS, k=150))
@@ -104,9 +91,10 @@ async def main() -> None:
     for name, is_streamed in [("whole", False), ("20-token stream", True)]:
         with tempfile.NamedTemporaryFile() as log:
             async with (
-                router(options.binary, *urls) as plain,
-                router(options.binary, *urls, "--access-log", log.name) as logging,
+                router_process(options.binary, *urls) as without,
+                router_process(options.binary, *urls, "--access-log", log.name) as with_log,
             ):
+                plain, logging = Router(*without), Router(*with_log)
                 costs: dict[Router, list[float]] = {plain: [], logging: []}
                 for _ in range(1 + options.rounds):
                     bodies = [chat(rng, is_streamed) for _ in range(options.requests)]

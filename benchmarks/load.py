@@ -16,7 +16,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from servers import WORDS
+from servers import WORDS, router_process
 
 PREFILL_SECONDS = 0.02
 WORKERS = 2
@@ -73,14 +73,8 @@ class Router:
 async def router(binary: str, *flags: str) -> AsyncIterator[Router]:
     servers = [await asyncio.start_server(Worker().answer, "127.0.0.1", 0, backlog=4096) for _ in range(WORKERS)]
     urls = [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
-    process = await asyncio.create_subprocess_exec(binary, "route", *urls, "--port=0", *flags, stderr=-1)
-    try:
-        assert process.stderr
-        await process.stderr.readuntil(b"listening on http://127.0.0.1:")
-        yield Router(process.pid, int(await process.stderr.readline()))
-    finally:
-        process.kill()
-        await process.wait()
+    async with router_process(binary, *urls, *flags) as (pid, port):
+        yield Router(pid, port)
 
 
 async def open_streams(target: Router, count: int) -> None:

@@ -1,5 +1,6 @@
 """Servers on loopback, for the benchmarks."""
 
+import asyncio
 import contextlib
 import json
 import shlex
@@ -8,7 +9,7 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from http.client import HTTPResponse
 from typing import Any
 
@@ -51,6 +52,19 @@ def running(*command: str) -> Iterator[str]:
             yield log.split("listening on ")[1].strip()
         finally:
             process.kill()
+
+
+@contextlib.asynccontextmanager
+async def router_process(kvloom: str, *arguments: str) -> AsyncIterator[tuple[int, int]]:
+    """Starts `kvloom route` without blocking the loop that its workers may run in. Yields its process id and port."""
+    process = await asyncio.create_subprocess_exec(kvloom, "route", "--port=0", *arguments, stderr=subprocess.PIPE)
+    try:
+        assert process.stderr
+        await process.stderr.readuntil(b"listening on http://127.0.0.1:")
+        yield process.pid, int(await process.stderr.readline())
+    finally:
+        process.kill()
+        await process.wait()
 
 
 @contextlib.contextmanager

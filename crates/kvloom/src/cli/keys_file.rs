@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use kvloom_net::{ApiKey, ApiKeys, NamedKey};
-use serde::de::IgnoredAny;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::cli::yaml::read_text;
@@ -28,7 +27,10 @@ pub(crate) fn follow(path: &Path, unnamed: &[ApiKey]) -> anyhow::Result<ApiKeys>
 
 /// The name of each key's tenant, and whether it has a salt. `None` if `text` is not a list, as no other config file is.
 pub(crate) fn check(text: &str) -> Option<anyhow::Result<String>> {
-    serde_saphyr::from_str::<Vec<IgnoredAny>>(text).ok().filter(|entries| !entries.is_empty())?;
+    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    lines
+        .find(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("---"))?
+        .strip_prefix(['-', '['])?;
     let describe = |key: &NamedKey| format!("{}{}", key.name, if key.salt.is_some() { " (salted)" } else { "" });
     Some(parse(text).and_then(|keys| {
         let tenants = Vec::from_iter(keys.iter().map(describe)).join("\n  ");
