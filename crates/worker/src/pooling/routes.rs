@@ -6,7 +6,10 @@ use axum::Router;
 use axum::extract::{Request, State as With};
 use axum::response::Response;
 use axum::routing::{get, post};
-use kvloom_api::{ApiError, ApiType, Detokenize, Header, Pooling, Task, Tokenize, Warm, count_tokens, read_body};
+use kvloom_api::{
+    ApiError, ApiType, Detokenize, Header, Pooling, RequestNotes, Task, Tokenize, Warm, count_tokens, kv_routes,
+    read_body,
+};
 
 use super::{State, inputs};
 use crate::exchange::{self, GivenId, json_response};
@@ -22,6 +25,8 @@ pub(super) fn router(state: Arc<State>) -> Router {
     let generating = ApiType::ALL.into_iter().flat_map(|api| [Some(api.path()), api.render_path()]).flatten();
     let others = generating.chain([Tokenize::PATH, Detokenize::PATH, count_tokens::PATH, Warm::PATH]);
     let mut router = Router::new().route("/health", get(health));
+    // It caches nothing, and a router asks every worker.
+    router = router.route(kv_routes::RESET, post(async || json_response(r#"{"success":true}"#)));
     for path in others.chain(Task::POOLING_ROUTES.map(|(path, _)| path)) {
         router = router
             .route(path, if Task::of_path(path) == own { post(pool) } else { refuse(own, &worker.model_names[0]) });
@@ -39,9 +44,10 @@ async fn pool(With(state): With<Arc<State>>, request: Request) -> Result<Respons
     let (mut head, body) = request.into_parts();
     // The body counts against the budget until the reply, which bounds what may wait.
     let body = read_body(&mut head, body, state.worker.max_body_bytes, &state.worker.body_budget).await?;
-    let (theirs, bytes) = (state.clone(), body.clone());
+    let (theirs, bytes, notes) = (state.clone(), body.clone(), RequestNotes::of(&head.extensions));
     let read = move || {
         let request = Pooling::parse(theirs.worker.task(), &bytes)?;
+        notes.write(|notes| notes.model.clone_from(&request.model));
         inputs::read(&theirs.worker, &request).map(|inputs| (request, inputs))
     };
     let (request, inputs) = exchange::in_lane(Work { body_bytes: body.len(), is_slow: false }, read).await?;
