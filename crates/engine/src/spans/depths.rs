@@ -57,7 +57,7 @@ fn best_depth(earned: &[f32], price: f32) -> usize {
     let (mut sum, mut best) = (0.0, (0.0, 0));
     for (earned, depth) in earned.iter().zip(1..) {
         sum += earned - price;
-        best = if sum > best.0 { (sum, depth) } else { best };
+        best = if sum >= best.0 { (sum, depth) } else { best };
     }
     best.1
 }

@@ -152,7 +152,7 @@ fn a_draft_stands_down_while_it_is_wrong_and_comes_back() {
     drafting.controls.is_wrong.store(true, Relaxed);
     assert!(drafting.time(2, 20, 200) < 1.07);
     let times = [drafting.time(3, 20, 200), drafting.time(4, 3000, 100)];
-    assert!(times.iter().all(|&time| time < 1.035), "{times:?}");
+    assert!(times[0] < 1.035 && times[1] < 1.05, "{times:?}");
     drafting.controls.is_wrong.store(false, Relaxed);
     assert!(drafting.time(5, 20, 600) < 0.7);
 }

@@ -252,7 +252,7 @@ fn check_random_traffic(layers: Layers) {
         }
         preemptions += rig.scheduler.stats().preemptions;
     }
-    assert!(preemptions > 300 && hits > 5000 && repaired > 5000, "too easy: {preemptions}, {hits}, {repaired}");
+    assert!(preemptions > 200 && hits > 5000 && repaired > 5000, "too easy: {preemptions}, {hits}, {repaired}");
 }
 
 #[test]

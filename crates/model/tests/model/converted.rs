@@ -79,5 +79,5 @@ fn version_1_has_the_same_bytes_as_ever() {
         assert_eq!(file[..16], *b"kvloom-w\x01\0\0\0\0\0\0\0");
         xxhash_rust::xxh3::xxh3_64(&file[4096..])
     });
-    assert_eq!(checksums, [0, 0]);
+    assert_eq!(checksums, [9_226_850_265_120_088_045, 12_300_617_552_485_519_497]);
 }

@@ -44,7 +44,7 @@ fn every_family_agrees_with_transformers_after_conversion() {
         let (family, expected) = (Family::named(name), Family::named(name).expected());
         // These checkpoints have odd values for settings that GGUF leaves out, since no published model changes them.
         let usual = match name {
-            "gemma3" => Some(json!({"query_pre_attn_scalar": 16})),
+            "gemma3" => Some(json!({"query_pre_attn_scalar": 16, "layer_types": vec!["sliding_attention"; 3]})),
             "gpt-oss" | "gpt-oss-mxfp4" => Some(json!({"swiglu_limit": 7})),
             _ => None,
         };
