@@ -33,6 +33,11 @@ def post(url: str, body: dict[str, Any]) -> Any:
         return json.load(response)
 
 
+def get(url: str) -> Any:
+    with OPENER.open(url, timeout=300) as response:
+        return json.load(response)
+
+
 def chat(url: str, body: dict[str, object]) -> HTTPResponse:
     return send(f"{url}/v1/chat/completions", {"model": "model", "temperature": 0, "ignore_eos": True, **body})
 
@@ -83,6 +88,24 @@ def running_template(template: str, workers: list[str]) -> Iterator[str]:
             yield url
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def healthy(template: str) -> Iterator[tuple[str, int]]:
+    """Runs a command with the field {port}. Gives its URL and its process id as soon as its /health answers."""
+    port = free_port()
+    command, url = shlex.split(template.replace("{port}", str(port))), f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), OPENER.open(f"{url}/health", timeout=300):
+                    break
+                time.sleep(0.01)
+            else:
+                raise SystemExit(f"did not start: {template}")
+            yield url, process.pid
+        finally:
+            process.terminate()
 
 
 def answers(url: str) -> bool:

@@ -2,7 +2,7 @@
 """Writes cases for `kvloom compare` from a file in SQuAD's format, such as XQuAD's English one.
 
 A question's documents are its own paragraph and others of the same article, which are the likeliest to mislead, filled
-up from other articles and shuffled. With --follow-ups, another question on those documents has been asked and answered first.
+up from other articles and shuffled. With --follow-ups, another question on them has been answered first.
 """
 
 import argparse

@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 FAMILIES = ROOT / "crates/model/tests/data/families"
 CONVERTED = ROOT / "crates/model/tests/data/gguf"
 BLOCKS = ROOT / "crates/kernels/tests/data/blocks.json"
-NAMES = """gemma3 gemma4 gemma4-moe gpt-oss gpt-oss-mxfp4 granite granite4 granite4-mamba granitemoe lfm2 linear llama-odd
-llama3 ministral3 phi3 phi3-long qwen2 qwen3 qwen3-moe-fp8 qwen3.5 qwen3.5-moe smollm3""".split()
+NAMES = """gemma3 gemma4 gemma4-moe gpt-oss gpt-oss-mxfp4 granite granite4 granite4-mamba granitemoe lfm2 linear
+llama-odd llama3 ministral3 phi3 phi3-long qwen2 qwen3 qwen3-moe-fp8 qwen3.5 qwen3.5-moe smollm3""".split()
 # The places of the f16 scales in a block of each type.
 SCALES = {
     "Q4_0": [0],

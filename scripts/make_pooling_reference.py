@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Records what sentence-transformers computes for some texts, and has transformers write a tiny seeded RoBERTa reranker.
+"""Records what sentence-transformers computes for some texts, and has transformers write a tiny RoBERTa reranker.
 
 usage: make_pooling_reference.py    (needs sentence-transformers)
 """
