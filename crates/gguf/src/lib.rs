@@ -1,7 +1,7 @@
 //! The header of a GGUF file: its metadata, and where its tensors are.
 //!
 //! A model's file comes from anywhere, so nothing here allocates by a count that the file has not backed with bytes, and
-//! a header has stated limits. The crates that read this format set aside whatever a header asks for.
+//! a header has stated limits.
 
 mod header;
 mod parts;
