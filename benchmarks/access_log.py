@@ -10,32 +10,21 @@ import asyncio
 import contextlib
 import json
 import random
-import re
 import statistics
 import tempfile
-from pathlib import Path
 
+from fake_workers import END_OF_CHUNKS, STREAM_HEAD, read_message
+from router_cpu import Router
 from servers import WORDS, router_process
 
 USAGE = {"prompt_tokens": 250, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 192}}
 WHOLE = json.dumps({"choices": [{"index": 0, "message": {"content": "word " * 20}}], "usage": USAGE}).encode()
 TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":" word"}}]}\n\n'
 EVENTS = [TOKEN] * 20 + [b"data: %s\n\n" % json.dumps({"choices": [], "usage": USAGE}).encode(), b"data: [DONE]\n\n"]
-END_OF_CHUNKS = b"0\r\n\r\n"
 REPLIES = {
     False: b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(WHOLE), WHOLE),
-    True: b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-    + b"".join(b"%x\r\n%s\r\n" % (len(event), event) for event in EVENTS)
-    + END_OF_CHUNKS,
+    True: STREAM_HEAD + b"".join(b"%x\r\n%s\r\n" % (len(event), event) for event in EVENTS) + END_OF_CHUNKS,
 }
-
-
-async def read_message(reader: asyncio.StreamReader) -> tuple[bytes, bytes]:
-    head = await reader.readuntil(b"\r\n\r\n")
-    if b"chunked" in head:
-        return head, await reader.readuntil(b"\r\n" + END_OF_CHUNKS)
-    length = re.search(rb"content-length: (\d+)", head)
-    return head, await reader.readexactly(int(length[1]) if length else 0)
 
 
 async def worker(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -43,31 +32,6 @@ async def worker(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
         while True:
             _, body = await read_message(reader)
             writer.write(REPLIES[b'"stream": true' in body])
-
-
-class Router:
-    def __init__(self, pid: int, port: int) -> None:
-        self.pid, self.port = pid, port
-
-    def cpu_seconds(self) -> float:
-        """Of all its threads, the log's writer among them, in user and in kernel mode."""
-        threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
-
-    async def converse(self, bodies: list[bytes]) -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        with contextlib.closing(writer):
-            for body in bodies:
-                writer.write(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
-                head, _ = await read_message(reader)
-                assert head.startswith(b"HTTP/1.1 200"), head
-
-    async def microseconds_each(self, bodies: list[bytes], connections: int) -> float:
-        before = self.cpu_seconds()
-        await asyncio.gather(*(self.converse(bodies[first::connections]) for first in range(connections)))
-        # The last lines of the log are written after the last reply.
-        await asyncio.sleep(0.05)
-        return 1e6 * (self.cpu_seconds() - before) / len(bodies)
 
 
 def chat(rng: random.Random, is_streamed: bool) -> bytes:

@@ -1,23 +1,22 @@
 #!/usr/bin/env python3
-"""Runs NVIDIA Dynamo's KV router before the fake workers of a trace replay, and gives it their KV events.
+"""Runs NVIDIA Dynamo's KV router before the fake workers of router_race.py, and gives it their KV events.
 
 Dynamo reaches only its own workers, so each fake worker gets an adapter. The adapter turns token ids back into text
 and forwards it. It also keeps a copy of the worker's LRU cache, and publishes every block that is stored or evicted
-the moment that the request arrives. The tokenizer makes a token of every four letters, as the fake workers count.
+the moment that the request arrives. The tokenizer makes a token of every word, as the fake workers do.
 
 Run it with a Python that has ai-dynamo 1.6.1. Flags that it does not know go to Dynamo's frontend.
 """
 
 import argparse
 import asyncio
-import itertools
+import ctypes
 import json
 import os
 import re
-import string
+import signal
 import subprocess
 import sys
-from collections import OrderedDict
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -25,15 +24,12 @@ from typing import Any
 import aiohttp
 from dynamo.llm import KvEventPublisher, ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import DistributedRuntime
+from fake_workers import BLOCK_TOKENS, CHAT, PrefixCache
 
-BLOCK_TOKENS = 16
-WORDS = [
-    "<unk>",
-    "<eos>",
-    "job-",
-    *string.digits,
-    *map("".join, itertools.product(string.ascii_lowercase + " ", repeat=4)),
-]
+# Every word that `kvloom bench` can send is in the file that makes its text.
+BENCH_TEXT = Path(__file__).parents[1] / "crates/bench/src/load/text.rs"
+WORDS = ["<unk>", "<eos>", *sorted(set(re.findall(r"\b[a-z]+\b", BENCH_TEXT.read_text())))]
+PR_SET_PDEATHSIG = 1
 
 
 def write_model(folder: Path) -> None:
@@ -41,11 +37,10 @@ def write_model(folder: Path) -> None:
     tokenizer = {
         "version": "1.0",
         "added_tokens": [],
-        "pre_tokenizer": {"type": "FixedLength", "length": 4},
-        "decoder": {"type": "Fuse"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {"type": "WordLevel", "unk_token": "<unk>", "vocab": {word: n for n, word in enumerate(WORDS)}},
     }
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 1 << 20}
     files = {
         "tokenizer.json": tokenizer,
@@ -59,33 +54,26 @@ def write_model(folder: Path) -> None:
 
 class Adapter:
     def __init__(self, http: aiohttp.ClientSession, url: str, capacity: int, events: KvEventPublisher) -> None:
-        self.http, self.url, self.capacity, self.events = http, url, capacity, events
-        self.blocks: OrderedDict[int, None] = OrderedDict()
+        self.http, self.url, self.cache, self.events = http, url, PrefixCache(capacity), events
 
-    def admit(self, ids: list[int]) -> None:
-        """Stores a prompt as the worker does: the oldest blocks go first, and a prompt's tail before its head."""
-        pieces = zip(*[iter(ids)] * BLOCK_TOKENS, strict=False)
-        hashes = list(itertools.accumulate(pieces, lambda last, piece: hash((last, piece)), initial=0))[1:]
-        held = sum(1 for _ in itertools.takewhile(self.blocks.__contains__, hashes))
-        for block in reversed(hashes):
-            self.blocks[block] = None
-            self.blocks.move_to_end(block)
+    def publish(self, ids: list[int]) -> None:
+        hashes, held, evicted = self.cache.admit(ids)
         if new := hashes[held:]:
             tokens = ids[held * BLOCK_TOKENS : len(hashes) * BLOCK_TOKENS]
             self.events.publish_stored(tokens, [BLOCK_TOKENS] * len(new), new, hashes[held - 1] if held else None)
-        if evicted := [self.blocks.popitem(last=False)[0] for _ in range(len(self.blocks) - self.capacity)]:
+        if evicted:
             self.events.publish_removed(evicted)
 
     async def generate(self, request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        """The reply's first token is the worker's name for the job, by which the replay finds its record."""
-        ids = list(request["token_ids"])
-        body = {"messages": [{"role": "user", "content": "".join(WORDS[token] for token in ids)}], "stream": True}
-        async with self.http.post(f"{self.url}/v1/chat/completions", json=body) as reply:
-            self.admit(ids)
-            if job := re.search(rb"job-(\d+)", await reply.content.readline()):
-                yield {"token_ids": [WORDS.index(word) for word in ["job-", *job[1].decode()]]}
-            await reply.read()
-        yield {"token_ids": [WORDS.index("0")], "finish_reason": "stop"}
+        ids, token = list(request["token_ids"]), [WORDS.index("the")]
+        messages = [{"role": "user", "content": " ".join(map(WORDS.__getitem__, ids))}]
+        body = {"messages": messages, "max_tokens": request["stop_conditions"]["max_tokens"], "stream": True}
+        async with self.http.post(f"{self.url}{CHAT}", json=body) as reply:
+            self.publish(ids)
+            await reply.content.readline()
+            yield {"token_ids": token}
+            *_, last, _done = re.findall(rb"data: (.*)", await reply.read())
+        yield {"token_ids": token, "finish_reason": "length", "completion_usage": json.loads(last)["usage"]}
 
 
 async def serve(http: aiohttp.ClientSession, url: str, model: Path) -> None:
@@ -129,9 +117,10 @@ def main() -> None:
     write_model(args.dir / "model")
     command = [sys.executable, "-m", "dynamo.frontend", "--discovery-backend", "file", "--router-mode", "kv"]
     command += ["--http-host", "127.0.0.1", "--http-port", args.port]
-    with subprocess.Popen(
-        [*command, "--router-min-initial-workers", str(len(args.workers)), *frontend_flags]
-    ) as frontend:
+    command += ["--router-min-initial-workers", str(len(args.workers)), *frontend_flags]
+    # The race ends this process with SIGKILL, so the kernel must end the frontend.
+    prctl = ctypes.CDLL(None).prctl
+    with subprocess.Popen(command, preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)) as frontend:
         try:
             asyncio.run(serve_all(args.workers, args.dir / "model"))
         finally:
