@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import numpy as np  # type: ignore[import-not-found]
 import onnxruntime  # type: ignore[import-not-found]
 import sentence_transformers  # type: ignore[import-not-found]
 import torch  # type: ignore[import-not-found]

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import numpy as np  # type: ignore[import-not-found]
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = ROOT / "crates/model/tests/data/families"

@@ -1,18 +1,21 @@
 //! Keeps an [`AccessRecord`] of each request to an HTTP app.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::middleware::{Next, from_fn};
 use axum::response::Response;
+use axum::routing::Route;
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Method};
 use http_body::{Body as _, Frame, SizeHint};
 use kvloom_api::RequestNotes;
+use tower::Service;
+use tower::layer::layer_fn;
 
 use super::AccessRecord;
 
@@ -22,23 +25,41 @@ pub(crate) struct ClientAddress(pub IpAddr);
 
 /// Records the routes that `app` has so far. A request that is being recorded already passes untouched.
 pub(crate) fn record_requests<S: Clone + Send + Sync + 'static>(app: axum::Router<S>) -> axum::Router<S> {
-    app.layer(from_fn(record))
+    app.layer(layer_fn(Recording))
 }
 
-async fn record(request: Request, next: Next) -> Response {
-    if request.extensions().get::<RequestNotes>().is_some() {
-        return next.run(request).await;
+/// Written out because `axum::middleware::from_fn` clones and boxes the route for every request.
+#[derive(Clone)]
+struct Recording(Route);
+
+impl Service<Request> for Recording {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Response, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Service::<Request>::poll_ready(&mut self.0, cx)
     }
-    let (mut head, body) = request.into_parts();
-    let mut record = AccessRecord::start(&head.method, head.uri.path(), &mut head.headers);
-    record.client = head.extensions.get().map(|ClientAddress(address)| *address);
-    head.extensions.insert(record.notes.clone());
-    head.extensions.insert(record.tenant.clone());
-    let wants_body = head.method != Method::HEAD;
-    let (mut head, body) = next.run(Request::from_parts(head, body)).await.into_parts();
-    record.answered(head.status, &head.headers, head.extensions.remove());
-    let unsent = if wants_body { body.size_hint().exact().or_else(|| content_length(&head.headers)) } else { Some(0) };
-    Response::from_parts(head, Body::new(RecordedBody { body, unsent, record }))
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        if request.extensions().get::<RequestNotes>().is_some() {
+            return Box::pin(self.0.call(request));
+        }
+        let (mut head, body) = request.into_parts();
+        let mut record = AccessRecord::start(&head.method, head.uri.path(), &mut head.headers);
+        record.client = head.extensions.get().map(|ClientAddress(address)| *address);
+        head.extensions.insert(record.notes.clone());
+        head.extensions.insert(record.tenant.clone());
+        let wants_body = head.method != Method::HEAD;
+        let response = self.0.call(Request::from_parts(head, body));
+        Box::pin(async move {
+            let (mut head, body) = response.await?.into_parts();
+            record.answered(head.status, &head.headers, head.extensions.remove());
+            let unsent =
+                if wants_body { body.size_hint().exact().or_else(|| content_length(&head.headers)) } else { Some(0) };
+            Ok(Response::from_parts(head, Body::new(RecordedBody { body, unsent, record })))
+        })
+    }
 }
 
 fn content_length(headers: &HeaderMap) -> Option<u64> {
