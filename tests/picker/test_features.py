@@ -99,6 +99,19 @@ def test_the_live_page_shows_what_was_picked(rig):
     assert "Recent requests" in fetch(rig.picker.metrics_url.replace("/metrics", "/")).text
 
 
+def test_the_live_page_tells_served_cancelled_rejected_and_refused_requests_apart(rig):
+    rig, token = rig(), b'data: {"choices":[{"text":"a"}]}\n\n'
+    for status, body, is_whole in [("200", token, True), ("200", token, False), ("400", b"{}", True)]:
+        exchange = rig.ask({**HELLO, "stream": True}).verdict()
+        exchange.body("request_body")
+        exchange.respond(**{":status": status})
+        exchange.send(response_body={"body": body, "end_of_stream": is_whole}).outbox.put(None)
+        list(exchange.replies)
+    assert rig.route(b"not JSON").status == 400
+    shown = [(one["outcome"], one["status"]) for one in reversed(page(rig, "/kvloom/live")["recent"])]
+    assert shown == [("served", 200), ("abandoned", 200), ("rejected", 400), ("refused", 400)]
+
+
 def test_a_rank_is_reached_through_the_primary_port(rig):
     rig = rig("plugins: [{type: data-parallel-profile-handler, parameters: {primaryPort: 7000}}]")
     exchange = rig.route(HELLO)

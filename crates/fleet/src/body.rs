@@ -10,7 +10,7 @@ use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use http::StatusCode;
-use http_body::{Frame, SizeHint};
+use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use kvloom_api::{ReplyObserver, ReportedUsage, sse};
 use kvloom_net::upstream::SendError;
@@ -49,13 +49,15 @@ pub async fn watch(
 ) -> Result<Response, SendError> {
     let (mut head, rest) = sent.inspect_err(|error| leg.not_answered(error))?.into_parts();
     if !head.status.is_success() {
+        leg.note_reply(Some(head.status), true);
         if is_workers_fault(head.status) {
             leg.set_ending(Ending::Failed);
         }
         return Ok(Response::from_parts(head, rest));
     }
     let observer = ReplyObserver::new(first_token == FirstToken::InStream || sse::is_stream(&head.headers));
-    let mut body = WatchedBody { first: None, rest, leg, observer, first_token, blame: Blame::default() };
+    let (status, blame) = (head.status, Blame::default());
+    let mut body = WatchedBody { first: None, rest, status, has_ended: false, leg, observer, first_token, blame };
     if first_token == FirstToken::InStream {
         head.extensions.insert(body.blame.clone());
     }
@@ -78,6 +80,9 @@ pub fn is_worth_retrying(status: StatusCode) -> bool {
 struct WatchedBody {
     first: Option<Bytes>,
     rest: Body,
+    status: StatusCode,
+    /// Whether `rest` has been read to its end.
+    has_ended: bool,
     leg: Leg,
     observer: ReplyObserver,
     first_token: FirstToken,
@@ -109,7 +114,8 @@ impl http_body::Body for WatchedBody {
                 }
             }
             Some(Err(_)) => self.blame.lay(),
-            Some(Ok(_)) | None => {}
+            Some(Ok(_)) => {}
+            None => self.has_ended = true,
         }
         Poll::Ready(frame)
     }
@@ -132,5 +138,7 @@ impl Drop for WatchedBody {
             self.leg.set_ending(served(usage));
             self.leg.repaired(usage.recomputed_tokens.unwrap_or(0));
         }
+        let is_complete = self.has_ended || self.is_end_stream() || self.observer.is_complete();
+        self.leg.note_reply(Some(self.status), is_complete);
     }
 }

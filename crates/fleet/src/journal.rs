@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use http::StatusCode;
 use kvloom_route::{Ending, Miss, Seconds, Tokens};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -15,7 +16,7 @@ const RECORDS: usize = 512;
 /// One inference request's stay on the worker that decodes it.
 #[derive(Clone, Debug)]
 pub(crate) struct RequestRecord {
-    /// The hash of its fairness id.
+    /// Its [`tenant_hash`].
     pub tenant: u64,
     pub arrived: Seconds,
     pub first_token: Option<Seconds>,
@@ -27,21 +28,48 @@ pub(crate) struct RequestRecord {
     /// Tokens of spans that were found, and yet computed again.
     pub repaired: Tokens,
     pub miss: Miss,
+    /// The status of the worker's reply, if there was one.
+    pub status: Option<StatusCode>,
+    /// Whether the reply reached its end.
+    pub is_complete: bool,
+    /// Whether `cached` is the router's estimate, and not the worker's count.
+    pub is_estimated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Served,
+    /// The client left, or flow control evicted the request, before the reply's end.
+    Abandoned,
+    /// The worker found fault with the request, or was too busy for it.
+    Rejected,
+    /// The worker failed.
+    Failed,
+    /// The router answered with an error of its own.
+    Refused,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
-    pub record: RequestRecord,
+    /// Its [`tenant_hash`].
+    pub tenant: u64,
     pub ended: Seconds,
-    pub ending: Ending,
+    pub outcome: Outcome,
+    pub status: Option<StatusCode>,
+    /// `None` if the router refused it.
+    pub record: Option<RequestRecord>,
 }
 
-/// Totals over the requests that were served.
+/// Totals over the requests that were served, and a count of those that the router refused.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct Tally {
     pub requests: u64,
     pub prompt_tokens: Tokens,
     pub cached_tokens: Tokens,
+    /// How many of `requests` have the router's estimate in place of the worker's count.
+    pub estimated_requests: u64,
+    pub refused_requests: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -62,25 +90,43 @@ impl Journal {
             let estimate = usage.prompt as f64 * record.cached as f64 / record.prompt.max(1) as f64;
             let found = usage.cached.unwrap_or(estimate as Tokens).min(usage.prompt);
             (record.prompt, record.cached) = (usage.prompt, found.saturating_sub(record.repaired));
+            record.is_estimated = usage.cached.is_none();
         }
+        let outcome = match ending {
+            Ending::Failed => Outcome::Failed,
+            _ if !record.is_complete => Outcome::Abandoned,
+            Ending::Abandoned => Outcome::Rejected,
+            Ending::Served(_) => Outcome::Served,
+        };
+        self.add(Entry { tenant: record.tenant, ended: now, outcome, status: record.status, record: Some(record) });
+    }
+
+    pub(crate) fn record_refusal(&self, now: Seconds, tenant: u64, status: StatusCode) {
+        self.add(Entry { tenant, ended: now, outcome: Outcome::Refused, status: Some(status), record: None });
+    }
+
+    fn add(&self, entry: Entry) {
         let History { total, periods, entries } = &mut *self.0.lock();
-        if let Ending::Served(_) = ending {
-            let number = (now / PERIOD) as u64;
-            if periods.back().is_none_or(|&(last, _)| last < number) {
-                periods.retain(|&(earlier, _)| earlier + PERIODS > number);
-                periods.push_back((number, Tally::default()));
-            }
-            periods.back_mut().into_iter().map(|(_, tally)| tally).chain([total]).for_each(|tally| tally.add(&record));
+        let number = (entry.ended / PERIOD) as u64;
+        if periods.back().is_none_or(|&(last, _)| last < number) {
+            periods.retain(|&(earlier, _)| earlier + PERIODS > number);
+            periods.push_back((number, Tally::default()));
         }
+        periods.back_mut().into_iter().map(|(_, tally)| tally).chain([total]).for_each(|tally| tally.add(&entry));
         if entries.len() == RECORDS {
             entries.pop_front();
         }
-        entries.push_back(Entry { record, ended: now, ending });
+        entries.push_back(entry);
     }
 
     pub(crate) fn read(&self) -> History {
         self.0.lock().clone()
     }
+}
+
+/// Tells tenants apart without keeping their fairness ids.
+pub(crate) fn tenant_hash(tenant: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(tenant.as_bytes())
 }
 
 impl History {
@@ -93,8 +139,11 @@ impl History {
 }
 
 impl Tally {
-    fn add(&mut self, record: &RequestRecord) {
+    fn add(&mut self, entry: &Entry) {
+        self.refused_requests += u64::from(entry.outcome == Outcome::Refused);
+        let Some(record) = entry.record.as_ref().filter(|_| entry.outcome == Outcome::Served) else { return };
         self.requests += 1;
+        self.estimated_requests += u64::from(record.is_estimated);
         self.prompt_tokens = self.prompt_tokens.saturating_add(record.prompt);
         self.cached_tokens = self.cached_tokens.saturating_add(record.cached);
     }

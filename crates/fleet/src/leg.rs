@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::StatusCode;
 use kvloom_net::upstream::SendError;
 use kvloom_route::{
     Ending, EndpointId, Placement, Prediction, Rejection, RequestId, Role, RoutingRequest, Seconds, Tokens,
@@ -9,7 +10,7 @@ use kvloom_route::{
 use tokio::sync::oneshot;
 
 use crate::driver::{Answer, Placed};
-use crate::journal::RequestRecord;
+use crate::journal::{RequestRecord, tenant_hash};
 use crate::stored::IdSearch;
 use crate::{Fleet, Member};
 
@@ -175,7 +176,7 @@ impl Leg {
     pub fn show_on_live_page(&mut self, tenant: &str) {
         let Placement { prefix, miss, .. } = self.placement;
         self.guard.record = Some(RequestRecord {
-            tenant: xxhash_rust::xxh3::xxh3_64(tenant.as_bytes()),
+            tenant: tenant_hash(tenant),
             arrived: self.guard.submitted,
             first_token: None,
             worker: self.member.name().into(),
@@ -184,7 +185,20 @@ impl Leg {
             cached: prefix.matched,
             repaired: 0,
             miss,
+            status: None,
+            is_complete: false,
+            is_estimated: true,
         });
+    }
+
+    /// The router refuses the request after all, and the worker sees nothing of it.
+    pub fn hide_from_live_page(&mut self) {
+        self.guard.record = None;
+    }
+
+    /// Notes the worker's reply for the live page. Without a complete one, the request is shown as cancelled.
+    pub fn note_reply(&mut self, status: Option<StatusCode>, is_complete: bool) {
+        self.guard.record.iter_mut().for_each(|record| (record.status, record.is_complete) = (status, is_complete));
     }
 
     /// Notes for the live page that `member` has computed the prompt.
@@ -231,8 +245,9 @@ impl Leg {
     }
 
     pub(crate) fn not_answered(&mut self, error: &SendError) {
-        if !matches!(error, SendError::Exhausted(_)) {
-            self.set_ending(Ending::Failed);
+        match error {
+            SendError::Exhausted(_) => self.hide_from_live_page(),
+            SendError::Unreachable(_) | SendError::Failed(_) => self.set_ending(Ending::Failed),
         }
         if let SendError::Unreachable(cause) = error {
             self.guard.fleet.mark_down(&self.member, cause);

@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use kvloom_api::kv_routes::PREFIX_HEADER;
 use kvloom_api::{ApiType, BodyBuffer, REQUEST_ID, kv_routes};
 use kvloom_fleet::discovery::Restorer;
+use kvloom_fleet::pages::show_refusal;
 use kvloom_fleet::{Member, Prepared, Route};
 use kvloom_net::access::{self, AccessRecord};
 use kvloom_net::intake::Intake;
@@ -101,6 +103,7 @@ pub(crate) async fn run(picker: &Picker, Call { mut inbound, outbound, .. }: Cal
     match stop {
         Stop::Broken(status) => Err(status),
         Stop::Refused(refusal) => {
+            show_refusal(&picker.fleet, None, refusal.status);
             let tracked = exchange.tracked.take();
             tracked
                 .unwrap_or_else(|| picker.metrics.track(arrived, "", &RoutingRequest::default(), 0))
@@ -298,12 +301,17 @@ impl Exchange<'_> {
     /// The response has been seen to its end.
     fn complete(&mut self) {
         self.record.take().into_iter().for_each(|mut record| record.completed());
-        self.end();
+        self.end(true);
     }
 
-    /// Gives back what the request has taken.
-    fn end(&mut self) {
-        let (placed, tracked) = (self.placed.take(), self.tracked.take());
+    /// Gives back what the request has taken. `is_over` is whether the proxy has shown the reply's end.
+    fn end(&mut self, is_over: bool) {
+        let (mut placed, tracked) = (self.placed.take(), self.tracked.take());
+        if let Some(placed) = &mut placed {
+            let (relay, sees_replies) = (self.relay.as_ref(), self.picker.sees_replies.fetch_or(is_over, Relaxed));
+            let is_complete = is_over || !sees_replies || relay.is_some_and(Relay::is_complete);
+            placed.route.decode.note_reply(relay.map(|relay| relay.status), is_complete);
+        }
         if let Some(((mut placed, tracked), relay)) = placed.zip(tracked).zip(self.relay.as_mut()) {
             let ending = relay.ending();
             placed.route.decode.set_ending(ending);
@@ -314,6 +322,6 @@ impl Exchange<'_> {
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
-        self.end();
+        self.end(false);
     }
 }

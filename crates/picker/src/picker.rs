@@ -1,6 +1,7 @@
 //! The picker's settings and state.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use kvloom_config::Parser;
@@ -54,6 +55,8 @@ pub struct Picker {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) metrics: Metrics,
     pub(crate) phase: watch::Sender<Phase>,
+    /// Whether the proxy has ever shown the end of a reply. It may be set to show none.
+    pub(crate) sees_replies: AtomicBool,
 }
 
 impl Picker {
@@ -63,7 +66,8 @@ impl Picker {
         let fleet = Fleet::start(config, Vec::new()).await?;
         let intake = Intake::new(options.max_body_size, options.max_total_body_size);
         let metrics = Metrics::new(&fleet, options.pool_name.clone());
-        Ok(Arc::new(Self { options, intake, fleet, metrics, phase: watch::Sender::new(Phase::Serving) }))
+        let (phase, sees_replies) = (watch::Sender::new(Phase::Serving), AtomicBool::new(false));
+        Ok(Arc::new(Self { options, intake, fleet, metrics, phase, sees_replies }))
     }
 
     /// Fails the readiness check from now on.

@@ -47,6 +47,11 @@ impl Relay {
         Some(self.restorer.as_mut().map_or_else(|| chunk.clone(), |restorer| restorer.push(&chunk, is_last)))
     }
 
+    /// Whether the client may hang up without cancelling anything.
+    pub(crate) fn is_complete(&self) -> bool {
+        !self.status.is_success() || self.observer.is_complete()
+    }
+
     pub(crate) fn ending(&mut self) -> Ending {
         match self.status {
             status if is_workers_fault(status) => Ending::Failed,

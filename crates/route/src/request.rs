@@ -29,6 +29,8 @@ pub struct RoutingRequest {
     pub streamed: bool,
     /// Whether the decode worker must compute the prompt itself, because the KV connector cannot split this request.
     pub never_split: bool,
+    /// Whether it is for a route whose prompt is not read, such as `/tokenize`.
+    pub is_utility: bool,
     /// Whether its worker cannot be told to pull the prompt from another.
     pub never_pull: bool,
     /// Higher goes first, as in llm-d. A body's `priority`, where lower goes first, is negated when it is read.

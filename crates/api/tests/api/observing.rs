@@ -50,6 +50,22 @@ fn usage_is_found_wherever_it_is_and_nothing_passes_for_it() {
 }
 
 #[test]
+fn a_stream_is_complete_at_its_last_event_whatever_its_text_says() {
+    for (api, text) in ApiType::ALL.into_iter().flat_map(|api| ["[DONE]", "message_stop"].map(|text| (api, text))) {
+        let (_, mut reply) = parse(api, json!({"stream": true}));
+        let (prompt, finish) = (Some(PromptInfo::default()), Some(Finish::Length));
+        let mut events = reply.chunks(&header(), Output { prompt, text: text.into(), finish, ..Output::default() });
+        events.extend(reply.close(&header(), Ok(Usage::default())));
+        let mut observer = ReplyObserver::new(true);
+        let first_complete = events.iter().position(|event| {
+            observer.observe(&format!("data: {}\n\n", event.data).into());
+            observer.is_complete()
+        });
+        assert_eq!(first_complete, Some(events.len() - 1), "{api:?}");
+    }
+}
+
+#[test]
 fn sglangs_own_route_shows_its_first_token_and_its_counts() {
     let reply = |count| {
         let counts = json!({"prompt_tokens": 100, "completion_tokens": count, "cached_tokens": 48});

@@ -5,11 +5,10 @@ use axum::response::{Html, IntoResponse, Response};
 use http::StatusCode;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, WWW_AUTHENTICATE};
 use kvloom_net::keys::KeyHolder;
-use kvloom_route::{Ending, Role, Seconds, Status};
+use kvloom_route::{Role, Seconds, Status};
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_64;
 
-use crate::journal::{Entry, PERIOD};
+use crate::journal::{Entry, PERIOD, tenant_hash};
 use crate::{Fleet, Member};
 
 pub const LIVE_PATH: &str = "/kvloom/live";
@@ -19,10 +18,11 @@ const SHOWN_REQUESTS: usize = 50;
 pub fn live_page(is_allowed: bool) -> Response {
     let nonce = uuid::Uuid::new_v4().simple();
     let page = format!(
-        "{}<style nonce={nonce}>{}</style><script nonce={nonce} type=module>{}{}</script>",
+        "{}<style nonce={nonce}>{}</style><script nonce={nonce} type=module>{}{}{}</script>",
         include_str!("page.html"),
         include_str!("page.css"),
         include_str!("page.js"),
+        include_str!("recent.js"),
         include_str!("chat.js"),
     );
     let policy = format!(
@@ -35,11 +35,20 @@ pub fn live_page(is_allowed: bool) -> Response {
     (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], page).into_response()
 }
 
+/// Shows a request that the router or the picker has answered with an error of its own.
+pub fn show_refusal(fleet: &Fleet, holder: Option<KeyHolder>, status: StatusCode) {
+    fleet.journal.record_refusal(fleet.now(), holder.map_or(0, tenant_of), status);
+}
+
+fn tenant_of(KeyHolder(number): KeyHolder) -> u64 {
+    tenant_hash(&number.to_string())
+}
+
 /// The holder of one of several keys is shown only its own requests.
 pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>) -> Response {
     let (now, history, members) = (fleet.now(), fleet.journal.read(), fleet.members());
-    let tenant = holder.map(|KeyHolder(number)| xxh3_64(number.to_string().as_bytes()));
-    let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.record.tenant == tenant);
+    let tenant = holder.map(tenant_of);
+    let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.tenant == tenant);
     let recent = history.entries.iter().rev().filter(is_own).take(SHOWN_REQUESTS);
     let rates: Vec<_> = members.iter().filter_map(|(_, status)| status.prefill_rate).collect();
     let figures = json!({
@@ -63,6 +72,7 @@ fn worker(member: &Member, status: &Status) -> Value {
         Status { breaker_open: true, .. } => "resting",
         _ => "up",
     };
+    let has_events = member.events.get().is_some();
     json!({
         "name": member.name(),
         "role": member.role.map_or("none", Role::name),
@@ -71,27 +81,25 @@ fn worker(member: &Member, status: &Status) -> Value {
         "requests_in_flight": status.load.requests,
         "queued_prefill_tokens": status.load.queued_prefill,
         "prefill_tokens_per_s": status.prefill_rate,
-        "cached_tokens": if member.events.get().is_some() { status.reported_tokens } else { status.indexed_tokens },
+        "cached_tokens": if has_events { status.reported_tokens } else { status.indexed_tokens },
+        "estimated": !has_events,
         "cache_capacity_tokens": status.cache_capacity,
     })
 }
 
-fn request(now: Seconds, Entry { record, ended, ending }: &Entry) -> Value {
-    let (outcome, usage) = match *ending {
-        Ending::Served(usage) => ("served", usage),
-        Ending::Abandoned => ("abandoned", None),
-        Ending::Failed => ("failed", None),
-    };
+fn request(now: Seconds, Entry { record, ended, outcome, status, .. }: &Entry) -> Value {
+    let record = record.as_ref();
     json!({
         "age_s": now - ended,
         "outcome": outcome,
-        "worker": &*record.worker,
-        "prefill_worker": record.prefill_worker.as_deref(),
-        "prompt_tokens": record.prompt,
-        "cached_tokens": record.cached,
-        "estimated": usage.is_none_or(|usage| usage.cached.is_none()),
-        "miss": record.miss.name(),
-        "first_token_s": record.first_token.map(|time| time - record.arrived),
-        "duration_s": ended - record.arrived,
+        "status": status.map(|status| status.as_u16()),
+        "worker": record.map(|record| &*record.worker),
+        "prefill_worker": record.and_then(|record| record.prefill_worker.as_deref()),
+        "prompt_tokens": record.map(|record| record.prompt),
+        "cached_tokens": record.map(|record| record.cached),
+        "estimated": record.map(|record| record.is_estimated),
+        "miss": record.map(|record| record.miss.name()),
+        "first_token_s": record.and_then(|record| Some(record.first_token? - record.arrived)),
+        "duration_s": record.map(|record| ended - record.arrived),
     })
 }

@@ -5,5 +5,5 @@ mod live;
 mod metrics;
 
 pub use explain::{EXPLAIN_PATH, explain};
-pub use live::{LIVE_PATH, live_figures, live_page};
+pub use live::{LIVE_PATH, live_figures, live_page, show_refusal};
 pub use metrics::register_metrics;

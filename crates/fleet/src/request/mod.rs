@@ -119,6 +119,7 @@ impl Fleet {
             objective.map_or_else(|| self.own_priority(&incoming, pool.as_deref(), request.priority), i64::from);
         request.sheddable = objective.is_some_and(|priority| priority < 0);
         request.bytes = body.len() as u64;
+        request.is_utility = incoming.api.is_none() && !incoming.warms_spans;
         // A sidecar reads the request itself, so it may split one that the picker's parsers do not take.
         request.never_pull = incoming.api.is_none();
         request.never_split = incoming.api.is_none() && (incoming.warms_spans || !self.config.scheduler.behind_sidecar);

@@ -84,11 +84,13 @@ impl Gateway {
         if !route.encode.is_empty()
             && let Err(rejection) = Box::pin(self.encode(client, &mut route)).await
         {
+            route.decode.hide_from_live_page();
             return Ok(refuse(&self.fleet, client.api, &client.routing, rejection));
         }
         let has_peer = route.prefill.is_some() || route.source.is_some();
         let sent = if has_peer { Box::pin(self.split(client, &mut route)).await } else { None };
         if let Some(api) = client.api.filter(|_| sent.is_none() && self.needs_prefill(client)) {
+            route.decode.hide_from_live_page();
             return Ok((Extension(Shed), no_prefill_worker(api)).into_response());
         }
         let Route { decode, mut eviction, reply_headers, .. } = route;

@@ -124,6 +124,7 @@ async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Res
 async fn proxy(gateway: Gateway, api: Option<ApiType>, envelope: ApiType, mut request: Request) -> Response {
     let id = assign_id(request.headers_mut(), api);
     let trace = request.headers().get("traceparent").cloned();
+    let holder = request.extensions().get().copied();
     let mut response = match ClientRequest::read(&gateway, api, request).await {
         Ok((mut client, restorer)) => {
             let response = gateway.forward(&mut client, Vec::new()).await;
@@ -134,6 +135,10 @@ async fn proxy(gateway: Gateway, api: Option<ApiType>, envelope: ApiType, mut re
     let worker = response.headers().get(WORKER_HEADER);
     tracing::debug!(?id, ?trace, ?worker, status = response.status().as_u16(), "answered");
     gateway.fleet.metrics.answered(response.status());
+    // A 502 tells of a worker's failure, which the page shows already.
+    if api.is_some() && worker.is_none() && response.status() != StatusCode::BAD_GATEWAY {
+        pages::show_refusal(&gateway.fleet, holder, response.status());
+    }
     response.headers_mut().insert(REQUEST_ID, id);
     envelope.in_own_envelope(response)
 }

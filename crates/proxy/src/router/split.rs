@@ -43,7 +43,10 @@ impl Gateway {
                     retries = fewer;
                     match route.retry(Role::Prefill, &[member.id]).await {
                         Ok(()) => continue,
-                        Err(rejection) => return Some(Ok(refuse(&self.fleet, client.api, &client.routing, rejection))),
+                        Err(rejection) => {
+                            route.decode.hide_from_live_page();
+                            return Some(Ok(refuse(&self.fleet, client.api, &client.routing, rejection)));
+                        }
                     }
                 }
                 Err(failure) => return Some(Err(decode_error(failure))),

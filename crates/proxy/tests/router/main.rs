@@ -4,6 +4,7 @@ mod engines;
 mod failover;
 mod failures;
 mod forwarding;
+mod live;
 mod load;
 mod operations;
 mod server;

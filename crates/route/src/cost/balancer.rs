@@ -55,6 +55,11 @@ impl PendingLeg {
         let may_pull = role != Role::Encode && !request.never_pull && !request.only_if_cached;
         Self { request, role, tenant, avoid: avoid.to_vec(), may_pull, tentative: Cell::new(None) }
     }
+
+    /// Its place in [`Balancer::turns`].
+    fn rotation(&self) -> usize {
+        if self.request.is_utility { Role::ALL.len() } else { self.role as usize }
+    }
 }
 
 /// The endpoint that a held leg waits for.
@@ -78,8 +83,9 @@ pub(crate) struct Balancer {
     /// The holders of prefixes in each role, kept while the fleet is large.
     directories: [Directory; 3],
     /// For each role, the id at which the search for the cheapest starts. Only ties move it, so that the turns of
-    /// old conversations do not decide where new ones go.
-    turns: [usize; 3],
+    /// old conversations do not decide where new ones go. The last is for utility requests, such as
+    /// `/tokenize`, which would otherwise use up the turns between a client's chat requests.
+    turns: [usize; 4],
     last_request: RequestId,
     pub reuse: Reuse,
     /// The homes of conversations and of llm-d's sessions. Its places are the endpoints' numbers.
@@ -168,7 +174,7 @@ impl Balancer {
             config,
             endpoints,
             directories,
-            turns: [0; 3],
+            turns: [0; 4],
             last_request: RequestId(0),
             reuse: Reuse::default(),
             homes,
@@ -216,7 +222,7 @@ impl Balancer {
         now: Seconds,
         leg: &'a PendingLeg,
     ) -> Result<impl Iterator<Item = &'a Endpoint> + Clone, Rejection> {
-        let able = self.endpoints.in_turn(self.turns[leg.role as usize]).filter(self.suits(leg)?);
+        let able = self.endpoints.in_turn(self.turns[leg.rotation()]).filter(self.suits(leg)?);
         able.clone().next().ok_or(Rejection::NoEndpoint)?;
         Ok(without_open_breakers(now, able))
     }
@@ -251,7 +257,7 @@ impl Balancer {
         let suits = self.suits(leg).ok()?;
         let is_ready =
             |one: &&Endpoint| suits(one) && one.has_slot(self.config.max_in_flight) && !one.breaker.is_open(now);
-        let in_turn = self.endpoints.in_turn(self.turns[leg.role as usize]).filter(is_ready);
+        let in_turn = self.endpoints.in_turn(self.turns[leg.rotation()]).filter(is_ready);
         let mut listed: Vec<_> = in_turn.take(SAMPLE_IN_TURN).collect();
         let with_room = self.endpoints.with_room(now, leg.role, listed.last()?.id.0 + 1).filter(is_ready);
         add_new(&mut listed, with_room.take(SAMPLE_WITH_ROOM));
@@ -445,7 +451,7 @@ impl Balancer {
     pub(crate) fn commit(&mut self, id: RequestId, leg: &PendingLeg, choice: &Choice) {
         let winner = choice.winner();
         if choice.moves_turn() {
-            self.turns[leg.role as usize] = winner.id.0 + 1;
+            self.turns[leg.rotation()] = winner.id.0 + 1;
         }
         if let Some(fleet_tokens) = self.directory_tokens(winner.id) {
             self.directories[leg.role as usize].record(&leg.request.prompt, winner.id, fleet_tokens);
