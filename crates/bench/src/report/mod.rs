@@ -1,5 +1,6 @@
 //! Some runs side by side: as a table, as one JSON object, or as a page with plots.
 
+mod answer;
 mod page;
 mod plot;
 
@@ -8,7 +9,7 @@ use std::fmt;
 use kvloom_route::Seconds;
 use serde::Serialize;
 
-use crate::planning::Attempt;
+use crate::planning::{Attempt, Goal, Plan};
 use crate::run::{Run, Summary, Targets};
 
 pub struct Report {
@@ -18,6 +19,8 @@ pub struct Report {
     runs: Vec<Run>,
     summaries: Vec<Summary>,
     attempts: Vec<Attempt>,
+    /// The share of requests that a plan had to keep within the targets. `None` if this is not a plan.
+    required_attainment: Option<f64>,
 }
 
 type Figure = (&'static str, fn(&Summary) -> Option<String>);
@@ -60,10 +63,16 @@ const OPTIONAL_FIGURES: [Figure; 5] = [
 ];
 
 impl Report {
-    pub fn new(mut notes: Vec<String>, targets: Targets, runs: Vec<Run>, attempts: Vec<Attempt>) -> Self {
+    pub fn new(mut notes: Vec<String>, targets: Targets, runs: Vec<Run>) -> Self {
         let [first, each] = [targets.ttft_target_s, targets.tpot_target_s].map(time);
         notes.push(format!("Targets: {first} to the first token, {each} for each later one"));
-        Self { notes, targets, summaries: runs.iter().map(|run| run.summary(targets)).collect(), runs, attempts }
+        let summaries = runs.iter().map(|run| run.summary(targets)).collect();
+        Self { notes, targets, summaries, runs, attempts: Vec::new(), required_attainment: None }
+    }
+
+    pub fn of_plan(mut notes: Vec<String>, goal: Goal, Plan { runs, attempts }: Plan) -> Self {
+        notes.push(format!("The smallest fleets that keep {}% within the targets", (100.0 * goal.attainment) as f32));
+        Self { attempts, required_attainment: Some(goal.attainment), ..Self::new(notes, goal.targets, runs) }
     }
 
     /// The first run's figures are at the top, and every run's under `runs`.
@@ -74,13 +83,17 @@ impl Report {
             first: Option<&'a Summary>,
             #[serde(flatten)]
             targets: Targets,
+            answer: String,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            best_run: Option<usize>,
             notes: &'a [String],
             runs: &'a [Summary],
             #[serde(skip_serializing_if = "<[_]>::is_empty")]
             attempts: &'a [Attempt],
         }
         let Self { notes, targets, summaries, attempts, .. } = self;
-        Json { first: summaries.first(), targets: *targets, notes, runs: summaries, attempts }
+        let (answer, best_run) = (self.answer(), self.best());
+        Json { first: summaries.first(), targets: *targets, answer, best_run, notes, runs: summaries, attempts }
     }
 
     /// The runs' names, then a row for each figure.
@@ -112,7 +125,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // A server's words must not steer the terminal.
         let tame = |text: &str| text.replace(char::is_control, " ");
-        self.notes.iter().try_for_each(|note| writeln!(f, "{}", tame(note)))?;
+        writeln!(f, "{}\n", tame(&self.answer()))?;
+        self.notes.iter().chain(&self.remarks()).try_for_each(|note| writeln!(f, "{}", tame(note)))?;
         let table = self.table();
         let width = |column: usize| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200);
         for row in &table {

@@ -17,13 +17,13 @@ use crate::tools::workload::WorkloadFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
-    /// Any OpenAI-compatible server
+    /// The address of any OpenAI-compatible server
     #[arg(default_value = DEFAULT_URL)]
     url: BaseUrl,
     #[command(flatten)]
     client: ClientFlags,
     /// Play a trace in Mooncake's format, or recorded agent sessions (a .json file, a folder, a .tar or a .tar.xz), in
-    /// place of a made-up workload
+    /// place of a synthetic workload
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Run no workload: measure one idle worker, and write its speeds for `kvloom simulate --calibration`
@@ -38,10 +38,11 @@ pub(crate) struct Command {
     /// Let replies end early, for a server that refuses vLLM's `ignore_eos`
     #[arg(long)]
     obey_eos: bool,
-    /// A request that takes longer is an error
+    /// A request that takes longer than this counts as an error
     #[arg(long, value_name = "SECONDS", default_value_t = 600.0, value_parser = number(0.001..=86_400.0))]
     timeout: f64,
-    /// Fixes the text too. Without it, the times and lengths are those of seed 0, and no earlier run has the text
+    /// Seeds the workload's times, lengths and text. Without it, times and lengths are those of seed 0, and the text
+    /// is new in each run, so that an earlier run cannot have cached it
     #[arg(long)]
     seed: Option<u64>,
     #[command(flatten)]
@@ -59,7 +60,7 @@ impl Command {
         self.report.prepare()?;
         let run = load::run(&self.sender().await?, &workload, self.seed).await?;
         let notes = vec![format!("Server: {}", self.url), description];
-        self.report.write(&Report::new(notes, self.report.targets(), vec![run], Vec::new()))
+        self.report.write(&Report::new(notes, self.report.targets(), vec![run]))
     }
 
     async fn calibrate(&self, path: &Path) -> anyhow::Result<()> {

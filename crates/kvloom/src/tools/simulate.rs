@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use kvloom_api::scrape::MAX_CACHE_TOKENS;
-use kvloom_bench::planning::{Goal, Plan};
+use kvloom_bench::planning::Goal;
 use kvloom_bench::report::Report;
 use kvloom_bench::simulation::{Fleet, Routers};
 use kvloom_bench::speeds::{Preset, Speeds};
@@ -25,13 +25,13 @@ const MAX_REPLICAS: u64 = 64;
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// A trace in Mooncake's format, or recorded agent sessions: a .json file, a folder, a .tar or a .tar.xz
-    /// [default: a made-up workload]
+    /// [default: a synthetic workload]
     trace: Option<PathBuf>,
-    /// Workers that answer requests. A list compares sizes
+    /// The number of decode workers, which answer requests. A list compares fleet sizes
     #[arg(long, visible_alias = "decode", value_name = "N", value_delimiter = ',', default_value = "8")]
     #[arg(value_parser = whole::<usize>(1..=MAX_WORKERS))]
     workers: Vec<usize>,
-    /// Workers that only compute long prompts, for the --workers to decode
+    /// The number of prefill workers, which compute long prompts for the decode workers
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole::<usize>(0..=MAX_WORKERS))]
     prefill: usize,
     /// How a worker is chosen: cost, round-robin, least-load, weighted or lmetric. A list, or `all`, compares them
@@ -44,7 +44,7 @@ pub(crate) struct Command {
     /// A worker's speeds, as `kvloom bench --calibrate` measured them
     #[arg(long, value_name = "FILE", conflicts_with = "preset")]
     calibration: Option<PathBuf>,
-    /// What a worker's KV cache holds [default: as the preset or the calibration has it]
+    /// The size of each worker's KV cache [default: the preset's or the calibration's]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<u64>(1..=MAX_CACHE_TOKENS))]
     cache_tokens: Option<u64>,
     /// Replicas of the router. Each request goes to one of them at random
@@ -56,7 +56,7 @@ pub(crate) struct Command {
     /// The replicas share nothing, like routers that run without --shared-state
     #[arg(long, conflicts_with = "share_delay")]
     no_shared_state: bool,
-    /// The same seed gives the same result
+    /// Seeds the workload and the routing, so that a run can be repeated
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Find the smallest fleet that meets the targets, unsplit and with the best share of prefill workers
@@ -112,22 +112,17 @@ impl Command {
             notes.push(format!("Routers: {} replicas, which share {shared}", self.replicas));
         }
         let goal = Goal { targets, attainment: self.attainment, max_workers: self.max_workers };
-        let Plan { runs, attempts } = if self.plan {
-            let plan = goal.plan(&fleets, &workload, self.seed)?;
-            notes.push(format!(
-                "The smallest fleets that keep {}% within the targets",
-                (100.0 * goal.attainment) as f32
-            ));
-            plan
-        } else if self.autoscale.is_on() {
+        if self.plan {
+            return self.report.write(&Report::of_plan(notes, goal, goal.plan(&fleets, &workload, self.seed)?));
+        }
+        let runs = if self.autoscale.is_on() {
             let scalers = self.autoscale.autoscalers(goal)?;
             let pairs = fleets.iter().flat_map(|fleet| scalers.iter().map(move |&scaler| (fleet, scaler)));
-            let runs = pairs.map(|(fleet, scaler)| fleet.autoscale(&workload, scaler, self.seed));
-            Plan { runs: runs.collect(), ..Plan::default() }
+            pairs.map(|(fleet, scaler)| fleet.autoscale(&workload, scaler, self.seed)).collect()
         } else {
-            Plan { runs: fleets.iter().map(|fleet| fleet.simulate(&workload, self.seed)).collect(), ..Plan::default() }
+            fleets.iter().map(|fleet| fleet.simulate(&workload, self.seed)).collect()
         };
-        self.report.write(&Report::new(notes, targets, runs, attempts))
+        self.report.write(&Report::new(notes, targets, runs))
     }
 
     fn schedulers(&self) -> anyhow::Result<Vec<SchedulerConfig>> {
