@@ -1,6 +1,6 @@
 //! `kvloom chat`: a terminal client for any OpenAI-compatible server.
 
-use std::io::{IsTerminal, Write, stdin, stdout};
+use std::io::{IsTerminal, Write, stderr, stdin, stdout};
 use std::time::Instant;
 
 use anyhow::Context;
@@ -14,7 +14,7 @@ use crate::tools::client::{ClientFlags, DEFAULT_URL};
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
-    /// The server
+    /// The server's address
     #[arg(long, default_value = DEFAULT_URL)]
     url: BaseUrl,
     #[command(flatten)]
@@ -25,7 +25,7 @@ pub(crate) struct Command {
     /// Send this one message, print the reply and exit
     #[arg(long, short, value_name = "MESSAGE")]
     quick: Option<String>,
-    /// 0 always takes the likeliest token
+    /// The sampling temperature; 0 always takes the likeliest token
     #[arg(long, default_value_t = 0.3)]
     temperature: f64,
     /// The most tokens in a reply [default: the server's]
@@ -72,7 +72,7 @@ impl Chat<'_> {
         }
     }
 
-    /// Prints the reply as it arrives. A turn that fails leaves the conversation as it was.
+    /// Prints the reply as it arrives, and any reasoning to standard error. A failed turn is left out of the history.
     async fn turn(&mut self, message: &str) -> anyhow::Result<()> {
         let mut messages = self.messages.clone();
         messages.push(json!({"role": "user", "content": message}));
@@ -84,17 +84,27 @@ impl Chat<'_> {
         let began = Instant::now();
         let mut chunks = self.client.stream(ApiType::Chat.path(), &body).await?;
         let (mut reply, mut usage) = (String::new(), Value::Null);
-        while let Some(mut chunk) = chunks.next().await?.map(|chunk| chunk.json) {
-            let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
-            print(text)?;
+        let (mut first_token, mut is_cut_off) = (None, false);
+        while let Some(mut chunk) = chunks.next().await? {
+            first_token = first_token.or(chunk.has_output.then(|| began.elapsed()));
+            let choice = &chunk.json["choices"][0];
+            let part = |name: &str| choice["delta"][name].as_str();
+            let text = part("content").unwrap_or_default();
+            print(stderr(), part("reasoning").or(part("reasoning_content")).unwrap_or_default())?;
+            print(stdout(), text)?;
             reply += text;
-            usage = chunk["usage"].take();
+            is_cut_off |= choice["finish_reason"] == "length";
+            usage = chunk.json["usage"].take();
         }
-        print("\n")?;
+        print(stdout(), "\n")?;
+        if is_cut_off {
+            eprintln!("[cut off at the limit on tokens]");
+        }
         if stdout().is_terminal() && usage.is_object() {
             let cached = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
             let (prompt, output, seconds) = (&usage["prompt_tokens"], &usage["completion_tokens"], began.elapsed());
-            eprintln!("[{cached} of {prompt} prompt tokens cached; {output} tokens in {seconds:.1?}]");
+            let times = format!("first token in {:.1?}, all {output} in {seconds:.1?}", first_token.unwrap_or(seconds));
+            eprintln!("[{cached} of {prompt} prompt tokens cached; {times}]");
         }
         messages.push(json!({"role": "assistant", "content": reply}));
         self.messages = messages;
@@ -103,8 +113,8 @@ impl Chat<'_> {
 }
 
 /// Leaves out control characters, with which a reply could drive the terminal.
-fn print(text: &str) -> std::io::Result<()> {
+fn print(mut output: impl Write, text: &str) -> std::io::Result<()> {
     let text = text.replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "");
-    stdout().write_all(text.as_bytes())?;
-    stdout().flush()
+    output.write_all(text.as_bytes())?;
+    output.flush()
 }

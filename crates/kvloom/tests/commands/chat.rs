@@ -15,6 +15,8 @@ async fn each_line_is_a_turn_of_one_conversation() {
 
     let quick = chat().args(["--quick", "What is the capital of France?"]).output().unwrap().stdout;
     assert!(!quick.is_empty() && replies.as_bytes().starts_with(&quick));
+    let long = chat().args(["--quick", "Tell me a long story."]).output().unwrap();
+    assert_eq!(String::from_utf8(long.stderr).unwrap(), "[cut off at the limit on tokens]\n");
     let refused = failure(chat().args(["--model", "other", "--quick", "Hello"]).output().unwrap());
     assert!(refused.contains("404") && refused.contains("`other` does not exist"), "{refused}");
 }
