@@ -33,7 +33,7 @@ enum Command {
     /// Route requests to the OpenAI-compatible workers that already hold their prefixes
     #[command(after_help = examples::ROUTE)]
     Route(Server<route::Command>),
-    /// Stand beside a decode worker and split its requests, as llm-d's routing sidecar does
+    /// Run in front of a decode worker and split requests into prefill and decode, as llm-d's routing sidecar does
     #[command(after_help = examples::SIDECAR)]
     Sidecar(Box<Server<sidecar::Flags>>),
     /// Run each request through encode, prefill and decode workers behind a gateway, as llm-d's coordinator does
@@ -42,19 +42,19 @@ enum Command {
     /// Tell Envoy where each request goes: a drop-in for llm-d's endpoint picker
     #[command(after_help = examples::EPP)]
     Epp(Box<Server<epp::Command>>),
-    /// Check the config file of any command, and print what it comes to
+    /// Validate the config file of any command, and print the settings that result
     #[command(after_help = examples::CHECK)]
     Check(check::Command),
     /// Talk to a running server from the terminal
     #[command(after_help = examples::CHAT)]
     Chat(chat::Command),
-    /// Measure what reusing documents' KV gains and costs on your own cases
+    /// Measure the speed and the accuracy of spans, which reuse documents' KV, on your own cases
     #[command(after_help = examples::COMPARE)]
     Compare(compare::Command),
     /// Put load on any OpenAI-compatible server, and report its latency, throughput and hit rate
     #[command(after_help = examples::BENCH)]
     Bench(Box<bench::Command>),
-    /// Run the router before modelled workers, to compare policies and to size a fleet
+    /// Run the router in front of simulated workers, to compare policies and to size a fleet
     #[command(after_help = examples::SIMULATE)]
     Simulate(Box<simulate::Command>),
     /// Print a script that completes kvloom's flags in a shell

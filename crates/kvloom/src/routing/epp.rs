@@ -39,28 +39,29 @@ pub(crate) struct Command {
     /// Let the config use the plugins that llm-d calls experimental
     #[arg(long)]
     allow_experimental_plugins: Option<bool>,
-    /// Be ready only while holding the pool's lease
+    /// Elect a leader among the replicas through a Kubernetes Lease. Only the leader reports ready
     #[arg(long)]
     ha_enable_leader_election: Option<bool>,
-    /// How long to go on serving, unready, after SIGTERM. A second signal ends it
+    /// How long to keep serving after SIGTERM, while reporting not ready. A second signal ends the wait
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     drain_timeout: Duration,
-    /// Ignore the proxy's hints of which endpoints it allows
+    /// Ignore Envoy's subset hint, which limits the endpoints that a request may go to
     #[arg(long)]
     disable_endpoint_subset_filter: Option<bool>,
-    /// Give the proxy every candidate's score, as metadata
+    /// Send Envoy every candidate's score, as dynamic metadata
     #[arg(long)]
     emit_endpoint_scores: Option<bool>,
     /// The pause between two fetches of a worker's metrics; at least 50ms
     #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
     refresh_metrics_interval: Duration,
-    /// How to fetch the workers' metrics, unless the config's metrics-data-source says
+    /// The scheme of the workers' metrics URLs, unless the config's metrics-data-source gives another
     #[arg(long, value_name = "SCHEME", default_value = "http", value_parser = ["http", "https"])]
     model_server_metrics_scheme: String,
     /// The path of the workers' metrics, unless the config's metrics-data-source gives another [default: /metrics]
     #[arg(long, value_name = "PATH")]
     model_server_metrics_path: Option<String>,
-    /// Take any certificate from a worker whose metrics are fetched over HTTPS, unless the config says [default: true]
+    /// Skip verifying workers' certificates when fetching metrics over HTTPS, unless the config sets this
+    /// [default: true]
     #[arg(long)]
     model_server_metrics_https_insecure_skip_verify: Option<bool>,
     /// Leave a worker out of the pool's ready endpoints and averages once its metrics are this old
@@ -124,7 +125,7 @@ struct PortFlags {
     /// The cipher suites to allow with TLS 1.2, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
     #[arg(long, value_name = "NAMES")]
     tls_cipher_suites: Vec<String>,
-    /// With Kubernetes, serve each path of the metrics port only to bearer tokens that may get it [default: true]
+    /// With Kubernetes, require a bearer token on the metrics port, which RBAC allows to get the path [default: true]
     #[arg(long)]
     metrics_endpoint_auth: Option<bool>,
     /// Serve /metrics over TLS, with the tls.crt and tls.key in this folder

@@ -33,7 +33,7 @@ pub(crate) struct PlacementFlags {
     /// Answer 429 once the waiting prompts would take the workers longer than this, such as 5s [default: no limit]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     max_queue_time: Option<Duration>,
-    /// Never tell a worker to pull a prefix from another. It computes what it lacks
+    /// Never have a worker pull a cached prefix from another worker; it computes the prefix again instead
     #[arg(long, default_value = "false")]
     no_pulls: bool,
 }

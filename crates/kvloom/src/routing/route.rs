@@ -30,10 +30,10 @@ pub(crate) struct Command {
     /// The workers, such as http://10.0.0.5:8000
     #[arg(value_name = "URL")]
     workers: Vec<BaseUrl>,
-    /// A worker that only computes prompts, for the others to decode. Repeat it for more
+    /// A prefill worker, which computes long prompts for the other workers to decode. Repeat it for more
     #[arg(long, value_name = "URL")]
     prefill: Vec<BaseUrl>,
-    /// A worker that only encodes images, for the others. Repeat it for more
+    /// An encode worker, which turns images into embeddings for the other workers. Repeat it for more
     #[arg(long, value_name = "URL")]
     encode: Vec<BaseUrl>,
     /// The API key that the router sends to its workers, as a bearer token
@@ -117,7 +117,7 @@ pub(crate) struct RouterFlags {
     #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     #[arg(default_value_t = FleetConfig::default().health_interval.as_millis() as u32)]
     health_interval_ms: u32,
-    /// How long a worker may take over a health check. A slower one is down, unless it is delivering tokens
+    /// How long a worker may take over a health check. A slower one is marked down, unless it is streaming tokens
     /// [default: 10s, or --worker-timeout if that is less]
     #[arg(long, value_name = "DURATION", value_parser = time_limit)]
     health_timeout: Option<Duration>,

@@ -18,7 +18,7 @@ pub(crate) struct GoalFlags {
     #[arg(long, value_name = "SECONDS", default_value_t = ScalingGoal::default().ttft)]
     #[arg(value_parser = number(0.0..=86_400.0))]
     ttft_target: f64,
-    /// The mean time for each later token of a reply for which kvloom_router_workers_needed sizes the fleet
+    /// The mean time per output token for which kvloom_router_workers_needed sizes the fleet
     #[arg(long, value_name = "SECONDS", default_value_t = ScalingGoal::default().tpot)]
     #[arg(value_parser = number(0.0..=86_400.0))]
     tpot_target: f64,
@@ -26,7 +26,7 @@ pub(crate) struct GoalFlags {
     #[arg(long, value_name = "SHARE", default_value_t = ScalingGoal::default().attainment)]
     #[arg(value_parser = number(0.01..=1.0))]
     attainment: f64,
-    /// How long a new worker takes to become ready. A rising load is sized for that far ahead
+    /// How long a new worker takes to become ready. A rising load is extrapolated that far ahead
     #[arg(long, value_name = "SECONDS", default_value_t = ScalingGoal::default().startup)]
     #[arg(value_parser = number(0.0..=86_400.0))]
     startup_time: f64,

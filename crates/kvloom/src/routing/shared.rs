@@ -10,7 +10,7 @@ const MAX_NAME_BYTES: usize = 256;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Replicas")]
 pub(crate) struct SharedFlags {
-    /// The Valkey or Redis through which replicas share what they know: redis://[USER:PASSWORD@]HOST:PORT, or
+    /// The Valkey or Redis through which replicas share their routing state: redis://[USER:PASSWORD@]HOST:PORT, or
     /// rediss://… for TLS
     // A plain string, since clap would print one that it cannot parse, password and all.
     #[arg(long, value_name = "URL", env = "KVLOOM_SHARED_STATE", hide_env_values = true)]

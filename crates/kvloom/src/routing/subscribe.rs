@@ -10,14 +10,14 @@ use kvloom_net::BaseUrl;
 #[derive(clap::Args)]
 #[command(next_help_heading = "KV events")]
 pub(crate) struct SubscribeFlags {
-    /// Match requests against what workers say that they hold. ENDPOINT is a port on each worker's host, such as
-    /// 5557, or tcp://HOST:PORT or ipc://PATH. Repeat it to give workers their own
+    /// Subscribe to the workers' KV events, for a precise prefix index. ENDPOINT is a port on each worker's host,
+    /// such as 5557, or tcp://HOST:PORT or ipc://PATH. Repeat it as URL=ENDPOINT to set each worker's own
     #[arg(long, value_name = "[URL=]ENDPOINT")]
     kv_events: Vec<Rule>,
-    /// The replay sockets of the workers' KV events, which fill in what the router missed
+    /// The replay sockets of the workers' KV events, from which the router fetches events that it missed
     #[arg(long, value_name = "[URL=]ENDPOINT")]
     kv_events_replay: Vec<Rule>,
-    /// Take the events of workers that dial the router, such as tcp://*:5557. Their topics must be kv@HOST:PORT@MODEL
+    /// Listen for workers' KV events at this address, such as tcp://*:5557. Their topics must be kv@HOST:PORT@MODEL
     #[arg(long, value_name = "ENDPOINT")]
     kv_events_listen: Option<Address>,
 }

@@ -10,8 +10,8 @@ use crate::cli::values::{number, whole};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Autoscaling")]
 pub(crate) struct AutoscaleFlags {
-    /// Start with --workers and --prefill, and let an autoscaler size each role. It follows `kvloom`, the routers'
-    /// own metric, or it keeps N requests for each worker: `queue=N` that wait, or `in-flight=N` that wait or run.
+    /// Start with --workers and --prefill, and let an autoscaler size each role. The signal is `kvloom` (the
+    /// router's workers_needed), `queue=N` (N waiting requests a worker) or `in-flight=N` (N waiting or running).
     /// A list compares them
     #[arg(long, value_name = "SIGNAL", value_delimiter = ',', group = "sizing")]
     autoscale: Vec<Signal>,

@@ -17,9 +17,9 @@ const SIDECAR: &str = "sidecar";
 
 #[derive(clap::Args)]
 pub(crate) struct Command {
-    /// Its keys tell which kind it is
+    /// The config file of a router, engine, picker, sidecar or coordinator. Its kind is detected from its keys
     file: PathBuf,
-    /// A check needs no such leave, but may be given the picker's flag
+    /// Has no effect, since a check always allows experimental plugins. It is accepted because the picker takes it
     #[arg(long = "allow-experimental-plugins", hide = true)]
     _experimental: bool,
 }

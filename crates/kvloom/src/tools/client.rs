@@ -8,7 +8,7 @@ pub(crate) struct ClientFlags {
     /// The model to ask [default: the first that the server lists]
     #[arg(long, visible_alias = "model-name")]
     model: Option<String>,
-    /// Sent as a bearer token
+    /// The server's API key, which is sent as a bearer token
     #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 }

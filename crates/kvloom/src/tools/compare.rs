@@ -13,18 +13,18 @@ use crate::tools::client::{ClientFlags, DEFAULT_URL};
 #[derive(clap::Args)]
 pub(crate) struct Command {
     /// A file with a line of JSON for each case: {"documents": [...], "question": "...", "answers": [...]}, and
-    /// perhaps "system" and the "earlier" turns, as [["question", "answer"], ...]
+    /// optionally "system" and the "earlier" turns, as [["question", "answer"], ...]
     cases: PathBuf,
-    /// The server
+    /// The server's address
     #[arg(long, default_value = DEFAULT_URL)]
     url: BaseUrl,
     #[command(flatten)]
     client: ClientFlags,
-    /// The policies to compare with exact
+    /// The policies of span reuse to compare with an exact prefill
     #[arg(long, value_name = "POLICY", value_delimiter = ',', default_value = "auto,prophet,span_aware,none")]
     #[arg(value_parser = named(ReusePolicy::ALL, ReusePolicy::name))]
     policies: Vec<ReusePolicy>,
-    /// The share of the documents that auto and prophet repair
+    /// The share of the documents' tokens that the auto and prophet policies compute again
     #[arg(long, default_value_t = KvReuse::default().ratio)]
     ratio: f64,
     /// The most tokens in a reply

@@ -13,16 +13,16 @@ use crate::cli::values::number;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Report")]
 pub(crate) struct ReportFlags {
-    /// A request counts toward goodput if its first token comes within this time
+    /// The target for the time to first token. Requests that meet both targets count toward goodput
     #[arg(long, value_name = "SECONDS", default_value_t = 5.0, value_parser = number(0.0..=86_400.0))]
     ttft_target: f64,
-    /// A request counts toward goodput only if its later tokens take no longer than this, on average
+    /// The target for a reply's mean time per output token
     #[arg(long, value_name = "SECONDS", default_value_t = 0.1, value_parser = number(0.0..=86_400.0))]
     tpot_target: f64,
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
-    /// Also write a page with plots, which needs no other file
+    /// Also write a self-contained HTML page with plots
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 }

@@ -12,10 +12,10 @@ const GBPS: std::ops::RangeInclusive<f64> = 0.01..=1e6;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pulls and tiers")]
 pub(crate) struct TransferFlags {
-    /// Workers pull prefixes from each other, and each has a network link of this many Gbit/s [default: they cannot]
+    /// Let workers pull prefixes from each other, over network links of this many Gbit/s [default: no pulls]
     #[arg(long, value_name = "GBIT/S", value_parser = number(GBPS))]
     link_gbps: Option<f64>,
-    /// Each cache has a slower tier of this size, such as host memory or a disk [default: none]
+    /// Give each worker a slower cache tier of this size, such as host memory or a disk [default: none]
     #[arg(long, value_name = "TOKENS", value_parser = whole::<u64>(1..=MAX_CACHE_TOKENS))]
     tier_tokens: Option<u64>,
     /// The speed at which a worker loads from its slower tier

@@ -18,18 +18,18 @@ pub(crate) struct WorkloadFlags {
     /// How many requests to send [default: 64, or the whole trace]
     #[arg(long, value_name = "N", value_parser = whole::<usize>(COUNT))]
     requests: Option<usize>,
-    /// A closed loop: this many users, each of whom sends when the last reply has ended [default with agent
+    /// The number of concurrent users, each of whom waits for a reply before sending again [default with agent
     /// sessions: one for each]
     #[arg(long, visible_aliases = ["agents", "users"], value_name = "USERS", conflicts_with = "rate")]
     #[arg(value_parser = whole::<usize>(COUNT))]
     concurrency: Option<usize>,
-    /// Send this many times the traffic, from users who share no text
+    /// Multiply the traffic by this many copies of the workload, which share no text
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = whole::<usize>(COUNT))]
     copies: usize,
-    /// Let the load rise and fall by this factor: from the workload's own load over FACTOR, to all of it, and back
+    /// Vary the load over time, between 1/FACTOR of the workload's own and all of it
     #[arg(long, value_name = "FACTOR", value_parser = number(1.0..=1e6))]
     swing: Option<f64>,
-    /// The time in which the load rises and falls once
+    /// The length of one cycle of --swing
     #[arg(long, value_name = "SECONDS", requires = "swing", default_value_t = 3600.0, value_parser = number(0.001..=1e9))]
     period: f64,
     #[command(flatten)]
@@ -47,7 +47,7 @@ struct SyntheticFlags {
     /// The shape of the prompts
     #[arg(long, value_name = "KIND", default_value = "shared-prefix", value_parser = named(Kind::ALL, Kind::name))]
     workload: Kind,
-    /// An open loop: this many requests a second, at random moments
+    /// Send this many requests a second, as a Poisson process, however slow the replies are
     #[arg(long, default_value_t = Synthetic::default().rate, value_parser = number(0.001..=1e9))]
     rate: f64,
     /// How many system prompts, or documents, there are
@@ -66,13 +66,13 @@ struct SyntheticFlags {
     #[arg(long, value_name = "TOKENS", default_value_t = Synthetic::default().output_tokens)]
     #[arg(value_parser = whole::<u32>(LENGTH))]
     output_tokens: u32,
-    /// The share by which the lengths of questions and replies vary
+    /// How much the lengths of questions and replies vary around their means, as a fraction
     #[arg(long, value_name = "SHARE", default_value_t = Synthetic::default().spread, value_parser = number(0.0..=1.0))]
     spread: f64,
     /// The turns of a conversation, in multi-turn
     #[arg(long, value_name = "N", default_value_t = Synthetic::default().turns, value_parser = whole::<usize>(1..=4096))]
     turns: usize,
-    /// The mean pause before a later turn
+    /// The mean pause between a reply and the next turn, in multi-turn
     #[arg(long, value_name = "SECONDS", default_value_t = Synthetic::default().think_time)]
     #[arg(value_parser = number(0.0..=86_400.0))]
     think_time: f64,
@@ -86,10 +86,10 @@ struct SyntheticFlags {
 #[command(next_help_heading = "With a trace")]
 #[group(requires = "trace")]
 struct TraceFlags {
-    /// Play the trace this many times as fast, or make the pauses of agent sessions this many times as short
+    /// Divide a trace's timestamps, or the pauses of agent sessions, by this factor
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number(0.001..=1e9))]
     speedup: f64,
-    /// Make prompts and replies this many times as short, for a small server
+    /// Divide the lengths of prompts and replies by this factor, for a small server
     #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = whole::<u32>(LENGTH))]
     shrink: u32,
     /// The tokens that one of a trace's `hash_ids` stands for
@@ -108,7 +108,7 @@ struct AgentFlags {
     /// The time for which agents are measured, after the warm-up [default: 1200]
     #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=86_400.0))]
     duration: Option<f64>,
-    /// Recorded pauses between a reply and the next request are cut to this [default: 60]
+    /// Recorded pauses between a reply and the next request are capped at this time [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = number(0.0..=86_400.0))]
     max_pause: Option<f64>,
 }
