@@ -49,11 +49,9 @@ pub(crate) fn warm(state: &Arc<State>, tokens: Vec<u32>, salt: Option<String>) {
     start_as(Engine::warm_span, state, kvloom_engine::Request { prompt: tokens, salt, ..Default::default() });
 }
 
-fn start_as(
-    start: fn(&Engine, kvloom_engine::Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError>,
-    state: &Arc<State>,
-    request: kvloom_engine::Request,
-) {
+type IdleWork = fn(&Engine, kvloom_engine::Request) -> Result<Option<UnboundedReceiver<Exported>>, SubmitError>;
+
+fn start_as(start: IdleWork, state: &Arc<State>, request: kvloom_engine::Request) {
     let exports = Exports { reusable: state.options.disk.is_some(), prompt: false };
     if let Ok(Some(exports)) = start(&state.engine, kvloom_engine::Request { exports, ..request }) {
         kv::Keeper::start(state, vec![(exports, 0)], None);

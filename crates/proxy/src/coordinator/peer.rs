@@ -78,9 +78,11 @@ pub(super) struct ServiceLink {
     /// Whether a 2xx status other than 200 is passed on. If not, it is a failure.
     relays: bool,
     calls: Calls,
-    /// The headers that go from replies into later requests, each with its latest value.
-    carried: Arc<Mutex<Vec<(HeaderName, Option<HeaderValue>)>>>,
+    carried: Arc<Mutex<Carried>>,
 }
+
+/// The headers that go from replies into later requests, each with its latest value.
+type Carried = Vec<(HeaderName, Option<HeaderValue>)>;
 
 impl ServiceLink {
     pub(super) fn new(remote: &Remote, calls: Calls) -> Result<Self, TlsRootsError> {
