@@ -38,6 +38,15 @@ def test_the_live_page_asks_for_a_key_and_shows_what_a_chat_reuses(url):
         assert fits_a_phone(page, "live")
 
 
+def test_the_chat_offers_only_models_that_generate(binary):
+    with (
+        Program(binary, "serve", "sentence-transformers/all-MiniLM-L6-v2", MODEL, "--port=0") as server,
+        open_page(server.url) as page,
+    ):
+        expect(page.locator("#status")).to_contain_text("2 of 2 workers up")
+        assert page.locator("#model option").all_text_contents() == [MODEL]
+
+
 def test_a_report_of_eight_requests_shows_each_of_them(binary, url, tmp_path):
     workload = ["--requests=8", "--concurrency=2", "--shared-tokens=32", "--input-tokens=8", "--output-tokens=4"]
     subprocess.run([binary, "bench", url, "--api-key=mine", *workload, "--html", tmp_path / "report.html"], check=True)

@@ -52,7 +52,7 @@ impl Picker {
         type This = State<Arc<Picker>>;
         axum::Router::new()
             .route("/metrics", get(async |State(this): This| this.metrics.page(&this.fleet, &this.options)))
-            .route(pages::LIVE_PATH, get(async |State(this): This| pages::live_figures(&this.fleet, None)))
+            .route(pages::LIVE_PATH, get(async |State(this): This| pages::live_figures(&this.fleet, None, &[])))
             .route(
                 pages::EXPLAIN_PATH,
                 post(async |State(this): This, request: Request| {

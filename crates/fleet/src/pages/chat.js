@@ -8,11 +8,12 @@ const TEMPERATURE = 0.3;
 let messages = [];
 
 // The chosen model stays in the menu while no worker lists it, so that a conversation never changes model unasked.
-function drawChat({ workers, chat }) {
+function drawChat({ workers, chat, pooling_models: pooling }) {
   byId("chat").parentElement.hidden = !chat;
   const menu = byId("model");
   const chosen = menu.value;
-  const models = [...new Set([...workers.flatMap((worker) => worker.models), chosen].filter(Boolean))];
+  const generating = workers.flatMap((worker) => worker.models).filter((model) => !pooling.includes(model));
+  const models = [...new Set([...generating, chosen].filter(Boolean))];
   if (String(models) === String([...menu.options].map((option) => option.value))) return;
   menu.replaceChildren(...models.map((model) => new Option(model, model, false, model === chosen)));
   menu.hidden = models.length < 2;

@@ -44,8 +44,8 @@ fn tenant_of(KeyHolder(number): KeyHolder) -> u64 {
     tenant_hash(&number.to_string())
 }
 
-/// The holder of one of several keys is shown only its own requests.
-pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>) -> Response {
+/// The holder of one of several keys is shown only its own requests. The chat leaves out `pooling_models`.
+pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>, pooling_models: &[&str]) -> Response {
     let (now, history, members) = (fleet.now(), fleet.journal.read(), fleet.members());
     let tenant = holder.map(tenant_of);
     let is_own = |entry: &&Entry| tenant.is_none_or(|tenant| entry.tenant == tenant);
@@ -54,6 +54,7 @@ pub fn live_figures(fleet: &Fleet, holder: Option<KeyHolder>) -> Response {
     let figures = json!({
         "policy": fleet.config.scheduler.name(),
         "chat": !fleet.config.scheduler.behind_sidecar,
+        "pooling_models": pooling_models,
         "held": fleet.peek(|scheduler, _| scheduler.queue_size().requests),
         "prefill_tokens_per_s": (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64),
         "total": history.total,

@@ -47,6 +47,10 @@ impl GatewayConfig {
         let serving = self.default_models.iter().find(|&&(task, _)| task == Task::of_path(path));
         serving.or(self.default_models.first()).map(|(_, model)| model)
     }
+
+    pub(super) fn pooling_models(&self) -> Vec<&str> {
+        self.default_models.iter().filter(|&&(task, _)| task != Task::Generate).map(|(_, model)| &**model).collect()
+    }
 }
 
 /// The router as an HTTP proxy.

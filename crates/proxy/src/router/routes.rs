@@ -113,7 +113,7 @@ async fn live_page(State(Gateway { config, .. }): State<Gateway>, headers: Heade
 }
 
 async fn live_figures(State(gateway): State<Gateway>, holder: Option<Extension<KeyHolder>>) -> Response {
-    pages::live_figures(&gateway.fleet, holder.map(|holder| holder.0))
+    pages::live_figures(&gateway.fleet, holder.map(|holder| holder.0), &gateway.config.pooling_models())
 }
 
 async fn explain(State(gateway): State<Gateway>, request: Request) -> Result<Response, ApiError> {
