@@ -17,7 +17,7 @@ use crate::tile::{Accumulators, Element, GROUP, PANEL, Panel, TILE_ROWS, passes,
 /// Operands in a band: the rows that stay in the L2 cache while all the weights pass by.
 const BAND_OPERANDS: usize = 192 << 10;
 /// How far ahead of itself a product that reads each weight once asks for them, in bytes.
-const STREAM_AHEAD: usize = 4096;
+pub(crate) const STREAM_AHEAD: usize = 4096;
 
 /// The sums of one row with one panel.
 pub(crate) type RowSums = [[f32; LANES]; 2];

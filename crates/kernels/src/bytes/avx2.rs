@@ -42,7 +42,7 @@ macro_rules! halves {
 impl<const VNNI: bool> Bytes for Avx2Bytes<VNNI> {
     type Simd = Avx2;
     type Words = Words;
-    const ROWS: usize = if VNNI { 6 } else { 4 };
+    const ROWS: usize = if VNNI { 6 } else { 3 };
     const TWO_STRIPS: bool = false;
     const SHORT_SUMS: bool = !VNNI;
 

@@ -39,6 +39,8 @@ pub(crate) trait Bytes: Copy {
     const TWO_STRIPS: bool;
     /// Whether products are added in 16 bits on their way to 32. See [`Bytes::dot`].
     const SHORT_SUMS: bool;
+    /// Whether it can multiply one row about as fast as memory brings the weights.
+    const STREAMS: bool = true;
 
     fn simd(self) -> Self::Simd;
     fn splat(self, word: u32) -> Self::Words;

@@ -22,6 +22,7 @@ impl Bytes for Portable {
     const ROWS: usize = 2;
     const TWO_STRIPS: bool = false;
     const SHORT_SUMS: bool = true;
+    const STREAMS: bool = false;
 
     #[inline(always)]
     fn simd(self) -> Self {

@@ -29,6 +29,14 @@ pub(super) struct Head {
     pub(super) totals: [f32; TILE_ROWS],
 }
 
+impl Head {
+    #[inline(always)]
+    pub(super) fn of(group: &[u32]) -> &Self {
+        // SAFETY: it is that many words, and any bits are a value of each.
+        unsafe { &*group[..size_of::<Self>() / size_of::<u32>()].as_ptr().cast() }
+    }
+}
+
 /// The words in a group of a tile, its head included.
 pub(super) const fn group_words(columns: usize) -> usize {
     TILE_ROWS * columns / 4 + size_of::<Head>() / size_of::<u32>()

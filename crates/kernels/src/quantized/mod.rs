@@ -3,12 +3,15 @@
 //! Every [`Quant`] stands for `scale × (code − bias) + offset`, with a scale and perhaps an offset for each *group* of
 //! columns. So one kernel multiplies them all: a *block* of a panel is unpacked into codes of a byte each in the
 //! nearest cache, and then meets all the rows of a band. The activations are rounded to bytes with a scale for each
-//! group too. Within a group the sum is an exact integer, and the groups are added in order.
+//! group too. Within a group the sum is an exact integer, and the groups are added in order. So a lone row, whose
+//! codes never leave the registers, gets the same bits.
 
 mod convert;
+mod decode;
 mod inputs;
 mod product;
 mod quant;
+mod stream;
 mod unpack;
 
 pub(crate) use self::convert::Convert;
@@ -20,6 +23,7 @@ use crate::simd::LANES;
 
 /// The columns that are unpacked at a time.
 const BLOCK: usize = 256;
+const MOST_GROUPS: usize = BLOCK / Grid::Plain8.group();
 /// The columns that the Hadamard matrix turns together.
 const ROTATION: usize = 4 * LANES;
 /// What a code of [`Quant::Int4`] stands for. Lloyd's algorithm fitted them to groups of normal values, each under its
@@ -60,6 +64,11 @@ impl Grid {
     #[inline(always)]
     const fn groups(self, columns: usize) -> usize {
         (columns + self.group() - 1) >> self.group().ilog2()
+    }
+
+    /// Whether codes reach 64.
+    const fn is_wide(self) -> bool {
+        self.bias() > 32
     }
 
     const fn bias(self) -> u8 {

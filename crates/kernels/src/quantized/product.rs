@@ -6,17 +6,17 @@ use std::ops::Range;
 
 use super::inputs::{DOT_COLUMNS, Dot, Head, group_words};
 use super::quant::blocks;
+use super::stream::RowByPanel;
 use super::unpack::{Strip, Unpack, Unpacked};
 use super::{Grid, Inputs, Quant};
 use crate::Isa;
 use crate::bytes::{ByteKernel, Bytes, DOT_STEPS, Step};
 use crate::matmul::RowSums;
-use crate::simd::{LANES, Simd, prefetch, prefetch_near};
+use crate::simd::{CACHE_LINE, LANES, Simd, prefetch, prefetch_near};
 use crate::tile::{TILE_ROWS, each_row, with_row_count};
 
 /// The most rows in a band. Their sums share the L1 cache with a block of weights.
 pub(crate) const BAND_ROWS: usize = 11 * TILE_ROWS;
-const CACHE_LINE: usize = 64;
 
 #[repr(C, align(64))]
 struct Scratch {
@@ -37,6 +37,12 @@ pub(crate) fn with_product(
     columns: usize,
     finish: impl FnOnce(&[RowSums]),
 ) {
+    if band.len() == 1
+        && quants[0].grid() == quants[1].grid()
+        && let Some(sums) = isa.run_on_bytes(RowByPanel { inputs, band, quants, panel, columns })
+    {
+        return finish(&[sums]);
+    }
     SCRATCH.with_borrow_mut(|scratch| {
         let (Scratch { strips: [first, second], sums }, grid) = (&mut **scratch, Grid::of(quants));
         let sums = &mut sums[..band.len()];
@@ -80,7 +86,7 @@ impl ByteKernel for Multiply<'_> {
     fn run<B: Bytes>(self, b: B) {
         // Where the width of the codes makes no difference, one copy of the loops serves both.
         let uniform = const { !B::SHORT_SUMS && cfg!(target_arch = "x86_64") };
-        if uniform || self.grid.bias() < 64 { self.tiles::<B, false>(b) } else { self.tiles::<B, true>(b) }
+        if uniform || !self.grid.is_wide() { self.tiles::<B, false>(b) } else { self.tiles::<B, true>(b) }
     }
 }
 

@@ -78,6 +78,12 @@ impl Quant {
         }
     }
 
+    /// Whether its words are codes as they stand.
+    #[inline(always)]
+    pub(super) const fn stores_codes(self) -> bool {
+        matches!(self, Self::Int8 | Self::Q8_0)
+    }
+
     #[inline(always)]
     pub(super) const fn has_offsets(self) -> bool {
         matches!(self, Self::Q4_1 | Self::Q5_1 | Self::Q4K | Self::Q5K)

@@ -20,6 +20,7 @@ pub(crate) use self::portable::Portable;
 
 /// Floats in a vector. Heads are padded to a multiple of it.
 pub const LANES: usize = 16;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// Adding it to a float within ±2²² leaves the nearest integer in the low bits.
 pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
