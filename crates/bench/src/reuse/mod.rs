@@ -78,16 +78,17 @@ impl Comparison {
         let policies: Vec<_> =
             [ReusePolicy::Exact].into_iter().chain(others.filter(|policy| self.policies.contains(policy))).collect();
         let (mut trials, progress) = (Vec::new(), progress::bar("cases".into(), cases.len()));
+        let salt = fresh_salt();
         for (index, case) in cases.iter().enumerate() {
-            trials.extend(self.try_case(case, &policies).await.with_context(|| format!("case {}", index + 1))?);
+            let tried = self.try_case(case, &policies, &salt).await;
+            trials.extend(tried.with_context(|| format!("case {}", index + 1))?);
             progress.inc(1);
         }
         Ok(Report::new(&policies, &trials))
     }
 
-    async fn try_case(&self, case: &Case, policies: &[ReusePolicy]) -> anyhow::Result<Vec<Trial>> {
-        // With a salt of its own, `exact` finds no prefix that an earlier case or run left.
-        let salt = format!("{:032x}", fastrand::u128(..));
+    /// All cases share `salt`, so a document that several have is warmed once.
+    async fn try_case(&self, case: &Case, policies: &[ReusePolicy], salt: &str) -> anyhow::Result<Vec<Trial>> {
         if !case.documents.is_empty() {
             self.client
                 .post(Warm::PATH, &json!({"model": self.model, "spans": case.spans(), "cache_salt": salt}))
@@ -95,6 +96,8 @@ impl Comparison {
         }
         let mut replies = Vec::new();
         for policy in policies {
+            // With a salt of its own, `exact` finds no prefix that an earlier case left.
+            let salt = if *policy == ReusePolicy::Exact { fresh_salt() } else { salt.to_owned() };
             let body = json!({
                 "model": self.model, "messages": case.messages(), "cache_salt": salt,
                 "kv_reuse": {"policy": policy, "ratio": self.ratio},
@@ -114,4 +117,8 @@ impl Comparison {
         };
         Ok(policies.iter().zip(&replies).map(trial).collect())
     }
+}
+
+fn fresh_salt() -> String {
+    format!("{:032x}", fastrand::u128(..))
 }
