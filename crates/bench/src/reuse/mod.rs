@@ -3,6 +3,7 @@
 mod reply;
 mod report;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -43,6 +44,10 @@ impl Case {
         self.documents.iter().map(|document| format!("{document}\n\n")).collect()
     }
 
+    fn first_turn(&self) -> (&[String], &str) {
+        (&self.documents, self.earlier.first().map_or(&self.question, |[asked, _]| asked))
+    }
+
     fn messages(&self) -> Vec<Value> {
         let spans = self.spans().into_iter().map(|text| json!({"type": "text", "text": text, "span": true}));
         let mut messages = Vec::from_iter(self.system.iter().map(|text| json!({"role": "system", "content": text})));
@@ -78,8 +83,12 @@ impl Comparison {
         let policies: Vec<_> =
             [ReusePolicy::Exact].into_iter().chain(others.filter(|policy| self.policies.contains(policy))).collect();
         let (mut trials, progress) = (Vec::new(), progress::bar("cases".into(), cases.len()));
-        let salt = fresh_salt();
+        let (mut salt, mut first_turns) = (fresh_salt(), HashSet::new());
         for (index, case) in cases.iter().enumerate() {
+            // A case that starts as an earlier one did would find that turn repaired already.
+            if !first_turns.insert(case.first_turn()) {
+                (salt, first_turns) = (fresh_salt(), HashSet::from([case.first_turn()]));
+            }
             let tried = self.try_case(case, &policies, &salt).await;
             trials.extend(tried.with_context(|| format!("case {}", index + 1))?);
             progress.inc(1);
@@ -87,7 +96,7 @@ impl Comparison {
         Ok(Report::new(&policies, &trials))
     }
 
-    /// All cases share `salt`, so a document that several have is warmed once.
+    /// Cases share `salt`, so a document that several have is warmed once.
     async fn try_case(&self, case: &Case, policies: &[ReusePolicy], salt: &str) -> anyhow::Result<Vec<Trial>> {
         if !case.documents.is_empty() {
             self.client
