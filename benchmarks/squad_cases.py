@@ -18,7 +18,7 @@ def case(articles: list[list[Any]], article: list[Any], args: argparse.Namespace
     own, *others = rng.sample(article, len(article))
     others += [rng.choice(other) for other in rng.sample(articles, len(articles)) if other is not article]
     paragraphs = [own]
-    while sum(len(paragraph["context"]) for paragraph in paragraphs) < args.characters:
+    while len(paragraphs) < 3 or sum(len(paragraph["context"]) for paragraph in paragraphs) < args.characters:
         paragraphs.append(others.pop(0))
     asked = rng.choice(paragraphs[1:])["qas"][0]
     rng.shuffle(paragraphs)
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("squad", type=Path)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--articles", type=int, nargs=2, default=[12, 48], metavar=("FIRST", "END"))
-    parser.add_argument("--characters", type=int, default=4000, help="the least in a case's documents")
+    parser.add_argument("--characters", type=int, default=4000, help="the least in a case's three or more documents")
     parser.add_argument("--follow-ups", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
