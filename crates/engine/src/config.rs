@@ -31,6 +31,8 @@ pub struct EngineConfig {
     pub max_num_seqs: usize,
     pub lookup: Option<Lookup>,
     pub draft: Option<Draft>,
+    /// The token after which spans are computed, if not the model's start token.
+    pub span_anchor: Option<u32>,
 }
 
 impl Default for EngineConfig {
@@ -45,6 +47,7 @@ impl Default for EngineConfig {
             max_num_seqs: 128,
             lookup: None,
             draft: None,
+            span_anchor: None,
         }
     }
 }
@@ -143,7 +146,7 @@ impl EngineConfig {
         EngineInfo {
             max_model_len: self.max_model_len.unwrap_or(context),
             vocab_size,
-            start_token,
+            start_token: self.span_anchor.filter(|&token| (token as usize) < vocab_size).unwrap_or(start_token),
             block_size,
             cache,
             cache_bytes,

@@ -57,6 +57,12 @@ impl PromptFormat {
         let first = common.iter().position(|&id| self.tokenizer().is_special(id)).unwrap_or(0);
         Some(common[first..].to_vec()).filter(|opener| !opener.is_empty())
     }
+
+    /// The token with which the chat template starts a prompt.
+    pub fn first_token(&self) -> Option<u32> {
+        let asked = Conversation { messages: vec![message("user", "x")], ..Conversation::default() };
+        self.tokenizer().encode(&self.render(asked).ok()?.text, false).ok()?.first().copied()
+    }
 }
 
 fn message(role: &str, content: &str) -> Map<String, Value> {

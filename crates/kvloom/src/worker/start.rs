@@ -127,7 +127,10 @@ impl Process<'_> {
     ) -> anyhow::Result<StartedModel> {
         let (flags, Layout { workers, ranks, affinity, .. }) = (self.flags, self.layout);
         let Loaded { model, prompts, sight, draft, .. } = loaded;
-        let mut config = EngineConfig { draft, ..self.config.clone() };
+        // A start token that a model's prompts never have may draw no attention to itself, as Granite 4's does not. All the
+        // KV that follows it is then far from what a real prompt gives.
+        let span_anchor = prompts.first_token().filter(|_| !model.config().anchors_spans_on_start_token());
+        let mut config = EngineConfig { draft, span_anchor, ..self.config.clone() };
         let within_memory = || config.cache_memory_within(&*model, free);
         config.kv_cache_memory = flags.kv_cache_memory.map_or_else(within_memory, |size| size.as_u64());
         let start =

@@ -22,6 +22,7 @@ mod routing;
 mod serving;
 mod sidecar;
 mod soak;
+mod span_anchor;
 mod split;
 mod start_up;
 mod support;

@@ -92,6 +92,12 @@ impl ModelConfig {
         self
     }
 
+    /// Whether spans are computed after [`Self::start_token`] even if the chat template starts with another token. Version 1
+    /// of the disk tier names these families' spans by it.
+    pub fn anchors_spans_on_start_token(&self) -> bool {
+        self.family.is_one_of(&["llama", "mistral", "qwen2", "qwen3"])
+    }
+
     /// Whether any layer keeps a state that sums up the whole prefix, in place of KV.
     pub fn has_recurrent_layers(&self) -> bool {
         self.decoder.layers.iter().any(|layer| !matches!(layer.mixer, Mixer::Attention(_)))
