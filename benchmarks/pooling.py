@@ -39,7 +39,8 @@ def onnx_session(encoder: Any, folder: str) -> Any:
     path, axes = f"{folder}/model.onnx", {name: {0: "batch", 1: "tokens"} for name in INPUTS}
     sample = tuple(torch.tensor([[1, 1, 1], [1, 1, 0]]) for _ in INPUTS)
     torch.onnx.export(Graph().eval(), sample, path, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
-    optimizer.optimize_model(path, "bert").save_model_to_file(path)
+    heads, width = encoder.config.num_attention_heads, encoder.config.hidden_size
+    optimizer.optimize_model(path, "bert", heads, width).save_model_to_file(path)
     return onnxruntime.InferenceSession(path)
 
 
